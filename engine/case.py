@@ -1,0 +1,116 @@
+"""A Case holds all that is needed to repeat a run. An Outcome holds what came of it."""
+
+import random
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from engine.files import read_json
+
+CASE_VERSION = 1
+SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
+
+Status = Literal["ok", "error", "crash", "hang"]
+FinishReason = Literal["end", "max_tokens", "context", "stopped"]
+Severity = Literal["verbose", "info", "warning", "error"]
+
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """As the user gave them. None asks for the default, which engine.chat.options works out."""
+
+    context: int | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = msgspec.field(default_factory=lambda: random.randrange(SEED_LIMIT))
+
+
+class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str  # a library name or a path
+    source: str | None = None  # the hub repository, with its subfolder
+    revision: str | None = None
+    precision: str | None = None
+    files: dict[str, str] = {}  # file name to SHA-256
+
+
+class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: int = CASE_VERSION
+    runtime: str | None = None  # the onnxruntime-genai release that the Case was saved on
+    device: str = "auto"
+    model: ModelRef
+    options: Options = msgspec.field(default_factory=Options)
+    messages: list[Message] = []
+
+
+class DeviceInUse(msgspec.Struct, frozen=True):
+    """What the worker was seen to use. Without `verified`, this is only what it was asked to use."""
+
+    id: str
+    name: str
+    provider: str
+    evidence: str
+    verified: bool = False
+    luid: str | None = None
+
+
+class ExitStatus(msgspec.Struct, frozen=True):
+    code: int  # as the operating system gave it; on POSIX, minus the signal number
+    name: str
+    meaning: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.meaning}"
+
+
+class LogLine(msgspec.Struct, frozen=True):
+    seconds: float  # since the worker started
+    source: str
+    severity: Severity
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:9.3f} {self.severity:7} {self.source:11} {self.text}"
+
+
+class Finding(msgspec.Struct, frozen=True):
+    id: str
+    title: str
+    cause: str
+    fix: str
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    status: Status = "ok"
+    stage: str = "start"  # the last one reached: see engine.protocol.Stage
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    model: str | None = None
+    device: DeviceInUse | None = None
+    adapter: str | None = None
+    context: int | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    first_token_seconds: float | None = None
+    tokens_per_second: float | None = None
+    error: str | None = None
+    exit: ExitStatus | None = None
+    device_lost: bool = False
+    notices: list[str] = []  # what was corrected or left out on the way
+    findings: list[Finding] = []
+    log: list[LogLine] = []
+
+    def reset(self) -> None:
+        fresh = Outcome(model=self.model)
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(fresh, name))
+
+
+def read_case(path: Path) -> Case:
+    return read_json(path, Case, version=CASE_VERSION)

@@ -1,0 +1,31 @@
+"""Fit a conversation into the context, and say what had to leave."""
+
+import bisect
+
+from engine.case import Message
+from engine.chat.prompt import Prompter
+from engine.errors import UserError
+
+_REPLY_TOKENS = 512
+
+
+def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
+    """Return the prompt, and how many of the oldest messages it leaves out. The system prompt always stays."""
+    room = context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
+    tokens = prompter.encode(messages)
+    if len(tokens) <= room:
+        return tokens, 0
+    system = [message for message in messages if message.role == "system"]
+    turns = [message for message in messages if message.role != "system"]
+    starts = [index for index, message in enumerate(turns) if message.role == "user" and index]
+    left_out = 0
+    if starts:
+        first_fit = bisect.bisect_left(starts, True, key=lambda at: len(prompter.encode(system + turns[at:])) <= room)
+        left_out = starts[min(first_fit, len(starts) - 1)]
+        tokens = prompter.encode(system + turns[left_out:])
+    if len(tokens) >= context:  # a prompt of exactly this length aborts the runtime
+        raise UserError(
+            f"The message needs {len(tokens):,} tokens and one more for a reply, but the context holds {context:,}. "
+            "Shorten the message, or raise the context."
+        )
+    return tokens, left_out

@@ -1,0 +1,63 @@
+"""Work out the runtime's search options. Values that kill the runtime are refused or corrected here."""
+
+import math
+from typing import Any
+
+from engine.case import SEED_LIMIT, Options
+from engine.errors import UsageError
+from engine.models.folder import Config
+
+DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
+DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
+_COLDEST = 1e-4  # below this, dividing the logits overflows
+
+
+def validate(options: Options) -> None:
+    rules = (
+        ("context", options.context, 2, math.inf, "at least 2"),
+        ("max-tokens", options.max_tokens, 1, math.inf, "at least 1"),
+        ("temperature", options.temperature, 0, 100, "from 0 (greedy) to 100"),
+        ("top-k", options.top_k, 0, math.inf, "0 (no limit) or more"),
+        ("top-p", options.top_p, 0, 1, "from 0 to 1"),
+        ("seed", options.seed, 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
+    )
+    for name, value, low, high, allowed in rules:
+        if value is not None and not low <= value <= high:
+            raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
+
+
+def search_options(options: Options, config: Config, provider: str, notices: list[str]) -> dict[str, Any]:
+    """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
+    model, own = config.model, config.search
+    context = options.context or min(DEFAULT_CONTEXT, model.context_length)
+    if context > model.context_length:
+        notices.append(f"The context was lowered from {context:,} to {model.context_length:,}, the model's limit.")
+        context = model.context_length
+
+    # A model's own settings count only if it asks for sampling; otherwise they are the builder's placeholders.
+    temperature = _first(options.temperature, own.temperature if own.do_sample else None, DEFAULT_TEMPERATURE)
+    top_k = _first(options.top_k, own.top_k if own.do_sample else None, DEFAULT_TOP_K)
+    top_p = _first(options.top_p, own.top_p if own.do_sample else None, DEFAULT_TOP_P)
+    if top_k > model.vocab_size and options.top_k is not None:
+        notices.append(f"top-k was lowered from {top_k:,} to {model.vocab_size:,}, the size of the vocabulary.")
+    samples = temperature >= _COLDEST and top_p > 0 and top_k != 1
+
+    search: dict[str, Any] = {
+        "max_length": context,
+        "min_length": 0,
+        "batch_size": 1,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "do_sample": samples,
+        "temperature": temperature if samples else 1.0,
+        "top_k": min(top_k if top_k > 0 else model.vocab_size, model.vocab_size) if samples else 1,
+        "top_p": min(top_p, 1.0) if samples else 1.0,
+        "random_seed": options.seed,
+    }
+    if provider == "dml":
+        search["past_present_share_buffer"] = True  # graph capture, which is always on there, needs it
+    return search
+
+
+def _first(*values: Any) -> Any:
+    return next(value for value in values if value is not None)

@@ -1,0 +1,166 @@
+"""Render a model's chat template and tokenise it, so that only the template can write control tokens."""
+
+import json
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import AddedToken, Tokenizer
+
+from engine.case import Message
+from engine.errors import UserError
+from engine.files import JSON_LIMIT_BYTES, read_json, read_text
+
+MESSAGE_LIMIT_CHARACTERS = 2_000_000
+_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
+
+
+class Prompter:
+    """Without a typed control token, the result equals transformers' apply_chat_template token for token.
+
+    The tokenizer is told to treat control tokens as text, and is given an unguessable alias for each. The ones
+    that the template wrote are swapped for their aliases; the ones in a message are not.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        config_path = folder / "tokenizer_config.json"
+        config = read_json(config_path, dict[str, Any]) if config_path.exists() else {}
+        source = _template_source(folder, config)
+        self.has_template = source is not None
+        self._source = source or _PLAIN_TEMPLATE
+        self._template: jinja2.Template | None = None
+        self._variables = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
+            if (value := config.get(name))
+        }
+        end = self._tokenizer.token_to_id(str(self._variables.get("eos_token", "")))
+        self.end_tokens: list[int] = [] if end is None else [end]
+        self._mark = uuid.uuid4().hex
+        self._aliases: dict[str, str] = {}
+        self._real_ids: dict[int, int] = {}
+        self._add_aliases()
+        longest_first = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
+        self._control = re.compile(longest_first)
+        self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        if (size := max((len(message.content) for message in messages), default=0)) > MESSAGE_LIMIT_CHARACTERS:
+            raise UserError(f"The message has {size:,} characters; the limit is {MESSAGE_LIMIT_CHARACTERS:,}. Shorten it.")
+        split_mark = f"-{self._mark}-"
+        masked = [
+            {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
+            for message in messages
+        ]
+        text = self._control.sub(lambda match: self._aliases[match[0]], self._render(masked)).replace(split_mark, "")
+        ids = self._tokenizer.encode(text, add_special_tokens=not self.has_template).ids
+        return [self._real_ids.get(token, token) for token in ids]
+
+    def decode(self, tokens: list[int]) -> str:
+        # A model whose vocabulary is padded can emit the ids that the aliases took.
+        text: str = self._tokenizer.decode([token for token in tokens if token not in self._real_ids])
+        return text
+
+    def _add_aliases(self) -> None:
+        controls = {token: added for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
+        self._aliases = {added.content: f"<{self._mark}:{token}>" for token, added in controls.items()}
+        self._tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[added.content], lstrip=added.lstrip, rstrip=added.rstrip, normalized=added.normalized
+                )
+                for added in controls.values()
+            ]
+        )
+        for token, added in controls.items():
+            self._real_ids[self._tokenizer.token_to_id(self._aliases[added.content])] = token
+        self._tokenizer.encode_special_tokens = True
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        try:
+            self._template = self._template or _environment().from_string(self._source)
+            return self._template.render(messages=messages, add_generation_prompt=True, **self._variables)
+        except Exception as error:  # the template is a program from outside, and can raise anything
+            has_system = any(message["role"] == "system" for message in messages)
+            step = "Try without a system prompt" if has_system else f"Correct the template in {self._folder}"
+            raise UserError(f"The model's chat template failed: {error}. {step}, or use another model.") from error
+
+
+class TextStream:
+    """Turn tokens into text as they come, holding back a character until its last token has arrived."""
+
+    _MOST_HELD_TOKENS = 8  # a character has at most four bytes, so beyond this they are simply invalid
+
+    def __init__(self, prompter: Prompter) -> None:
+        self._decode = prompter.decode
+        self._shown: list[int] = []  # some tokenizers need the previous token to place a space
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._pending_text()
+        if text and not text.endswith("\ufffd"):
+            self._shown, self._held = self._held, []
+            return text
+        if len(self._held) <= self._MOST_HELD_TOKENS:
+            return ""
+        # Let go of the oldest tokens, but only at a place that no character straddles.
+        for cut in range(len(self._held) - 3, 0, -1):
+            old, recent = self._held[:cut], self._held[cut:]
+            if self._decode(old) + self._decode(recent) == self._decode(self._held):
+                self._held = old
+                text = self._pending_text()
+                self._shown, self._held = old if text else self._shown, recent
+                return text
+        return ""
+
+    def finish(self) -> str:
+        text, self._held = self._pending_text(), []
+        return text
+
+    def _pending_text(self) -> str:
+        shown, both = self._decode(self._shown), self._decode(self._shown + self._held)
+        return both[len(shown) :] if both.startswith(shown) else self._decode(self._held)
+
+
+def _load_tokenizer(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"{path.parent} has no tokenizer.json. Copy it there from the model's original repository.")
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} is damaged, or a Git LFS pointer ({error}). Download it again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        with path.open("rb") as stream:
+            return read_text(stream, JSON_LIMIT_BYTES, path) or None
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
+    return source if isinstance(source, str) and source else None
+
+
+def _environment() -> jinja2.Environment:
+    """The settings and helpers that transformers gives to templates."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
+    return environment

@@ -1,0 +1,1 @@
+"""Explain an Outcome, and pack it with the machine's facts."""

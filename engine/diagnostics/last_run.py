@@ -1,0 +1,25 @@
+"""Keep the latest run on disk, so that a report can be made after the app or the command has ended."""
+
+from pathlib import Path
+
+import msgspec
+
+from engine.case import Case, Outcome
+from engine.files import read_json, write_json
+
+LAST_RUN_VERSION = 1
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = LAST_RUN_VERSION
+    case: Case
+    outcome: Outcome
+
+
+def read_last_run(home: Path) -> Run | None:
+    path = home / "last-run.json"
+    return read_json(path, Run, version=LAST_RUN_VERSION) if path.exists() else None
+
+
+def write_last_run(home: Path, run: Run) -> None:
+    write_json(home / "last-run.json", run)

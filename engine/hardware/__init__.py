@@ -1,0 +1,1 @@
+"""The devices that can run a model, and the evidence of which one does."""

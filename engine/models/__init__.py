@@ -1,0 +1,1 @@
+"""The model library, and how models get into it."""

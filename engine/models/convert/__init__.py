@@ -1,0 +1,81 @@
+"""Turn a Hugging Face checkpoint into a GenAI model folder, without PyTorch and in bounded memory."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from engine.events import Progress, Reporter
+from engine.files import read_json, write_json
+from engine.models.convert.architecture import Architecture, read_architecture
+from engine.models.convert.checkpoint import Checkpoint
+from engine.models.convert.decoder import DecoderBuilder
+from engine.models.convert.graph import DATA_NAME, GraphWriter
+from engine.models.folder import CONFIG_NAME
+from engine.models.names import TOKENIZER_FILES, Precision
+
+_BITS: dict[Precision, int | None] = {"fp32": None, "int8": 8, "int4": 4}
+_TARGET_NAMES = {"dml": "DirectML", "cpu": "the CPU"}
+
+
+def convert(source: Path, out: Path, provider: str, precision: Precision, report: Reporter = lambda _: None) -> None:
+    """`out` must not exist: rewriting weights that a worker has loaded kills it. On DirectML, fp32 means fp16."""
+    architecture = read_architecture(source / "config.json")
+    checkpoint = Checkpoint(source)
+    label = f"Converting for {_TARGET_NAMES[provider]}"
+    out.mkdir(parents=True)
+    with (out / DATA_NAME).open("wb") as data_file:
+        builder = DecoderBuilder(GraphWriter(data_file), checkpoint, architecture, provider, _BITS[precision])
+        model = builder.build(lambda done, total: report(Progress(label, done, total)))
+    onnx.save(model, out / "model.onnx")
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, out / name)
+    write_json(out / CONFIG_NAME, _genai_config(source, architecture, provider))
+
+
+def _genai_config(source: Path, architecture: Architecture, provider: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path in (source / "config.json", source / "generation_config.json"):
+        if path.exists():
+            settings |= {key: value for key, value in read_json(path, dict[str, Any]).items() if value is not None}
+    end = settings.get("eos_token_id", 0)
+    inputs = ["input_ids", "attention_mask", *(["position_ids"] if provider == "dml" else [])]
+    decoder = {
+        "filename": "model.onnx",
+        "session_options": {
+            "log_id": "onnxruntime-genai",
+            "provider_options": [] if provider == "cpu" else [{provider: {}}],
+        },
+        "head_size": architecture.head_size,
+        "hidden_size": architecture.hidden_size,
+        "num_attention_heads": architecture.num_attention_heads,
+        "num_hidden_layers": architecture.num_hidden_layers,
+        "num_key_value_heads": architecture.kv_heads,
+        "inputs": {
+            **{name: name for name in inputs},
+            "past_key_names": "past_key_values.%d.key",
+            "past_value_names": "past_key_values.%d.value",
+        },
+        "outputs": {"logits": "logits", "present_key_names": "present.%d.key", "present_value_names": "present.%d.value"},
+    }
+    return {
+        "model": {
+            "type": architecture.model_type,
+            "vocab_size": architecture.vocab_size,
+            "context_length": architecture.context_length,
+            "bos_token_id": settings.get("bos_token_id", 0),
+            "eos_token_id": end,
+            "pad_token_id": end[0] if isinstance(end, list) else end,
+            "decoder": decoder,
+        },
+        "search": {
+            "max_length": architecture.context_length,
+            "past_present_share_buffer": True,
+            "do_sample": settings.get("do_sample", False),
+            "temperature": settings.get("temperature", 1.0),
+            "top_k": settings.get("top_k", 50),
+            "top_p": settings.get("top_p", 1.0),
+        },
+    }

@@ -1,0 +1,60 @@
+"""Read a checkpoint's tensors a slice at a time, as fp32."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, so that safetensors can read it)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import UserError
+
+Floats = NDArray[np.float32]
+_SLICE_VALUES = 2**22
+
+
+class Checkpoint:
+    """Files are opened for each slice: one that stayed mapped would count, whole, towards our memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
+        for path in sorted(folder.glob("model*.safetensors")):
+            try:
+                with safe_open(path, "numpy") as shard:
+                    for name in shard.keys():  # noqa: SIM118  (not a dict)
+                        self._tensors[name] = path, tuple(shard.get_slice(name).get_shape())
+            except SafetensorError as error:
+                raise UserError(
+                    f"{path} is damaged, incomplete or a Git LFS pointer ({error}). Download it again."
+                ) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def require(self, name: str, *shape: int) -> None:
+        if name not in self._tensors:
+            raise UserError(f"{self._folder} lacks the tensor {name}. Download all of its model*.safetensors files.")
+        if (found := self._tensors[name][1]) != shape:
+            raise UserError(
+                f"The tensor {name} in {self._folder} has the shape {found}, but config.json implies {shape}. "
+                "Download the model again, so that its files belong together."
+            )
+
+    def vector(self, name: str, size: int) -> Floats:
+        self.require(name, size)
+        return self._read(name, slice(None))
+
+    def rows(self, name: str) -> Iterator[Floats]:
+        height, width = self._tensors[name][1]
+        step = max(1, _SLICE_VALUES // width)
+        for start in range(0, height, step):
+            yield self._read(name, slice(start, min(start + step, height)))
+
+    def columns(self, name: str, start: int, stop: int) -> Floats:
+        return self._read(name, (slice(None), slice(start, stop)))
+
+    def _read(self, name: str, index: slice | tuple[slice, slice]) -> Floats:
+        with safe_open(self._tensors[name][0], "numpy") as shard:
+            return np.asarray(shard.get_slice(name)[index], np.float32)

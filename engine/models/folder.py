@@ -1,0 +1,100 @@
+"""Read a GenAI model folder, without the runtime."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.errors import UserError
+from engine.files import read_json
+
+CONFIG_NAME = "genai_config.json"
+
+
+class SessionOptions(msgspec.Struct):
+    provider_options: list[dict[str, Any]] = []
+    intra_op_num_threads: int | None = None
+
+
+class Decoder(msgspec.Struct):
+    filename: str = ""
+    session_options: SessionOptions = msgspec.field(default_factory=SessionOptions)
+
+
+class ModelSection(msgspec.Struct):
+    type: str
+    vocab_size: int
+    context_length: int
+    decoder: Decoder
+    eos_token_id: int | list[int] = []
+
+
+class Search(msgspec.Struct):
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    past_present_share_buffer: bool = False
+
+
+class Config(msgspec.Struct):
+    model: ModelSection
+    search: Search = msgspec.field(default_factory=Search)
+
+
+@dataclass(frozen=True)
+class GenaiFolder:
+    path: Path
+    config: Config
+
+    @property
+    def end_tokens(self) -> list[int]:
+        tokens = self.config.model.eos_token_id
+        return [tokens] if isinstance(tokens, int) else tokens
+
+    def raw_config(self) -> dict[str, Any]:
+        return read_json(self.path / CONFIG_NAME, dict[str, Any])
+
+    def config_for_runtime(self) -> dict[str, Any] | None:
+        """A stand-in for a file that the runtime would refuse: Notepad can add a byte-order mark, or save UTF-16."""
+        start = (self.path / CONFIG_NAME).read_bytes()[:2]
+        return None if start.isascii() and b"\0" not in start else self.raw_config()
+
+
+def open_folder(path: Path) -> GenaiFolder:
+    if not (path / CONFIG_NAME).is_file():
+        raise UserError(_why_not_a_model(path))
+    return GenaiFolder(path, read_json(path / CONFIG_NAME, Config))
+
+
+def variants_in(path: Path) -> list[Path]:
+    return sorted(config.parent for depth in (1, 2, 3) for config in path.glob("*/" * depth + CONFIG_NAME))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / "config.json").is_file() and any(path.glob("*.safetensors")) and not (path / CONFIG_NAME).exists()
+
+
+def file_hashes(path: Path) -> dict[str, str]:
+    return {file.name: sha256(file) for file in sorted(path.iterdir()) if file.is_file() and file.name[0] != "."}
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _why_not_a_model(path: Path) -> str:
+    if not path.exists():
+        return f"The model folder {path} is gone. Reconnect its drive, or remove the model and add it again."
+    if path.suffix == ".gguf" or any(path.glob("*.gguf")):
+        return f"{path} is a GGUF model, which ONNX Runtime cannot run. Get the ONNX or the safetensors version."
+    if not path.is_dir():
+        return f"{path} is a file. Choose the folder that holds {CONFIG_NAME}."
+    if is_checkpoint(path):
+        return f'{path} is a Hugging Face checkpoint. Convert it first, with: dmlchat models add "{path}"'
+    if variants := variants_in(path):
+        return f"{path} holds models in subfolders. Choose one of them: {', '.join(map(str, variants[:8]))}"
+    return f"{path} has no {CONFIG_NAME}. Choose a GenAI model folder, or a checkpoint with .safetensors weights."

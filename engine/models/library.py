@@ -1,0 +1,218 @@
+"""The models that the user has, one folder each:
+
+    NAME/model.json    the entry
+    NAME/source/       a downloaded checkpoint, kept so that it can be converted for another provider
+    NAME/cpu/, dml/    conversions, each a whole GenAI folder
+    NAME/ready/        a downloaded GenAI folder
+
+A model is built under .partial and appears in one rename. A folder of the user's is only ever read.
+"""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from engine.case import ModelRef
+from engine.errors import UsageError, UserError
+from engine.events import Progress, Reporter
+from engine.files import read_json, write_json
+from engine.models.folder import CONFIG_NAME, GenaiFolder, file_hashes, is_checkpoint, open_folder
+from engine.models.names import DEFAULT_PRECISION, Precision
+
+LIBRARY_VERSION = 1
+ENTRY_NAME = "model.json"
+_NAME = re.compile(r"(?!(?i:con|prn|aux|nul|com\d|lpt\d)(\.|$))\w([\w.+ ()-]{0,98}[\w)])?")  # legal on Windows too
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """Paths are relative to the entry's folder when the files are ours, and absolute when they are the user's."""
+
+    version: int = LIBRARY_VERSION
+    folder: str  # the GenAI folder; for a converted model, the first one made
+    checkpoint: str | None = None
+    precision: Precision | None = None
+    source: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    home: Path
+    entry: Entry
+
+    @property
+    def path(self) -> Path:
+        return self.home / self.entry.folder
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.path.glob("*") if file.is_file())
+
+    @property
+    def is_users_folder(self) -> bool:
+        return Path(self.entry.folder).is_absolute()
+
+    def path_for(self, provider: str) -> Path:
+        return self.home / provider if self.entry.checkpoint else self.path
+
+    def reference(self, provider: str) -> ModelRef:
+        """Reads every file, so it takes a second or two for each gigabyte."""
+        path, entry = self.path_for(provider), self.entry
+        return ModelRef(self.name, entry.source, entry.revision, entry.precision, file_hashes(path) if path.is_dir() else {})
+
+
+class Library:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def scan(self) -> tuple[list[Model], list[str]]:
+        """The models, and what is wrong with any entries that cannot be read."""
+        models, problems = [], []
+        for path in sorted(self.root.glob(f"*/{ENTRY_NAME}"), key=lambda path: path.parent.name.casefold()):
+            try:
+                models.append(self._read(path.parent))
+            except UserError as error:
+                problems.append(str(error))
+        return models, problems
+
+    def models(self) -> list[Model]:
+        return self.scan()[0]
+
+    def get(self, name: str) -> Model | None:
+        home = self._home_of(name)
+        return self._read(home) if home else None
+
+    def find(self, name_or_path: str) -> Model:
+        """A library name, a repository that was pulled, or the path of a GenAI folder."""
+        model = self.get(name_or_path) or next((m for m in self.models() if m.entry.source == name_or_path), None)
+        if model:
+            return model
+        path = _as_folder(Path(name_or_path))
+        if not name_or_path or not path.exists():
+            raise UserError(f"There is no model named '{name_or_path}', and no such folder. {self._offer()}")
+        return Model(str(path), path, Entry(folder=str(path)))
+
+    def prepare(self, model: Model, provider: str, report: Reporter) -> GenaiFolder:
+        """The model's folder for `provider`, converted now if this is the first time."""
+        path = model.path_for(provider)
+        if model.entry.checkpoint and not path.exists():
+            with self.workspace(model.name, report) as workspace:
+                if not path.exists():  # another process may have been quicker
+                    _convert(model.home / model.entry.checkpoint, workspace, provider, model.entry, report).rename(path)
+        return open_folder(path)
+
+    def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
+        """Use a GenAI folder where it is, or convert a checkpoint."""
+        path = _as_folder(path)
+        if not path.exists():
+            raise UserError(f"There is no folder {path}. Check the path.")
+        if is_checkpoint(path):
+            entry = Entry(folder=provider, checkpoint=str(path), precision=precision or DEFAULT_PRECISION)
+        else:
+            open_folder(path)
+            entry = Entry(folder=str(path))
+        name, existing = self.choose_name(name, path.name, entry)
+        if existing:
+            return existing
+        with self.workspace(name, report) as workspace:
+            return self.install(workspace, name, entry, report)
+
+    def remove(self, name: str) -> Path:
+        """Delete what we downloaded or converted, and return the folder that held it."""
+        home = self._home_of(name)
+        if home is None:
+            raise UserError(f"There is no model named '{name}'. {self._offer()}")
+        # On Windows the rename fails while a worker has the files open, and then nothing is lost.
+        with tempfile.TemporaryDirectory(prefix=".removed-", dir=self.root, ignore_cleanup_errors=True) as bin_:
+            try:
+                home.rename(Path(bin_) / "model")
+            except PermissionError as error:
+                raise UserError(f"{home.name} is in use. Eject it in every DML Chat window, then try again.") from error
+        return home
+
+    def choose_name(self, wanted: str | None, natural: str, entry: Entry) -> tuple[str, Model | None]:
+        """A free name for `entry`, or the model that already is this entry."""
+        if wanted is not None and not _NAME.fullmatch(wanted):
+            raise UsageError(f"'{wanted}' cannot be a name. Use up to 100 letters, digits, spaces and . + - ( ).")
+        base = re.sub(r"[^\w.+ ()-]+", "-", natural)[:80].strip(".+ (-")
+        base = base if _NAME.fullmatch(base) else f"model-{base}".rstrip("-")
+        names = [wanted] if wanted else [base, *([f"{base}-{entry.precision}"] if entry.precision else [])]
+        for name in names if wanted else [*names, *(f"{base}-{number}" for number in range(2, 100))]:
+            other = self.get(name)
+            if other is None:
+                return name, None
+            if _origin(other.entry) == _origin(entry):
+                return name, other
+        raise UserError(f"Another model is named '{names[0]}'. Choose another name, or remove that model first.")
+
+    @contextlib.contextmanager
+    def workspace(self, key: str, report: Reporter) -> Iterator[Path]:
+        """A folder that one process at a time may build in. Downloads in it outlast a failure; conversions do not."""
+        from filelock import FileLock, Timeout
+
+        folder = self.root / ".partial" / key
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_name(f"{key}.lock"))
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.5)
+            except Timeout:
+                report(Progress("Waiting for another DML Chat that is preparing this model"))
+        try:
+            folder.mkdir(exist_ok=True)
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+            lock.release()
+
+    def install(self, workspace: Path, name: str, entry: Entry, report: Reporter) -> Model:
+        """Convert if `entry` says so, and make `workspace` the model's folder."""
+        if entry.checkpoint:
+            _convert(workspace / entry.checkpoint, workspace, entry.folder, entry, report)
+        write_json(workspace / ENTRY_NAME, entry)
+        return Model(name, workspace.rename(self.root / name), entry)
+
+    def _home_of(self, name: str) -> Path | None:
+        homes = (path.parent for path in self.root.glob(f"*/{ENTRY_NAME}"))
+        return next((home for home in homes if home.name.casefold() == name.casefold()), None)
+
+    def _read(self, home: Path) -> Model:
+        return Model(home.name, home, read_json(home / ENTRY_NAME, Entry, version=LIBRARY_VERSION))
+
+    def _offer(self) -> str:
+        names = ", ".join(model.name for model in self.models())
+        return f"The library has: {names}." if names else "The library is empty: get one with 'dmlchat models pull'."
+
+
+def _as_folder(path: Path) -> Path:
+    path = path.expanduser().resolve()
+    return path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path
+
+
+def _origin(entry: Entry) -> tuple[str, str | None]:
+    return entry.source or entry.checkpoint or entry.folder, entry.precision
+
+
+def _convert(checkpoint: Path, workspace: Path, provider: str, entry: Entry, report: Reporter) -> Path:
+    from engine.models.convert import convert
+
+    if not checkpoint.is_dir():
+        raise UserError(f"This device needs a new conversion, but the checkpoint {checkpoint} is gone. Put it back.")
+    if not (checkpoint / "tokenizer.json").is_file():
+        raise UserError(f"{checkpoint} has no tokenizer.json. Copy it there from the model's repository.")
+    out = workspace / provider
+    shutil.rmtree(out, ignore_errors=True)  # left by a killed app
+    try:
+        convert(checkpoint, out, provider, entry.precision or DEFAULT_PRECISION, report)
+    except BaseException:
+        shutil.rmtree(out, ignore_errors=True)
+        raise
+    return out

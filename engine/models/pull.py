@@ -1,0 +1,94 @@
+"""Bring a model from the hub into the library: a ready GenAI folder as it is, a checkpoint through the converter."""
+
+import hashlib
+import shutil
+from pathlib import PurePosixPath
+
+from engine.errors import UserError
+from engine.events import Progress, Reporter
+from engine.models.convert.architecture import UnsupportedModelError, read_architecture
+from engine.models.folder import CONFIG_NAME, open_folder
+from engine.models.hub import Address, RemoteFile, Repository, parse_address
+from engine.models.library import Entry, Library, Model
+from engine.models.names import DEFAULT_PRECISION, TOKENIZER_FILES, Precision
+
+_CHECKPOINT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}  # of a 16-bit checkpoint's size, at most
+# Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.
+_VARIANT_WORDS = {"dml": ("directml", "dml", "gpu"), "cpu": ("acc-level-4", "cpu")}
+
+
+def pull(
+    library: Library, text: str, name: str | None, precision: Precision | None, provider: str, report: Reporter
+) -> Model:
+    address = parse_address(text)
+    report(Progress(f"Looking up {address.repository}"))
+    repository = Repository(address)
+    address = Address(address.repository, _choose_subfolder(repository, provider))
+    files = repository.files_in(address.subfolder)
+    natural = address.repository.split("/")[1]
+    if address.subfolder:
+        natural += f"-{PurePosixPath(address.subfolder).name}"
+    if any(file.path.name == CONFIG_NAME for file in files):
+        entry = Entry(folder="ready", source=str(address), revision=repository.revision)
+    else:
+        files = _checkpoint_files(address, files)
+        entry = Entry(
+            folder=provider,
+            checkpoint="source",
+            precision=precision or DEFAULT_PRECISION,
+            source=str(address),
+            revision=repository.revision,
+        )
+    key = hashlib.sha256(f"{address}@{repository.revision}".encode()).hexdigest()[:16]
+    with library.workspace(key, report) as workspace:
+        name, existing = library.choose_name(name, natural, entry)
+        if existing:
+            return existing
+        if entry.precision:
+            source = workspace / "source"
+            repository.download([file for file in files if file.path.name == "config.json"], source, lambda _: None)
+            try:
+                read_architecture(source / "config.json", address.repository)  # refuse before the weights
+            except UserError:
+                shutil.rmtree(source)
+                raise
+            spare_bytes = int(sum(file.size for file in files) * _CONVERTED_SHARE[entry.precision])
+            repository.download(files, source, report, spare_bytes)
+        else:
+            repository.download(files, workspace / entry.folder, report)
+            open_folder(workspace / entry.folder)
+        return library.install(workspace, name, entry, report)
+
+
+def choose_variant(variants: list[str], provider: str, where: object) -> str:
+    """Pick among the GenAI folders of one repository by their names."""
+    for word in _VARIANT_WORDS[provider]:
+        for variant in variants:
+            if word in variant.lower() and "cuda" not in variant.lower():
+                return variant
+    if len(variants) == 1:
+        return variants[0]
+    raise UserError(f"No folder of {where} is named for this device. Add one of these to it: {', '.join(variants)}")
+
+
+def _choose_subfolder(repository: Repository, provider: str) -> str:
+    wanted = PurePosixPath(repository.address.subfolder)
+    below = [file.path for file in repository.files if file.path.is_relative_to(wanted)]
+    if not below:
+        raise UserError(f"{repository.address} has no files. Check the subfolder's spelling.")
+    variants = sorted(str(path.parent) for path in below if path.name == CONFIG_NAME)
+    if not variants or str(wanted) in variants:
+        return repository.address.subfolder
+    return choose_variant(variants, provider, repository.address)
+
+
+def _checkpoint_files(address: Address, files: list[RemoteFile]) -> list[RemoteFile]:
+    names = {file.path.name for file in files}
+    weights = [file for file in files if file.path.match("model*.safetensors")]
+    if any(name.endswith(".gguf") for name in names) and not weights:
+        raise UserError(f"{address} holds GGUF files, which ONNX Runtime cannot run. Pull the original repository.")
+    missing = [name for name in ("config.json", "tokenizer.json") if name not in names]
+    if missing or not weights:
+        raise UnsupportedModelError(f"it has no {(missing or ['model.safetensors'])[0]}", address.repository)
+    return [file for file in files if file.path.name in _CHECKPOINT_FILES] + weights

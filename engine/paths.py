@@ -1,0 +1,15 @@
+"""Where the app keeps its data."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    chosen = os.environ.get("DMLCHAT_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("dmlchat", appauthor=False)
+
+
+def models() -> Path:
+    return home() / "models"

@@ -1,0 +1,107 @@
+"""The messages between the supervisor and the worker, one JSON object a line.
+
+Each request ends in exactly one of Loaded, Finished or Failed, and every reply carries its request's id.
+This module uses only the standard library, because the worker imports it.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+PROTOCOL_VERSION = 1
+
+Stage = Literal["start", "import", "load", "generator", "prefill", "decode", "idle"]
+
+
+@dataclass(frozen=True)
+class Load:
+    folder: str
+    provider: str
+    luid: int | None = None
+    overlay: dict[str, Any] = field(default_factory=dict)  # merged into genai_config.json
+    config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Generate:
+    tokens: list[int]
+    search: dict[str, Any]  # the runtime's search options
+    end_tokens: list[int]
+    max_tokens: int | None = None
+    chunk_tokens: int | None = None  # read the prompt in pieces of this size
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+
+@dataclass(frozen=True)
+class Hello:
+    protocol: int
+    pid: int  # on Windows a venv's python.exe is a launcher, so the parent cannot know this
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Entered:
+    id: int
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Loaded:
+    id: int
+    device_type: str
+    luid: int | None  # of the Direct3D device that DirectML was given
+    runtime: str
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    id: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    token: int
+    seconds: float  # since the request began, by the worker's clock
+
+
+@dataclass(frozen=True)
+class VideoMemory:
+    id: int
+    used_bytes: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    id: int
+    reason: Literal["end", "max_tokens", "context", "stopped"]
+
+
+@dataclass(frozen=True)
+class Failed:
+    id: int
+    message: str
+    removed_reason: int = 0  # the device's HRESULT, if it has been removed
+
+
+Request = Load | Generate | Cancel
+Reply = Hello | Entered | Loaded | Prefilled | Token | VideoMemory | Finished | Failed
+
+_KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Reply))}
+
+
+def encode(message: Request | Reply) -> bytes:
+    return json.dumps({"type": type(message).__name__, **vars(message)}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes) -> Any:
+    fields = json.loads(line)
+    return _KINDS[fields.pop("type")](**fields)

@@ -1,0 +1,43 @@
+"""The choices that the window remembers."""
+
+import time
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from engine.errors import UserError
+from engine.files import TooNewError, read_json, write_json
+
+SETTINGS_VERSION = 1
+Theme = Literal["system", "light", "dark"]
+
+
+class Settings(msgspec.Struct):
+    version: int = SETTINGS_VERSION
+    model: str | None = None
+    device: str = "auto"  # "auto" or a Device.key, which unlike a LUID outlasts a reboot
+    theme: Theme = "system"
+
+
+class SettingsFile:
+    """Loads `values`. A file that cannot be read is never overwritten, and `problem` says what happened to it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path: Path | None = path
+        self.values = Settings()
+        self.problem: str | None = None
+        try:
+            self.values = read_json(path, Settings, version=SETTINGS_VERSION)
+        except FileNotFoundError:
+            pass
+        except TooNewError as error:
+            self._path, self.problem = None, f"{error} Until then, your choices are not remembered."
+        except UserError:
+            aside = path.replace(path.with_suffix(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}.json"))
+            self.problem = f"The settings file was damaged, so the defaults are in use. It was kept as {aside}."
+
+    def update(self, **changes: object) -> None:
+        self.values = msgspec.structs.replace(self.values, **changes)
+        if self._path:
+            write_json(self._path, self.values)

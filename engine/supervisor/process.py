@@ -1,0 +1,131 @@
+"""One operating-system process of the worker, its pipes, and the promise that it dies with us.
+
+Threads serve the pipes, so a busy worker never blocks the event loop, and Qt's loop behaves like asyncio's own.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from engine import protocol
+from engine.background import post
+from engine.supervisor.logs import MixedDecoder
+
+_BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
+_DRAIN_S = 2.0
+
+
+class WorkerProcess:
+    """`replies` yields the worker's messages, then None. By then `exited` is done and all output is delivered."""
+
+    def __init__(self, on_output: Callable[[str], None], environment: dict[str, str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_output = on_output
+        self.replies: asyncio.Queue[protocol.Reply | None] = asyncio.Queue()
+        self.exited: asyncio.Future[int] = self._loop.create_future()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._interpreter: psutil.Process | None = None
+        # Started from the loop's thread on purpose: on Linux the worker dies with the thread that started it.
+        self._popen = subprocess.Popen(
+            [sys.executable, "-E", "-P", "-u", "-X", "utf8", str(_BOOT), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, **environment, "ORT_DISABLE_TELEMETRY": "1"},
+            # Ctrl+C in a terminal is ours to handle, and a window must not open a console.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        self.pid = self._popen.pid
+        self._guard = start_guard(self.pid) if sys.platform not in ("win32", "linux") else None
+        self._readers = [
+            _thread(self._read_replies, self._popen.stdout),
+            _thread(self._read_output, self._popen.stderr),
+        ]
+        _thread(self._write, self._popen.stdin)
+        _thread(self._wait)
+
+    def adopt(self, pid: int) -> None:
+        """Learn the interpreter's own id, which is not the one we started when that was a venv's launcher."""
+        self.pid = pid
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._interpreter = psutil.Process(pid)
+            if sys.platform == "win32":
+                from engine.windows.processes import end_with_this_process
+
+                end_with_this_process(pid)
+
+    def send(self, request: protocol.Request) -> None:
+        self._outbox.put(protocol.encode(request))
+
+    def kill(self) -> None:
+        """There is no gentler step: the worker has nothing to save, and cannot listen while it computes."""
+        if self._interpreter:
+            with contextlib.suppress(psutil.Error):
+                self._interpreter.kill()
+        with contextlib.suppress(OSError):
+            self._popen.kill()
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), pipe:  # a dead worker is reported by _wait
+            while (data := self._outbox.get()) is not None:
+                pipe.write(data)
+                pipe.flush()
+
+    def _read_replies(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                try:
+                    post(self._loop, functools.partial(self.replies.put_nowait, protocol.decode(line)))
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    # Cut short by a kill, or printed by a sitecustomize module before the worker took over.
+                    self._deliver([line.decode("utf-8", "replace").rstrip()])
+
+    def _read_output(self, pipe: IO[bytes]) -> None:
+        decoder = MixedDecoder()
+        with pipe:
+            while data := os.read(pipe.fileno(), 65536):
+                self._deliver(decoder.feed(data))
+        self._deliver(decoder.flush())
+
+    def _deliver(self, lines: list[str]) -> None:
+        def deliver() -> None:
+            for line in lines:
+                self._on_output(line)
+
+        post(self._loop, deliver)
+
+    def _wait(self) -> None:
+        code = self._popen.wait()
+        self._outbox.put(None)
+        if self._guard:
+            self._guard.communicate(b"\n")
+        for reader in self._readers:
+            reader.join(_DRAIN_S)
+        post(self._loop, functools.partial(self._finish, code))
+
+    def _finish(self, code: int) -> None:
+        self.exited.set_result(code)
+        self.replies.put_nowait(None)
+
+
+def start_guard(pid: int) -> subprocess.Popen[bytes]:
+    """For macOS, which has no parent-death signal: kill `pid` if our end of a pipe closes without a newline."""
+    command = ["/bin/sh", "-c", 'read -r _ || kill -KILL "$0"', str(pid)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=f"worker{target.__name__}", daemon=True)
+    thread.start()
+    return thread

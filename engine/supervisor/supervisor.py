@@ -1,0 +1,128 @@
+"""Keep the right model loaded on the right device, and decide when a worker is replaced.
+
+A worker keeps one DirectML device for life, and freeing a model there breaks any other. So every change of model
+or device is a new worker. The caller makes one call at a time.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine import protocol
+from engine.case import DeviceInUse
+from engine.events import Listener, ModelLoaded, ModelUnloaded
+from engine.hardware import evidence
+from engine.hardware.devices import Device
+from engine.supervisor.worker import OnReply, Worker, WorkerError
+
+MAX_RESTARTS = 3  # in a row, without a finished reply between them
+RENEW_AFTER_GENERATORS = 12  # on DirectML each generator leaks its captured graph until the process ends
+RENEW_AT_THE_LATEST = 24  # for someone who never leaves the worker idle
+RENEW_DELAY_S = 3.0
+RESTART_DELAY_S = 0.5
+
+_DEVICE_LOST = re.compile(r"887A00(05|06|07|20)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Placement:
+    model: str
+    device: Device
+    request: protocol.Load
+
+
+class Supervisor:
+    def __init__(
+        self, listener: Listener, on_idle_crash: Callable[[WorkerError], None], reload: Callable[[], None]
+    ) -> None:
+        """`reload` is called when the same model should be loaded again in the background."""
+        self._listener, self._on_idle_crash, self._reload = listener, on_idle_crash, reload
+        self.worker: Worker | None = None  # the latest, even when dead: it holds the log and the stage
+        self.in_use: DeviceInUse | None = None  # what that worker was seen to use
+        self._placement: Placement | None = None
+        self._generating = False
+        self._restarts = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def holds(self, placement: Placement) -> bool:
+        return placement == self._placement and not self._has_leaked(RENEW_AT_THE_LATEST)
+
+    async def load(self, placement: Placement, devices: list[Device]) -> None:
+        await self.eject()
+        self.worker = worker = Worker(self._listener)
+        self.in_use = None
+        try:
+            loaded = await worker.load(placement.request)
+            self.in_use = evidence.confirm(placement.device, loaded, devices)
+        except BaseException:
+            worker.kill()
+            raise
+        self._placement = placement
+        worker.note("app", "info", f"Loaded with {loaded.runtime}. {self.in_use.evidence}")
+        worker.exited.add_done_callback(lambda _: self._on_exit(worker))
+        self._listener(ModelLoaded(placement.model, self.in_use, loaded.runtime, worker.pid))
+
+    async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
+        assert self.worker
+        self.cancel_reload()
+        self._generating = True
+        try:
+            finished = await self.worker.generate(request, on_reply)
+        except WorkerError as error:
+            error.device_lost = error.device_lost or bool(_DEVICE_LOST.search(str(error)))
+            self._unload()  # after any failure, the runtime's state is unknown
+            if error.status != "error" or error.device_lost:
+                self._restart_later(error)
+            raise
+        finally:
+            self._generating = False
+            if not self.worker.alive and self._placement:
+                self._unload()
+            elif self._has_leaked(RENEW_AFTER_GENERATORS):
+                self._later(RENEW_DELAY_S, self._renew)
+        self._restarts = 0
+        return finished
+
+    async def eject(self) -> None:
+        """Return once the memory is free."""
+        self._unload()
+        if self.worker:
+            await self.worker.wait_for_exit()
+
+    def cancel_reload(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _has_leaked(self, generators: int) -> bool:
+        on_directml = self._placement is not None and self._placement.request.provider == "dml"
+        return on_directml and self.worker is not None and self.worker.generators >= generators
+
+    def _renew(self) -> None:
+        self._unload()
+        self._reload()
+
+    def _unload(self) -> None:
+        self.cancel_reload()
+        if self.worker:
+            self.worker.kill()
+        if self._placement:
+            self._placement = None
+            self._listener(ModelUnloaded())
+
+    def _on_exit(self, worker: Worker) -> None:
+        if worker is self.worker and self._placement and not self._generating:
+            worker.stage = "idle"
+            error = worker.crash_error()
+            self._unload()
+            self._restart_later(error)
+            self._on_idle_crash(error)
+
+    def _restart_later(self, error: WorkerError) -> None:
+        self._restarts += 1
+        error.restarts_exhausted = self._restarts > MAX_RESTARTS
+        if not error.restarts_exhausted:
+            self._later(RESTART_DELAY_S, self._reload)
+
+    def _later(self, delay_s: float, callback: Callable[[], None]) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay_s, callback)

@@ -1,0 +1,135 @@
+"""Talk to one worker. Every request returns or raises WorkerError, even after a crash, so no caller waits for ever."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+
+from engine import codes, protocol
+from engine.case import ExitStatus, Severity, Status
+from engine.events import GpuMemory, Listener, Logged
+from engine.hardware import usage
+from engine.supervisor import watchdog
+from engine.supervisor.logs import Log, classify
+from engine.supervisor.process import WorkerProcess
+
+STOP_GRACE_S = 0.3  # how long a worker may take to answer a Stop before it is killed
+_EXIT_WAIT_S = 10.0  # a process stuck in a driver call can outlast its kill
+
+OnReply = Callable[[protocol.Reply], None]
+
+
+class WorkerError(Exception):
+    def __init__(self, status: Status, message: str, exit: ExitStatus | None = None, device_lost: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.exit, self.device_lost = status, exit, device_lost
+        self.restarts_exhausted = False
+
+
+class Worker:
+    def __init__(self, listener: Listener) -> None:
+        self.log = Log()
+        self.stage: protocol.Stage = "start"
+        self.generators = 0
+        self.killed = False  # by us
+        self._listener = listener
+        self._on_gpu = False
+        self._ids = itertools.count(1)
+        self._process = WorkerProcess(lambda text: self.note(*classify(text), text), {})
+        self.exited = self._process.exited
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return not self.killed and not self.exited.done()
+
+    async def load(self, request: protocol.Load) -> protocol.Loaded:
+        self._on_gpu = request.provider != "cpu"
+        hello = await self._next_reply()
+        if not isinstance(hello, protocol.Hello) or hello.protocol != protocol.PROTOCOL_VERSION:
+            raise WorkerError("error", "DML Chat was updated while it was running. Close it and open it again.")
+        self._process.adopt(hello.pid)
+        self.note("app", "info", f"Worker {hello.pid} loads {request.folder} on {request.provider}")
+        self._process.send(dataclasses.replace(request, id=next(self._ids)))
+        loaded = await self._until_done(lambda _: None)
+        assert isinstance(loaded, protocol.Loaded)
+        return loaded
+
+    async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
+        """Cancelling the caller is Stop. The worker survives it if it answers within STOP_GRACE_S."""
+        request = dataclasses.replace(request, id=next(self._ids))
+        self.generators += 1
+        self.stage = "generator"
+        self.note("app", "info", f"Generating from {len(request.tokens)} tokens with {request.search}")
+        self._process.send(request)
+        try:
+            finished = await self._until_done(on_reply)
+        except asyncio.CancelledError:
+            await self._stop(request.id)
+            raise
+        assert isinstance(finished, protocol.Finished)
+        return finished
+
+    def kill(self) -> None:
+        self.killed = self.killed or not self.exited.done()
+        self._process.kill()
+
+    async def wait_for_exit(self) -> None:
+        await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
+
+    def note(self, source: str, severity: Severity, text: str) -> None:
+        self._listener(Logged(self.log.add(source, severity, text)))
+
+    def crash_error(self) -> WorkerError:
+        status = codes.exit_status(self.exited.result())
+        self.note("app", "error", f"The worker ended with {status}")
+        return WorkerError("crash", "The worker process ended unexpectedly.", status)
+
+    async def _stop(self, request_id: int) -> None:
+        self._process.send(protocol.Cancel(request_id))
+        answered = False
+        try:
+            async with asyncio.timeout(STOP_GRACE_S):
+                await self._until_done(lambda _: None)
+            answered = True
+        except (TimeoutError, WorkerError):
+            self.note("app", "info", "The worker did not answer Stop in time, so it was ended")
+        finally:
+            if not answered:
+                self.kill()
+
+    async def _until_done(self, on_reply: OnReply) -> protocol.Loaded | protocol.Finished:
+        while True:
+            match reply := await self._next_reply():
+                case protocol.Loaded() | protocol.Finished():
+                    return reply
+                case protocol.Failed(_, message, removed_reason):
+                    if removed_reason:
+                        message += "\nDevice removed reason: {}: {}".format(*codes.windows_code(removed_reason))
+                    raise WorkerError("error", message, device_lost=bool(removed_reason))
+                case protocol.Entered(_, stage):
+                    self.stage = stage
+                case protocol.VideoMemory(_, used_bytes, budget_bytes):
+                    self._listener(GpuMemory(used_bytes, budget_bytes))
+            on_reply(reply)
+
+    async def _next_reply(self) -> protocol.Reply:
+        dog = watchdog.Watchdog(watchdog.limits_for(self.stage, self._on_gpu), time.monotonic())
+        while True:
+            try:
+                async with asyncio.timeout(watchdog.TICK_S):
+                    reply = await self._process.replies.get()
+            except TimeoutError:
+                if self._process.replies.empty() and dog.is_hung(time.monotonic(), usage.cpu_seconds(self.pid)):
+                    message = f"The worker gave no sign of progress for {dog.silent_s:.0f} s, so it was ended."
+                    self.note("app", "error", message)
+                    self.kill()
+                    raise WorkerError("hang", message) from None
+                continue
+            if reply is None:
+                raise self.crash_error()
+            return reply

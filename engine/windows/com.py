@@ -1,0 +1,66 @@
+"""Call COM methods by their slot in the interface's table."""
+
+import ctypes
+import sys
+import uuid
+from collections.abc import Callable
+from ctypes import byref, c_uint32, c_void_p
+from typing import Any, Self
+
+assert sys.platform == "win32"
+
+POINTER_BYTES = ctypes.sizeof(c_void_p)
+_QUERY_INTERFACE, _ADD_REF, _RELEASE = 0, 1, 2
+
+
+def guid(text: str) -> bytes:
+    return uuid.UUID(text).bytes_le
+
+
+def failed(hresult: int) -> bool:
+    return bool(hresult & 0x80000000)
+
+
+def system_dll(name: str) -> ctypes.WinDLL:
+    """Load from System32 only, never from the current folder."""
+    return ctypes.WinDLL(name, use_last_error=True, winmode=0x800)
+
+
+class Interface:
+    """Owns one reference to a COM object."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+    @classmethod
+    def receive(cls, function: Callable[[Any], int]) -> Self | None:
+        """Call `function` with an output pointer. None stands for any failing HRESULT."""
+        out = c_void_p()
+        return None if failed(function(byref(out))) or not out.value else cls(out.value)
+
+    @classmethod
+    def borrow(cls, address: int) -> Self:
+        interface = cls(address)
+        interface.call(_ADD_REF)
+        return interface
+
+    def slot(self, index: int) -> c_void_p:
+        return c_void_p.from_address(ctypes.c_size_t.from_address(self.address).value + index * POINTER_BYTES)
+
+    def call(self, index: int, *arguments: Any, returns: Any = c_uint32) -> int:
+        """On x64 every integer and pointer argument takes one register, so one prototype serves all."""
+        prototype = ctypes.WINFUNCTYPE(returns, c_void_p, *[c_void_p] * len(arguments))
+        result: int = prototype(self.slot(index).value or 0)(self.address, *arguments)
+        return result
+
+    def query(self, iid: bytes) -> "Interface | None":
+        return Interface.receive(lambda out: self.call(_QUERY_INTERFACE, iid, out))
+
+    def release(self) -> None:
+        self.call(_RELEASE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,154 @@
+"""List display adapters and read this process's video memory. Nothing here creates a device, which would wake a GPU."""
+
+import ctypes
+import itertools
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_bool, c_uint32, c_uint64
+from dataclasses import dataclass
+
+from engine.windows.com import Interface, failed, guid, system_dll
+
+assert sys.platform == "win32"
+
+_FACTORY6 = guid("c1b6694f-ff09-44a9-b03c-77900a0a1d17")
+_ADAPTER3 = guid("645967a4-1392-4310-a798-8053ce3e93fd")
+_DXGI_DEVICE = guid("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
+_CORE_FACTORY = guid("78ee5945-c36e-4b13-a669-005dd11c0f06")
+_CORE_ADAPTER = guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
+
+_IS_CURRENT, _ENUM_BY_PREFERENCE = 13, 29  # IDXGIFactory6
+_CHECK_INTERFACE_SUPPORT, _GET_DESC1, _QUERY_VIDEO_MEMORY = 9, 10, 14  # IDXGIAdapter3
+_GET_ADAPTER_BY_LUID, _GET_PROPERTY = 4, 6  # IDXCoreAdapterFactory, IDXCoreAdapter
+_HIGH_PERFORMANCE, _FLAG_SOFTWARE, _IS_INTEGRATED = 2, 2, 12
+_BASIC_RENDER_DRIVER = (0x1414, 0x8C)
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_wchar * 128),
+        ("vendor", c_uint32),
+        ("device", c_uint32),
+        ("subsystem", c_uint32),
+        ("revision", c_uint32),
+        ("dedicated_video", c_uint64),
+        ("dedicated_system", c_uint64),
+        ("shared", c_uint64),
+        ("luid", c_uint64),
+        ("flags", c_uint32),
+    )
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    vendor_id: int
+    device_id: int
+    subsystem_id: int
+    dedicated_bytes: int
+    shared_bytes: int
+    luid: int
+    driver: str | None
+    software: bool
+    integrated: bool | None  # None where DXCore, which came with Windows 10 2004, does not say
+
+
+class Factory:
+    """The adapters as they were when this object was made."""
+
+    def __init__(self) -> None:
+        factory = Interface.receive(lambda out: system_dll("dxgi.dll").CreateDXGIFactory1(_FACTORY6, out))
+        if factory is None:
+            raise OSError("DXGI 1.6 is not available: DirectML needs Windows 10 1903 or later")
+        self._factory = factory
+
+    def is_current(self) -> bool:
+        """False once an adapter has come or gone, which includes a driver update."""
+        return bool(self._factory.call(_IS_CURRENT))
+
+    def adapters(self) -> list[Adapter]:
+        """Fastest first, which is also the order in which the runtime searches them."""
+        found: list[Adapter] = []
+        for adapter, description in self._each():
+            # Remote-desktop adapters render in software without the flag, and follow the first that has it.
+            software = (
+                bool(description.flags & _FLAG_SOFTWARE)
+                or (description.vendor, description.device) == _BASIC_RENDER_DRIVER
+                or any(earlier.software for earlier in found)
+            )
+            with adapter:
+                driver = _driver_version(adapter)
+            found.append(
+                Adapter(
+                    name=description.name.strip(),
+                    vendor_id=description.vendor,
+                    device_id=description.device,
+                    subsystem_id=description.subsystem,
+                    dedicated_bytes=description.dedicated_video,
+                    shared_bytes=description.shared,
+                    luid=description.luid,
+                    driver=driver,
+                    software=software,
+                    integrated=_is_integrated(description.luid),
+                )
+            )
+        return found
+
+    def open(self, luid: int) -> Interface | None:
+        for adapter, description in self._each():
+            if description.luid == luid:
+                return adapter
+            adapter.release()
+        return None
+
+    def close(self) -> None:
+        self._factory.release()
+
+    def _each(self) -> Iterator[tuple[Interface, _Description]]:
+        for index in itertools.count():
+            adapter = self._adapter_at(index)
+            if adapter is None:
+                return
+            description = _Description()
+            adapter.call(_GET_DESC1, byref(description))
+            yield adapter, description
+
+    def _adapter_at(self, index: int) -> Interface | None:
+        return Interface.receive(
+            lambda out: self._factory.call(_ENUM_BY_PREFERENCE, index, _HIGH_PERFORMANCE, _ADAPTER3, out)
+        )
+
+
+def video_memory(adapter: Interface) -> tuple[int, int] | None:
+    """This process's use of both segment groups, and its budget in the GPU's own (local) one."""
+    local, other = (c_uint64 * 4)(), (c_uint64 * 4)()  # budget, usage, and two figures about reservations
+    if failed(adapter.call(_QUERY_VIDEO_MEMORY, 0, 0, local)):
+        return None
+    adapter.call(_QUERY_VIDEO_MEMORY, 0, 1, other)
+    return local[1] + other[1], local[0]
+
+
+def _driver_version(adapter: Interface) -> str | None:
+    fields = (ctypes.c_uint16 * 4)()
+    if failed(adapter.call(_CHECK_INTERFACE_SUPPORT, _DXGI_DEVICE, fields)):
+        return None
+    return ".".join(map(str, reversed(fields[:])))
+
+
+def _is_integrated(luid: int) -> bool | None:
+    try:
+        create = system_dll("dxcore.dll").DXCoreCreateAdapterFactory
+    except OSError:
+        return None
+    factory = Interface.receive(lambda out: create(_CORE_FACTORY, out))
+    if factory is None:
+        return None
+    with factory:
+        adapter = Interface.receive(
+            lambda out: factory.call(_GET_ADAPTER_BY_LUID, byref(c_uint64(luid)), _CORE_ADAPTER, out)
+        )
+        if adapter is None:
+            return None
+        with adapter:
+            answer = c_bool()
+            return None if failed(adapter.call(_GET_PROPERTY, _IS_INTEGRATED, 1, byref(answer))) else answer.value

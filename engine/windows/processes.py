@@ -1,0 +1,47 @@
+"""Tie a process's life to ours, and let it die without a dialog."""
+
+import ctypes
+import functools
+import sys
+from ctypes import c_void_p
+
+from engine.windows.com import system_dll
+
+assert sys.platform == "win32"
+
+_EXTENDED_LIMIT_INFORMATION, _KILL_ON_JOB_CLOSE = 9, 0x2000
+_PROCESS_TERMINATE, _PROCESS_SET_QUOTA = 0x0001, 0x0100
+_FAIL_CRITICAL_ERRORS, _NO_FAULT_BOX, _NO_OPEN_FILE_BOX = 0x0001, 0x0002, 0x8000
+
+_kernel32 = system_dll("kernel32.dll")
+_kernel32.CreateJobObjectW.restype = _kernel32.OpenProcess.restype = c_void_p
+
+
+def check(result: int | None) -> int:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+@functools.cache
+def _job() -> c_void_p:
+    """We never close this handle. Windows does when we exit, however we exit, and ends the job's processes."""
+    job = c_void_p(check(_kernel32.CreateJobObjectW(None, None)))
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+    limits[4] = _KILL_ON_JOB_CLOSE
+    check(_kernel32.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits)))
+    return job
+
+
+def end_with_this_process(pid: int) -> None:
+    process = c_void_p(check(_kernel32.OpenProcess(_PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid)))
+    try:
+        check(_kernel32.AssignProcessToJobObject(_job(), process))
+    finally:
+        _kernel32.CloseHandle(process)
+
+
+def isolate_this_process() -> None:
+    """A crash dialog would look like a hang, and a model's folder must never supply a DLL."""
+    _kernel32.SetErrorMode(_FAIL_CRITICAL_ERRORS | _NO_FAULT_BOX | _NO_OPEN_FILE_BOX)
+    _kernel32.SetDllDirectoryW("")

@@ -1,0 +1,24 @@
+"""The script that the supervisor runs: python -E -P boot.py PARENT_PID
+
+It loads the `engine` package by its path. Putting the app's folder on sys.path instead would also expose whatever
+lies beside it, which in an installed app is a runtime that may not be the chosen one.
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    spec = importlib.util.spec_from_file_location("engine", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["engine"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    from engine.worker.server import serve
+
+    serve(parent_pid=int(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The worker's end of the pipes, moved to where native code cannot print into them."""
+
+import os
+import queue
+import threading
+
+from engine import protocol
+
+
+class Channel:
+    """Make it before any native import.
+
+    The runtime prints to standard output, without a newline. On Windows, importing numpy hangs while a thread
+    waits on standard input. So both move to private descriptors, and 0 and 1 become the null device and the log.
+    """
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)
+        os.close(null)
+        os.dup2(2, 1)
+        self._requests: queue.SimpleQueue[protocol.Load | protocol.Generate] = queue.SimpleQueue()
+        self._cancelled_id = 0
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def receive(self) -> protocol.Load | protocol.Generate:
+        return self._requests.get()
+
+    def is_cancelled(self, request_id: int) -> bool:
+        return self._cancelled_id == request_id
+
+    def send(self, reply: protocol.Reply) -> None:
+        self._output.write(protocol.encode(reply))
+        self._output.flush()
+
+    def _read(self) -> None:
+        try:
+            for line in self._input:
+                request = protocol.decode(line)
+                if isinstance(request, protocol.Cancel):
+                    self._cancelled_id = request.id
+                else:
+                    self._requests.put(request)
+        finally:
+            os._exit(0)  # there is nothing to save, and the runtime's destructors are known to crash

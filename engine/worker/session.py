@@ -1,0 +1,117 @@
+"""Load one model and generate with it, through the calls that every pinned release of the runtime shares."""
+
+import contextlib
+import ctypes
+import json
+import math
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from engine import protocol
+from engine.protocol import Entered, Finished
+from engine.worker.channel import Channel
+
+_MEMORY_INTERVAL_S = 0.5
+
+
+class Session:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._og: Any = None
+        self._model: Any = None
+        self._watch: Any = None  # a DeviceWatch, on DirectML
+        self._memory_sent_at = -math.inf
+
+    def load(self, request: protocol.Load) -> protocol.Loaded:
+        self._channel.send(Entered(request.id, "import"))
+        import onnxruntime_genai as og
+
+        self._og = og
+        self._channel.send(Entered(request.id, "load"))
+        if sys.platform == "win32" and request.provider == "dml":
+            from engine.windows.directml import DeviceWatch
+
+            self._watch = DeviceWatch()
+        self._model = self._open(request)
+        self._send_memory(request.id)
+        luid = self._watch.luid if self._watch else None
+        return protocol.Loaded(request.id, self._model.device_type, luid, f"{og.__id__} {og.__version__}")
+
+    def generate(self, request: protocol.Generate) -> Finished:
+        """Each reply gets a new generator. On DirectML a rewound one gives wrong tokens without an error."""
+        started = time.perf_counter()
+        self._channel.send(Entered(request.id, "generator"))
+        if self.removed_reason():
+            raise RuntimeError("The GPU was removed or reset since the model was loaded.")
+        params = self._og.GeneratorParams(self._model)
+        params.set_search_options(**request.search)
+        generator = self._og.Generator(self._model, params)
+        try:
+            self._prefill(generator, request)
+            return self._decode(generator, request, started)
+        finally:
+            del generator
+            self._send_memory(request.id)
+
+    def removed_reason(self) -> int:
+        return int(self._watch.removed_reason()) if self._watch else 0
+
+    def _open(self, request: protocol.Load) -> Any:
+        if request.config is None:
+            return self._og.Model(self._configure(request.folder, request))
+        # The runtime parses the file when the Config is made, and resolves its relative path only at the load.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            Path("genai_config.json").write_text(json.dumps(request.config, ensure_ascii=False), encoding="utf-8")
+            config = self._configure(".", request)
+        with contextlib.chdir(request.folder):
+            return self._og.Model(config)
+
+    def _configure(self, folder: str, request: protocol.Load) -> Any:
+        config = self._og.Config(folder)
+        config.overlay(json.dumps(request.overlay))
+        config.clear_providers()  # this alone means the CPU: 0.13 refuses "cpu" as a name
+        if request.provider != "cpu":
+            config.append_provider(request.provider)
+        if request.luid is not None:
+            high, low = (ctypes.c_int32(half).value for half in (request.luid >> 32, request.luid))
+            config.set_provider_option("dml", "luid", f"{high}:{low}")  # parsed as signed numbers
+        return config
+
+    def _prefill(self, generator: Any, request: protocol.Generate) -> None:
+        import numpy as np
+
+        self._channel.send(Entered(request.id, "prefill"))
+        tokens = np.array(request.tokens, np.int32)
+        step = request.chunk_tokens or len(tokens)
+        for start in range(0, len(tokens), step):
+            if self._channel.is_cancelled(request.id):
+                return
+            generator.append_tokens(tokens[start : start + step])
+            self._channel.send(protocol.Prefilled(request.id, min(start + step, len(tokens))))
+        self._channel.send(Entered(request.id, "decode"))
+
+    def _decode(self, generator: Any, request: protocol.Generate, started: float) -> Finished:
+        count = 0
+        while not self._channel.is_cancelled(request.id):
+            generator.generate_next_token()
+            token = int(generator.get_next_tokens()[0])
+            if token in request.end_tokens:
+                return Finished(request.id, "end")
+            self._channel.send(protocol.Token(request.id, token, time.perf_counter() - started))
+            count += 1
+            if count == request.max_tokens:
+                return Finished(request.id, "max_tokens")
+            if generator.is_done():
+                return Finished(request.id, "context")
+            if time.monotonic() - self._memory_sent_at > _MEMORY_INTERVAL_S:
+                self._send_memory(request.id)
+        return Finished(request.id, "stopped")
+
+    def _send_memory(self, request_id: int) -> None:
+        """Read only during a request and only on our own GPU, so no idle GPU is ever woken for it."""
+        self._memory_sent_at = time.monotonic()
+        if self._watch and (memory := self._watch.video_memory()):
+            self._channel.send(protocol.VideoMemory(request_id, *memory))

@@ -1,0 +1,25 @@
+"""DML Chat's entry point: the window when there are no arguments, and otherwise a command."""
+
+import sys
+
+
+def main() -> int:
+    if not (3, 11) <= sys.version_info[:2] <= (3, 14):
+        sys.exit("DML Chat needs Python 3.11 to 3.14. Install one from python.org and start DML Chat with it.")
+    from ui import startup
+
+    try:
+        if len(sys.argv) > 1:
+            from ui.cli import run_command
+
+            return run_command(sys.argv[1:])
+        startup.require_display()
+        from ui.desktop.app import run_window
+
+        return run_window()
+    except ImportError as error:
+        startup.fail(startup.explain_import_error(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,9 @@
+"""Data that ships with the app."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+
+def read_text(name: str) -> str:
+    return (FOLDER / name).read_text(encoding="utf-8")

@@ -1,0 +1,115 @@
+"""dmlchat ask"""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from engine.errors import UsageError
+from engine.models.names import STARTER
+from ui.cli.output import device_option, json_option, print_json, warn, write
+from ui.cli.session import with_service
+
+if TYPE_CHECKING:
+    from engine.case import Case, Outcome
+    from engine.events import Reporter
+    from engine.service import Service
+
+PROMPT_LIMIT_BYTES = 8 * 2**20
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--model", metavar="NAME|PATH", help="Default: the window's choice, or else the starter is fetched.")
+@device_option
+@click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds.")
+@click.option("--max-tokens", type=int, help="Cut the reply after this many tokens.")
+@click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most.")
+@click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, or else 0.6.")
+@click.option("--top-k", type=int, help="0 is no limit. Default: the model's own, or else 50.")
+@click.option("--top-p", type=float, help="Default: the model's own, or else 0.9.")
+@click.option("--seed", type=int, help="Default: a random one, which the Case records.")
+@click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
+@json_option
+def ask(
+    prompt: str, model: str | None, device: str, system: str | None, save_case: Path | None, as_json: bool, **given: Any
+) -> int:
+    """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
+    from engine.case import Case, Message, ModelRef, Options
+    from engine.chat.options import validate
+    from engine.files import write_json
+
+    messages = [*([Message("system", _checked(system))] if system else []), Message("user", _read_prompt(prompt))]
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+
+    async def work(service: "Service", report: "Reporter") -> "Outcome":
+        name = model if model is not None else service.default_model()
+        case = Case(model=ModelRef(STARTER if name is None else name), device=device, options=options, messages=messages)
+        try:
+            validate(options)
+            if name is None:
+                warn(f"There is no model yet, so the starter is fetched: {STARTER}")
+                await service.pull(STARTER, device, report)
+            return await _ask_until_interrupted(service, case)
+        finally:
+            if save_case:  # last, because the run may first have to make the files that the Case names
+                write_json(save_case, await service.pin(case))
+
+    outcome = with_service(work, on_text=(lambda _: None) if as_json else write)
+    if as_json:
+        print_json(outcome)
+    else:
+        write("\n" if outcome.text else "")
+        print_outcome(outcome)
+    return 0 if outcome.status == "ok" else 1
+
+
+def refusal(message: str) -> "Outcome":
+    from engine.case import Outcome
+
+    return Outcome(status="error", error=message)
+
+
+def print_outcome(outcome: "Outcome") -> None:
+    from engine.diagnostics import wording
+
+    for notice in outcome.notices:
+        warn(f"Note: {notice}")
+    if outcome.status != "ok":
+        warn(f"{wording.headline(outcome)}.")
+        for name, value in wording.facts(outcome).items():
+            warn(f"  {name}: {value}")
+        warn("To pack this for a bug report, run: dmlchat report --out report.zip")
+    elif outcome.device:
+        warn(f"[{' · '.join(wording.summary(outcome))}]\n[{outcome.device.evidence}]")
+
+
+async def _ask_until_interrupted(service: "Service", case: "Case") -> "Outcome":
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(service.runner.stop))
+    try:
+        return await service.ask(case)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _read_prompt(prompt: str) -> str:
+    from engine.files import read_text
+
+    if prompt == "-":
+        prompt = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").replace("\r\n", "\n").rstrip("\n")
+    if not prompt.strip():
+        raise UsageError('The prompt is empty. Give one, as in: dmlchat ask "What is the capital of France?"')
+    return _checked(prompt)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError("An argument is not valid text in this terminal's encoding. Pipe it in, with -.") from error
+    return text

@@ -1,0 +1,95 @@
+"""Results go to standard output; progress and problems go to standard error."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TextIO
+
+import click
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+    from engine.events import Progress
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
+device_option = click.option("--device", default="auto", metavar="auto|cpu|gpu:N", help="See 'dmlchat devices'.")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINE_INTERVAL_S = 2.0
+
+
+def write(text: str, stream: TextIO | None = None) -> None:
+    """A terminal would obey control characters in a model's text or a log, so it never gets them."""
+    stream = stream or sys.stdout
+    stream.write(_CONTROL.sub("", text) if stream.isatty() else text)
+    stream.flush()
+
+
+def warn(text: str) -> None:
+    write(f"{text}\n", sys.stderr)
+
+
+def print_json(document: Any) -> None:
+    """In ASCII, which survives any code page that a shell decodes a pipe with."""
+    import json
+
+    import msgspec
+
+    write(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=2) + "\n")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_CONTROL.sub("", cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+class ProgressLine:
+    """A live line on a terminal. Elsewhere, a plain line now and then."""
+
+    def __init__(self) -> None:
+        from ui.progress_text import ProgressText
+
+        self._text = ProgressText()
+        self._status: Status | None = None
+        self._printed_at_s = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def __rich__(self) -> Any:
+        from rich.text import Text
+
+        return Text(self._line())
+
+    def show(self, progress: "Progress") -> None:
+        is_new = self._text.update(progress)
+        if not sys.stderr.isatty():
+            if is_new or time.monotonic() - self._printed_at_s > _LINE_INTERVAL_S:
+                self._printed_at_s = time.monotonic()
+                warn(f"{progress.label}..." if is_new else self._line())
+        elif self._status is None:
+            from rich.console import Console
+
+            self._status = Console(stderr=True).status(self)
+            self._status.start()
+
+    def clear(self) -> None:
+        self._text.update(None)
+        if self._status:
+            self._status.stop()
+            self._status = None
+
+    def _line(self) -> str:
+        latest = self._text.latest
+        return f"{latest.label}: {self._text.detail()}" if latest else ""

@@ -1,0 +1,63 @@
+"""Say why the app cannot start, and what helps. Nothing here needs a library that could be the missing one."""
+
+import ctypes
+import os
+import re
+import sys
+from typing import NoReturn
+
+VC_RUNTIME_URL = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
+QT_PACKAGES = (
+    "On Debian or Ubuntu, run: sudo apt install libegl1 libgl1 libglib2.0-0 libfontconfig1 libdbus-1-3 "
+    "libxkbcommon-x11-0 libxcb-cursor0 libxcb-icccm4 libxcb-keysyms1 libxcb-shape0\n"
+    "On Fedora: sudo dnf install libglvnd-egl libglvnd-glx glib2 fontconfig dbus-libs libxkbcommon-x11 "
+    "xcb-util-cursor xcb-util-wm xcb-util-keysyms"
+)
+_WITHOUT_A_WINDOW = 'The commands need no window: try dmlchat ask "Hello" (from a clone: python3 run.py ask "Hello").'
+
+
+def fail(message: str) -> NoReturn:
+    if sys.platform == "win32" and sys.stderr is None:  # started without a console
+        ctypes.windll.user32.MessageBoxW(None, message, "DML Chat cannot start", 0x10)
+    else:
+        print(message, file=sys.stderr, flush=True)
+    os._exit(1)  # also called from inside Qt, which would otherwise abort
+
+
+def require_display() -> None:
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))):
+        fail(
+            "DML Chat cannot open its window: there is no display (neither DISPLAY nor WAYLAND_DISPLAY is set). "
+            f"Start it from a desktop session, or connect with ssh -X.\n{_WITHOUT_A_WINDOW}"
+        )
+
+
+def explain_import_error(error: ImportError | OSError) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"DML Chat cannot start: the library {error.name} is not installed in this Python. "
+            "From a clone, start it with 'python run.py', which sets everything up."
+        )
+    if missing := re.search(r"(lib[\w.+-]+\.so[\d.]*): ", str(error)):
+        return f"DML Chat cannot start: the system library {missing[1]} is missing.\n{QT_PACKAGES}\n{_WITHOUT_A_WINDOW}"
+    if "DLL load failed" in str(error):
+        return (
+            f"DML Chat cannot start: {error}\nThis usually means that the Microsoft Visual C++ runtime is missing "
+            f"or old. Install it from {VC_RUNTIME_URL} and start DML Chat again."
+        )
+    return f"DML Chat cannot start: {error}\nIts installation is damaged. Delete its environment and install it again."
+
+
+def explain_platform_failure(plugin_path: str) -> str:
+    """Qt gives one message for a missing library and for a display that does not answer. Loading its plugin tells."""
+    if sys.platform != "linux":
+        return "DML Chat cannot open its window: Qt's platform plugin did not start. Unset QT_QPA_PLATFORM, or reinstall."
+    try:
+        ctypes.CDLL(plugin_path)
+    except OSError as error:
+        return explain_import_error(error)
+    settings = ", ".join(f"{name}={os.environ.get(name, '')}" for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))
+    return (
+        f"DML Chat cannot open its window: the display does not answer ({settings}). "
+        f"Start it from a desktop session, or correct these variables.\n{_WITHOUT_A_WINDOW}"
+    )
