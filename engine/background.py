@@ -32,7 +32,7 @@ async def in_thread(work: Callable[[Reporter], T], on_progress: Reporter = lambd
     def report(progress: Progress) -> None:
         if abandoned.is_set():
             raise AbandonedError
-        post(loop, lambda: abandoned.is_set() or on_progress(progress))
+        post(loop, lambda: None if abandoned.is_set() else on_progress(progress))
 
     def run() -> None:
         try:

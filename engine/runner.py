@@ -105,7 +105,9 @@ class Runner:
         chunk_tokens = _chunk_tokens(folder, placement.device, len(tokens))
         async with self._recording(outcome):
             await self._load(placement)
-            await self._generate(protocol.Generate(tokens, search, end_tokens, max_tokens, chunk_tokens), prompter, outcome)
+            await self._generate(
+                protocol.Generate(tokens, search, end_tokens, max_tokens, chunk_tokens), prompter, outcome
+            )
 
     async def _generate(self, request: protocol.Generate, prompter: "Prompter", outcome: Outcome) -> None:
         from engine.chat.prompt import TextStream
@@ -127,7 +129,9 @@ class Runner:
                         outcome.first_token_seconds = seconds
                         self._listener(Idle())
                     elif seconds > outcome.first_token_seconds:
-                        outcome.tokens_per_second = (outcome.output_tokens - 1) / (seconds - outcome.first_token_seconds)
+                        outcome.tokens_per_second = (outcome.output_tokens - 1) / (
+                            seconds - outcome.first_token_seconds
+                        )
                     grow(stream.push(token))
 
         self._listener(Progress("Reading the prompt", 0, total if request.chunk_tokens else 0, "tokens"))

@@ -51,12 +51,16 @@ def explain_import_error(error: ImportError | OSError) -> str:
 def explain_platform_failure(plugin_path: str) -> str:
     """Qt gives one message for a missing library and for a display that does not answer. Loading its plugin tells."""
     if sys.platform != "linux":
-        return "DML Chat cannot open its window: Qt's platform plugin did not start. Unset QT_QPA_PLATFORM, or reinstall."
+        return (
+            "DML Chat cannot open its window: Qt's platform plugin did not start. Unset QT_QPA_PLATFORM, or reinstall."
+        )
     try:
         ctypes.CDLL(plugin_path)
     except OSError as error:
         return explain_import_error(error)
-    settings = ", ".join(f"{name}={os.environ.get(name, '')}" for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))
+    settings = ", ".join(
+        f"{name}={os.environ.get(name, '')}" for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
+    )
     return (
         f"DML Chat cannot open its window: the display does not answer ({settings}). "
         f"Start it from a desktop session, or correct these variables.\n{_WITHOUT_A_WINDOW}"

@@ -40,7 +40,8 @@ def search_options(options: Options, config: Config, provider: str, notices: lis
     top_p = _first(options.top_p, own.top_p if own.do_sample else None, DEFAULT_TOP_P)
     if top_k > model.vocab_size and options.top_k is not None:
         notices.append(f"top-k was lowered from {top_k:,} to {model.vocab_size:,}, the size of the vocabulary.")
-    samples = temperature >= _COLDEST and top_p > 0 and top_k != 1
+    asked = own.do_sample or (options.temperature, options.top_k, options.top_p) != (None, None, None)
+    samples = asked and temperature >= _COLDEST and top_p > 0 and top_k != 1
 
     search: dict[str, Any] = {
         "max_length": context,

@@ -52,7 +52,9 @@ class Prompter:
 
     def encode(self, messages: list[Message]) -> list[int]:
         if (size := max((len(message.content) for message in messages), default=0)) > MESSAGE_LIMIT_CHARACTERS:
-            raise UserError(f"The message has {size:,} characters; the limit is {MESSAGE_LIMIT_CHARACTERS:,}. Shorten it.")
+            raise UserError(
+                f"The message has {size:,} characters; the limit is {MESSAGE_LIMIT_CHARACTERS:,}. Shorten it."
+            )
         split_mark = f"-{self._mark}-"
         masked = [
             {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
@@ -68,7 +70,9 @@ class Prompter:
         return text
 
     def _add_aliases(self) -> None:
-        controls = {token: added for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
+        controls = {
+            token: added for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special
+        }
         self._aliases = {added.content: f"<{self._mark}:{token}>" for token, added in controls.items()}
         self._tokenizer.add_tokens(
             [

@@ -65,7 +65,9 @@ class Model:
     def reference(self, provider: str) -> ModelRef:
         """Reads every file, so it takes a second or two for each gigabyte."""
         path, entry = self.path_for(provider), self.entry
-        return ModelRef(self.name, entry.source, entry.revision, entry.precision, file_hashes(path) if path.is_dir() else {})
+        return ModelRef(
+            self.name, entry.source, entry.revision, entry.precision, file_hashes(path) if path.is_dir() else {}
+        )
 
 
 class Library:

@@ -1,13 +1,14 @@
 """Call COM methods by their slot in the interface's table."""
 
-import ctypes
 import sys
+
+assert sys.platform == "win32"
+
+import ctypes
 import uuid
 from collections.abc import Callable
 from ctypes import byref, c_uint32, c_void_p
 from typing import Any, Self
-
-assert sys.platform == "win32"
 
 POINTER_BYTES = ctypes.sizeof(c_void_p)
 _QUERY_INTERFACE, _ADD_REF, _RELEASE = 0, 1, 2

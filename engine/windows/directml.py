@@ -4,14 +4,15 @@ The runtime's API says "DirectML" without naming an adapter. It finds DMLCreateD
 answer that one look-up with a wrapper, which receives the very device that will do the work.
 """
 
-import ctypes
 import sys
+
+assert sys.platform == "win32"
+
+import ctypes
 from ctypes import WINFUNCTYPE, byref, c_uint32, c_uint64, c_void_p
 
 from engine.windows import dxgi, hooks
 from engine.windows.com import Interface, failed
-
-assert sys.platform == "win32"
 
 _GET_REMOVED_REASON, _GET_ADAPTER_LUID = 37, 43  # ID3D12Device
 _GetProcAddress = WINFUNCTYPE(c_void_p, c_void_p, c_void_p)

@@ -1,15 +1,16 @@
 """List display adapters and read this process's video memory. Nothing here creates a device, which would wake a GPU."""
 
+import sys
+
+assert sys.platform == "win32"
+
 import ctypes
 import itertools
-import sys
 from collections.abc import Iterator
 from ctypes import byref, c_bool, c_uint32, c_uint64
 from dataclasses import dataclass
 
 from engine.windows.com import Interface, failed, guid, system_dll
-
-assert sys.platform == "win32"
 
 _FACTORY6 = guid("c1b6694f-ff09-44a9-b03c-77900a0a1d17")
 _ADAPTER3 = guid("645967a4-1392-4310-a798-8053ce3e93fd")

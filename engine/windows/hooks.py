@@ -1,13 +1,14 @@
 """Redirect a function that a loaded module imports. The change lives in this process's memory only."""
 
-import ctypes
 import sys
+
+assert sys.platform == "win32"
+
+import ctypes
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from engine.windows.com import POINTER_BYTES, system_dll
-
-assert sys.platform == "win32"
 
 _PAGE_READWRITE = 0x04
 _kernel32 = system_dll("kernel32.dll")

@@ -1,13 +1,14 @@
 """Tie a process's life to ours, and let it die without a dialog."""
 
+import sys
+
+assert sys.platform == "win32"
+
 import ctypes
 import functools
-import sys
 from ctypes import c_void_p
 
 from engine.windows.com import system_dll
-
-assert sys.platform == "win32"
 
 _EXTENDED_LIMIT_INFORMATION, _KILL_ON_JOB_CLOSE = 9, 0x2000
 _PROCESS_TERMINATE, _PROCESS_SET_QUOTA = 0x0001, 0x0100

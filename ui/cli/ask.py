@@ -27,9 +27,9 @@ PROMPT_LIMIT_BYTES = 8 * 2**20
 @click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds.")
 @click.option("--max-tokens", type=int, help="Cut the reply after this many tokens.")
 @click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most.")
-@click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, or else 0.6.")
-@click.option("--top-k", type=int, help="0 is no limit. Default: the model's own, or else 50.")
-@click.option("--top-p", type=float, help="Default: the model's own, or else 0.9.")
+@click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, which for most is greedy.")
+@click.option("--top-k", type=int, help="Sample among this many tokens; 0 is no limit.")
+@click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
 @click.option("--seed", type=int, help="Default: a random one, which the Case records.")
 @click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
 @json_option
@@ -46,7 +46,9 @@ def ask(
 
     async def work(service: "Service", report: "Reporter") -> "Outcome":
         name = model if model is not None else service.default_model()
-        case = Case(model=ModelRef(STARTER if name is None else name), device=device, options=options, messages=messages)
+        case = Case(
+            model=ModelRef(STARTER if name is None else name), device=device, options=options, messages=messages
+        )
         try:
             validate(options)
             if name is None:

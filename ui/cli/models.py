@@ -60,7 +60,9 @@ def list_models(as_json: bool) -> None:
 @_install_options
 def pull(repository: str, name: str | None, precision: Precision | None, device: str, as_json: bool) -> None:
     """Fetch a model from Hugging Face, by default the starter. A checkpoint is converted for the device."""
-    _print_model(with_service(lambda service, report: service.pull(repository, device, report, name, precision)), as_json)
+    _print_model(
+        with_service(lambda service, report: service.pull(repository, device, report, name, precision)), as_json
+    )
 
 
 @models.command()

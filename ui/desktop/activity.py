@@ -1,0 +1,40 @@
+"""Show what the app is busy with: a label, a bar, and the progress or the elapsed time."""
+
+from collections.abc import Callable
+
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QWidget
+
+from engine.events import Progress
+from ui.desktop.widgets import Bar, Button, Label, column, row
+from ui.progress_text import ProgressText
+
+
+class ActivityBar(QWidget):
+    def __init__(self, on_cancel: Callable[[], object]) -> None:
+        super().__init__()
+        self._text = ProgressText()
+        self.label, self._detail, self._bar = Label(role="strong"), Label(role="small"), Bar("Progress")
+        self.label.setMinimumWidth(1)
+        self.cancel = Button("Cancel", on_cancel, role="flat")
+        self.setLayout(
+            column(row(self.label, None, self._detail, self.cancel), self._bar, spacing=4, margins=(4, 0, 4, 2))
+        )
+        self._clock = QTimer(self, interval=100)
+        self._clock.timeout.connect(self._on_tick)
+        self.hide()
+
+    def show_progress(self, progress: Progress | None) -> None:
+        self._text.update(progress)
+        self.setVisible(progress is not None)
+        if progress is None:
+            self._clock.stop()
+            self._bar.set_share(0, 1)  # ends the animation, which would keep an idle app busy
+            return
+        self.label.setText(progress.label)
+        self._bar.set_share(progress.done, progress.total)
+        self._on_tick()
+        self._clock.start()
+
+    def _on_tick(self) -> None:
+        self._detail.setText(self._text.detail())

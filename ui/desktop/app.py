@@ -1,0 +1,47 @@
+"""Start Qt and run the window on one event loop that Qt and asyncio share."""
+
+import asyncio
+import signal
+import sys
+from pathlib import Path
+
+import qasync
+from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstallMessageHandler
+from PySide6.QtWidgets import QApplication
+
+from engine.errors import describe
+from ui import startup
+from ui.desktop.window import Window
+
+
+def run_window() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Qt's loop would sit on Python's own handler
+    app = _start_qt()
+    with qasync.QEventLoop(app) as loop:
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(_show_until_closed())
+    return 0
+
+
+async def _show_until_closed() -> None:
+    try:
+        window = Window()
+    except OSError as error:
+        startup.fail(f"DML Chat cannot use its data folder. {describe(error)}")
+    window.show()
+    await window.closed.wait()
+    await window.controller.close()
+
+
+def _start_qt() -> QApplication:
+    def on_message(kind: QtMsgType, _: QMessageLogContext, __: str) -> None:
+        if kind == QtMsgType.QtFatalMsg:
+            plugins = Path(QLibraryInfo.path(QLibraryInfo.LibraryPath.PluginsPath))
+            startup.fail(startup.explain_platform_failure(str(plugins / "platforms" / "libqxcb.so")))
+
+    qInstallMessageHandler(on_message)
+    app = QApplication(sys.argv[:1])
+    qInstallMessageHandler(None)
+    app.setApplicationName("DML Chat")
+    app.setQuitOnLastWindowClosed(False)  # the worker is ended first
+    return app

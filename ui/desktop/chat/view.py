@@ -1,0 +1,139 @@
+"""The Chat view: send a turn, stream its reply, and show how it ended."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QMessageBox, QStackedWidget, QWidget
+
+from engine.case import Outcome
+from engine.chat.conversation import Conversation, Turn
+from engine.events import BackgroundFailure, Event, Idle, Progress, ReplyGrew
+from ui.desktop.activity import ActivityBar
+from ui.desktop.chat.composer import Composer
+from ui.desktop.chat.failure_card import FailureCard
+from ui.desktop.chat.transcript import Transcript, TurnView
+from ui.desktop.chat.welcome import Welcome
+from ui.desktop.controller import Controller
+from ui.desktop.widgets import Button, centred, column
+
+
+class ChatView(QWidget):
+    turn_started = Signal()
+    cleared = Signal()
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self._controller = controller
+        self.conversation = Conversation()
+        self.streaming: TurnView | None = None
+        self._retry_buttons: list[Button] = []
+        self.welcome, self.transcript, self.composer = Welcome(controller), Transcript(), Composer()
+        self.activity = ActivityBar(self._on_cancel_clicked)
+        self._pages = QStackedWidget()
+        self._pages.addWidget(self.welcome)
+        self._pages.addWidget(self.transcript)
+        layout = column(self._pages, centred(column(self.activity, self.composer, margins=(20, 6, 20, 16))), spacing=0)
+        layout.setStretch(0, 1)
+        self.setLayout(layout)
+        self.setFocusProxy(self.composer)
+        self.composer.send_requested.connect(self.send)
+        self.composer.stop_requested.connect(self.stop)
+        self.composer.new_chat_requested.connect(self.ask_to_clear)
+        controller.happened.connect(self._on_event)
+        controller.selection_changed.connect(self._refresh)
+
+    def send(self, prompt: str) -> None:
+        self._retire_retry_buttons()
+        self.conversation.turns.append(Turn(prompt))
+        self.streaming = TurnView(prompt)
+        self.transcript.add(self.streaming)
+        self.transcript.follow()
+        self._refresh()
+        self.turn_started.emit()
+        self._controller.spawn(self._reply(self.conversation.turns[-1], self.streaming))
+
+    def stop(self) -> None:
+        self._controller.service.runner.stop()
+
+    def ask_to_clear(self) -> None:
+        if self.streaming or self.transcript.is_empty:
+            return
+        box = QMessageBox(
+            QMessageBox.Icon.Question, "New chat", "Discard this conversation? It is not saved.", parent=self
+        )
+        box.addButton(QMessageBox.StandardButton.Cancel)
+        box.addButton(QMessageBox.StandardButton.Discard).clicked.connect(self._clear)
+        box.finished.connect(box.deleteLater)
+        box.open()
+
+    async def _reply(self, turn: Turn, view: TurnView) -> None:
+        try:
+            turn.outcome = await self._controller.service.ask(self._controller.case(self.conversation.messages()))
+        except Exception:  # refused before it ran
+            self._take_back(view)
+            self.composer.put_back(turn.prompt)
+            raise
+        else:
+            view.finish(turn.outcome)
+            if turn.outcome.status != "ok":
+                self._show_failure(turn.outcome, view)
+        finally:
+            self.streaming = None
+            self._refresh()
+
+    def _show_failure(self, outcome: Outcome, view: TurnView | None) -> None:
+        """`view` is the turn that failed, if any did."""
+
+        def retry(device: str | None = None) -> None:
+            self._controller.select(device=device)
+            if view and not outcome.text:  # nothing to keep, so the turn is simply run again
+                self.transcript.remove(card)
+                self._retry_buttons = []
+                self.send(self._take_back(view))
+            elif view:
+                self.send(self.conversation.turns[-1].prompt)
+
+        self._retire_retry_buttons()
+        if view or outcome.stage != "idle":
+            self._retry_buttons.append(Button("Try again", retry, "refresh"))
+        if outcome.device and outcome.device.provider != "cpu":
+            self._retry_buttons.append(Button("Run on the CPU", lambda: retry("cpu"), "cpu-64-bit"))
+        report = Button("Report", self._controller.report_requested.emit, "bug-outline")
+        card = FailureCard(outcome, [*self._retry_buttons, report])
+        self.transcript.add(card)
+        self._refresh()
+
+    def _take_back(self, view: TurnView) -> str:
+        self.transcript.remove(view)
+        return self.conversation.turns.pop().prompt
+
+    def _retire_retry_buttons(self) -> None:
+        for button in self._retry_buttons:
+            button.hide()
+        self._retry_buttons = []
+
+    def _clear(self) -> None:
+        self._retry_buttons = []
+        self.conversation = Conversation()
+        self.transcript.clear()
+        self._refresh()
+        self.cleared.emit()
+
+    def _refresh(self) -> None:
+        self.composer.set_state(busy=self.streaming is not None, model=self._controller.model)
+        self._pages.setCurrentWidget(self.welcome if self.transcript.is_empty else self.transcript)
+
+    def _on_cancel_clicked(self) -> None:
+        if self.streaming:
+            self.stop()
+        else:
+            self._controller.eject()
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case ReplyGrew(text) if self.streaming:
+                self.streaming.reply.append(text)
+            case Progress():
+                self.activity.show_progress(event)
+            case Idle():
+                self.activity.show_progress(None)
+            case BackgroundFailure(outcome) if not self.streaming:  # a waiting turn reports its own failure
+                self._show_failure(outcome, None)

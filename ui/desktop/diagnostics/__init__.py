@@ -1,0 +1,1 @@
+"""The Diagnostics view and the report."""

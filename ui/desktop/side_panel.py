@@ -1,0 +1,168 @@
+"""What the worker was seen to use, and how it is doing. It shows nothing that was merely asked for."""
+
+import time
+from collections import deque
+
+import psutil
+from PySide6.QtCore import QPointF, Qt, QTimer
+from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
+from PySide6.QtWidgets import QFrame, QWidget
+
+from engine.case import Outcome
+from engine.events import Event, GpuMemory, ModelLoaded, ModelUnloaded, ReplyGrew
+from engine.hardware import usage
+from engine.hardware.devices import PROVIDER_NAMES
+from engine.units import format_bytes
+from ui.desktop.controller import Controller
+from ui.desktop.theme import theme
+from ui.desktop.widgets import Bar, Button, Icon, Label, column, frame, row, set_role, set_tooltip
+
+NOTHING = "–"
+_SAMPLE_S = 0.25
+
+
+class Sparkline(QWidget):
+    """The speed over the last stretch of tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFixedHeight(34)
+        self._speeds: deque[float] = deque(maxlen=60)
+        self._sampled_at_s, self._sampled_tokens = 0.0, 0
+
+    def count(self, tokens: int) -> None:
+        now_s = time.monotonic()
+        if tokens > 1:
+            if now_s - self._sampled_at_s < _SAMPLE_S:
+                return
+            self._speeds.append((tokens - self._sampled_tokens) / (now_s - self._sampled_at_s))
+            self.update()
+        self._sampled_at_s, self._sampled_tokens = now_s, tokens
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        width, floor = self.width(), self.height() - 1
+        with QPainter(self) as painter:
+            painter.setPen(QColor(theme().colours.border))
+            painter.drawLine(0, floor, width, floor)
+            if len(self._speeds) < 2:
+                return
+            step, scale = width / (len(self._speeds) - 1), (floor - 3) / (max(self._speeds) or 1)
+            points = [QPointF(index * step, floor - speed * scale) for index, speed in enumerate(self._speeds)]
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(Qt.PenStyle.NoPen)
+            painter.setBrush(QColor(theme().colours.accent_soft))
+            painter.drawPolygon(QPolygonF([QPointF(0, floor), *points, QPointF(width, floor)]))
+            painter.setPen(QPen(QColor(theme().colours.accent), 1.5))
+            painter.drawPolyline(QPolygonF(points))
+
+
+class Reading(QWidget):
+    def __init__(self, name: str, *, meter: bool = False) -> None:
+        super().__init__()
+        self.value, self._bar = Label(NOTHING, "strong"), Bar(name)
+        self.value.setAccessibleDescription(name)
+        self.setLayout(column(row(Label(name, "muted"), None, self.value, spacing=2), self._bar, spacing=5))
+        self._bar.setVisible(meter)
+
+    def show_value(self, text: str = NOTHING, used: float = 0, total: float = 0) -> None:
+        self.value.setText(text)
+        self._bar.set_share(used, total or 1)
+
+
+class SidePanel(QFrame):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.setObjectName("side")
+        self.setFixedWidth(276)
+        self._controller = controller
+        self.loaded: ModelLoaded | None = None
+        self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
+        self._badge, self.verdict, self.evidence = Icon("sleep"), Label(), Label(role="small", wrap=True)
+        self._worker = Label(role="small", wrap=True)
+        self.speed, self._history, self.first_token = Reading("Speed"), Sparkline(), Reading("First token")
+        self.context, self.gpu_memory = Reading("Context", meter=True), Reading("GPU memory", meter=True)
+        self.memory = Reading("Worker RAM", meter=True)
+        self.eject = Button("Load", self._on_eject_clicked)
+        in_use = column(
+            self.device, self.provider, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
+            spacing=3, margins=12,
+        )  # fmt: skip
+        self.setLayout(
+            column(
+                Label("IN USE", "caption"), frame(in_use, "card"), 8,
+                Label("LIVE", "caption"), column(self.speed, self._history, spacing=2), self.first_token, 2,
+                self.context, 2, self.gpu_memory, 2, self.memory, None, self._worker, self.eject,
+                spacing=9, margins=(16, 14, 16, 16),
+            )
+        )  # fmt: skip
+        self._memory_clock = QTimer(self, interval=1000)
+        self._memory_clock.timeout.connect(self._on_memory_clock)
+        controller.happened.connect(self._on_event)
+        controller.selection_changed.connect(lambda: self.eject.setEnabled(controller.model is not None))
+        self._show_unloaded()
+
+    def forget_reply(self) -> None:
+        for reading in self.speed, self.first_token, self.context:
+            reading.show_value()
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case ModelLoaded():
+                self._show_loaded(event)
+            case ModelUnloaded():
+                self._show_unloaded()
+            case ReplyGrew(_, outcome):
+                self._show_reply(outcome)
+            case GpuMemory(used, budget):
+                self.gpu_memory.show_value(f"{format_bytes(used)} / {format_bytes(budget)}", used, budget)
+                set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that Windows gives it")
+
+    def _show_loaded(self, event: ModelLoaded) -> None:
+        self.loaded, device = event, event.device
+        self.device.setText(device.name)
+        self.provider.setText(f"{PROVIDER_NAMES[device.provider]} provider\n{event.model}")
+        if device.verified:
+            self._show_verdict("Verified in the worker", "check-decagram", "ok")
+        else:
+            self._show_verdict("Not verified", "help-circle-outline", "warning")
+        self.evidence.setText(device.evidence)
+        self._worker.setText(f"{event.runtime}\nWorker process {event.pid}")
+        if device.provider == "cpu":
+            self.gpu_memory.show_value("not used")
+        self.eject.present("Eject model", "eject-outline")
+        self._on_memory_clock()
+        self._memory_clock.start()
+
+    def _show_unloaded(self) -> None:
+        self.loaded = None
+        self.device.setText("Nothing loaded")
+        self.provider.setText("No memory is held.")
+        self._show_verdict("No worker is running", "sleep", "muted")
+        self.evidence.setText("The model loads with your next message.")
+        self._worker.clear()
+        self.gpu_memory.show_value()
+        self.memory.show_value()
+        self.eject.present("Load model", "play-outline")
+        self._memory_clock.stop()
+
+    def _show_verdict(self, text: str, icon: str, role: str) -> None:
+        self.verdict.setText(text)
+        set_role(self.verdict, role)
+        self._badge.show_icon(icon, role)
+
+    def _show_reply(self, outcome: Outcome) -> None:
+        used, context = outcome.prompt_tokens + outcome.output_tokens, outcome.context or 0
+        self.speed.show_value(f"{outcome.tokens_per_second:.1f} tok/s" if outcome.tokens_per_second else NOTHING)
+        self.first_token.show_value(f"{outcome.first_token_seconds:.2f} s")
+        self.context.show_value(f"{used:,} / {context:,}", used, context)
+        self._history.count(outcome.output_tokens)
+
+    def _on_memory_clock(self) -> None:
+        if self.loaded and (used := usage.memory_bytes(self.loaded.pid)) is not None:
+            self.memory.show_value(format_bytes(used), used, psutil.virtual_memory().total)
+
+    def _on_eject_clicked(self) -> None:
+        if self.loaded:
+            self._controller.eject()
+        else:
+            self._controller.load()

@@ -1,0 +1,57 @@
+"""The dropdowns for the model and the GPU, and the Report button."""
+
+from PySide6.QtGui import QStandardItemModel
+from PySide6.QtWidgets import QFrame
+
+from engine.hardware.devices import Device
+from engine.units import format_bytes
+from ui.desktop.controller import Controller
+from ui.desktop.widgets import Button, Dropdown, Label, column, row, set_tooltip
+
+
+class Toolbar(QFrame):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.setObjectName("toolbar")
+        self._controller = controller
+        self.models, self.devices = Dropdown("Model"), Dropdown("GPU")
+        self.models.setPlaceholderText("No model yet")
+        self.report = Button("Report", controller.report_requested.emit, "bug-outline")
+        set_tooltip(self.report, "Pack versions, devices and logs into a zip. Nothing is uploaded.")
+        layout = row(spacing=12, margins=(16, 8, 16, 10))
+        for dropdown, share in (self.models, 4), (self.devices, 5):
+            layout.addLayout(column(Label(dropdown.accessibleName(), "caption"), dropdown, spacing=3), share)
+        layout.addLayout(column(None, self.report))
+        self.setLayout(layout)
+        self.models.activated.connect(lambda: controller.select(model=self.models.currentData()))
+        self.devices.activated.connect(lambda: controller.select(device=self.devices.currentData()))
+        controller.selection_changed.connect(self._on_selection_changed)
+
+    def _on_selection_changed(self) -> None:
+        controller, devices = self._controller, self._controller.service.devices
+        self.models.clear()
+        for model in controller.service.library.models():
+            self.models.addItem(model.name, model.name)
+        self.models.setCurrentIndex(self.models.findData(controller.model))
+        self.models.setEnabled(self.models.count() > 0)
+
+        self.devices.clear()
+        self.devices.addItem(f"Auto: {devices.resolve('auto').name}", "auto")
+        items = self.devices.model()
+        assert isinstance(items, QStandardItemModel)
+        for device in devices.devices:
+            self.devices.addItem(_describe(device), device.key)
+            items.item(self.devices.count() - 1).setEnabled(device.usable)
+        if self.devices.findData(controller.device) < 0:  # unplugged; we do not pick another in its place
+            self.devices.addItem("The GPU you chose is not connected", controller.device)
+        self.devices.setCurrentIndex(self.devices.findData(controller.device))
+        set_tooltip(self.devices, self.devices.currentText())
+
+
+def _describe(device: Device) -> str:
+    if device.kind == "cpu":
+        return f"CPU · {device.name}"
+    if not device.usable:
+        return f"{device.name} · software, which DirectML skips"
+    driver = f" · driver {device.driver}" if device.driver else ""
+    return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

@@ -1,0 +1,205 @@
+"""Small building blocks that take their look from the theme. Their text is always plain, never HTML."""
+
+import html
+from collections.abc import Callable
+from typing import TypeVar
+
+from PySide6.QtCore import QRect, QSize, Qt, QTimer
+from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QComboBox,
+    QFrame,
+    QHBoxLayout,
+    QLabel,
+    QLayout,
+    QProgressBar,
+    QPushButton,
+    QScrollArea,
+    QSizePolicy,
+    QStyledItemDelegate,
+    QVBoxLayout,
+    QWidget,
+)
+
+from ui.desktop.theme import theme
+
+Box = TypeVar("Box", bound=QBoxLayout)
+Item = QWidget | QLayout | int | None  # a number is a gap; None is a stretch
+Margins = int | tuple[int, int, int, int]
+PAGE_WIDTH = 820
+
+
+def _fill(box: Box, items: tuple[Item, ...], spacing: int, margins: Margins) -> Box:
+    box.setSpacing(spacing)
+    box.setContentsMargins(*(margins if isinstance(margins, tuple) else (margins,) * 4))
+    for item in items:
+        if item is None:
+            box.addStretch()
+        elif isinstance(item, int):
+            box.addSpacing(item)
+        elif isinstance(item, QLayout):
+            box.addLayout(item)
+        else:
+            box.addWidget(item)
+    return box
+
+
+def row(*items: Item, spacing: int = 8, margins: Margins = 0) -> QHBoxLayout:
+    return _fill(QHBoxLayout(), items, spacing, margins)
+
+
+def column(*items: Item, spacing: int = 8, margins: Margins = 0) -> QVBoxLayout:
+    return _fill(QVBoxLayout(), items, spacing, margins)
+
+
+def frame(layout: QLayout, role: str = "") -> QFrame:
+    widget = QFrame()
+    widget.setProperty("role", role)
+    widget.setLayout(layout)
+    return widget
+
+
+def centred(layout: QLayout, width: int = PAGE_WIDTH) -> QHBoxLayout:
+    """As wide as there is room, up to a width that is still comfortable to read."""
+    middle = frame(layout)
+    middle.setMaximumWidth(width)
+    outer = row(None, middle, None, spacing=0)
+    outer.setStretchFactor(middle, 1)
+    return outer
+
+
+def clear(layout: QLayout) -> None:
+    while item := layout.takeAt(0):
+        if widget := item.widget():
+            widget.hide()
+            widget.deleteLater()
+
+
+def set_role(widget: QWidget, role: str) -> None:
+    if widget.property("role") != role:
+        widget.setProperty("role", role)
+        widget.style().polish(widget)
+
+
+def set_tooltip(widget: QWidget, text: str) -> None:
+    widget.setToolTip(f"<p style='white-space: pre-wrap'>{html.escape(text)}</p>" if text else "")
+
+
+class Page(QScrollArea):
+    def __init__(self, layout: QLayout) -> None:
+        super().__init__()
+        self.setObjectName("page")
+        self.setWidgetResizable(True)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setWidget(frame(centred(layout)))
+
+
+class Label(QLabel):
+    def __init__(self, text: str = "", role: str = "", *, wrap: bool = False) -> None:
+        super().__init__()
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setText(text)
+        self.setProperty("role", role)
+        if wrap:
+            self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
+            self.setWordWrap(True)
+            self.setMinimumWidth(1)  # or else one long path would widen the whole page
+            self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+
+
+class Icon(QWidget):
+    def __init__(self, name: str, colour: str = "muted", size: int = 18) -> None:
+        super().__init__()
+        self.setFixedSize(size, size)
+        self.show_icon(name, colour)
+
+    def show_icon(self, name: str, colour: str) -> None:
+        self._name, self._colour = name, colour
+        self.update()
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            theme().icon(self._name, self._colour).paint(painter, self.rect())
+
+
+class Button(QPushButton):
+    def __init__(self, text: str, on_click: Callable[[], object], icon: str = "", role: str = "") -> None:
+        super().__init__()
+        self.setProperty("role", role)
+        self.setCursor(Qt.CursorShape.PointingHandCursor)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # a click leaves the caret in the composer
+        self.setIconSize(QSize(14, 14) if role == "flat" else QSize(17, 17))
+        self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
+        self.setAutoDefault(False)
+        self.present(text, icon)
+        self.clicked.connect(lambda: on_click())
+        theme().changed.connect(self._on_theme_changed)
+
+    def present(self, text: str, icon: str) -> None:
+        self.setText(text.replace("&", "&&"))
+        self._icon = icon
+        self._on_theme_changed()
+
+    def _on_theme_changed(self) -> None:
+        if self._icon:
+            colour = {"primary": "on_accent", "flat": "muted"}.get(self.property("role"), "text")
+            self.setIcon(theme().icon(self._icon, colour))
+
+
+class CopyButton(Button):
+    def __init__(self, source: Callable[[], str], text: str = "Copy", role: str = "flat") -> None:
+        super().__init__(text, self._on_clicked, "content-copy", role)
+        self._source, self._text = source, text
+
+    def _on_clicked(self) -> None:
+        QGuiApplication.clipboard().setText(self._source())
+        self.present("Copied", "check")
+        QTimer.singleShot(1500, self, lambda: self.present(self._text, "content-copy"))
+
+
+class Dropdown(QComboBox):
+    def __init__(self, name: str, characters: int = 12) -> None:
+        super().__init__()
+        self.setAccessibleName(name)
+        self.setItemDelegate(QStyledItemDelegate(self))  # the default one ignores the style sheet
+        self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        self.setMinimumContentsLength(characters)
+
+    def showPopup(self) -> None:
+        self.view().setMinimumWidth(self.view().sizeHintForColumn(0) + 24)
+        super().showPopup()
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        super().paintEvent(event)
+        with QPainter(self) as painter:
+            theme().icon("chevron-down").paint(painter, QRect(self.width() - 25, (self.height() - 18) // 2, 18, 18))
+
+
+class Bar(QProgressBar):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.setAccessibleName(name)
+        self.setTextVisible(False)
+        self.set_share(0, 1)
+
+    def set_share(self, done: float, total: float) -> None:
+        """A total of 0 shows motion without a measure."""
+        self.setRange(0, 1000 if total else 0)
+        self.setValue(min(1000, round(1000 * done / total)) if total else 0)
+
+
+class Notice(QFrame):
+    """A message that stays until it is dismissed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setProperty("role", "notice")
+        self.label = Label(wrap=True)
+        dismiss = Button("Dismiss", self.hide, role="flat")
+        self.setLayout(row(Icon("alert-outline", "warning"), self.label, dismiss, spacing=10, margins=(12, 8, 8, 8)))
+        self.hide()
+
+    def show_text(self, text: str) -> None:
+        self.label.setText(text)
+        self.show()

@@ -1,0 +1,67 @@
+"""The main window: the rail, the dropdowns, the current view and the side panel."""
+
+import asyncio
+
+from PySide6.QtCore import QSize
+from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
+from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
+
+from ui.desktop.chat.view import ChatView
+from ui.desktop.controller import Controller
+from ui.desktop.diagnostics.report_dialog import ReportDialog
+from ui.desktop.models.view import ModelsView
+from ui.desktop.rail import Rail, RailButton
+from ui.desktop.side_panel import SidePanel
+from ui.desktop.theme import app_icon, theme
+from ui.desktop.toolbar import Toolbar
+from ui.desktop.widgets import Notice, column, frame, row
+
+
+class Window(QMainWindow):
+    def __init__(self) -> None:
+        super().__init__()
+        self.closed = asyncio.Event()
+        self.controller = controller = Controller()
+        theme().choose(controller.service.settings.values.theme)
+        self.setWindowTitle("DML Chat")
+        self.setWindowIcon(app_icon())
+        self.toolbar, self.notice, self.side = Toolbar(controller), Notice(), SidePanel(controller)
+        self.chat, self.models = ChatView(controller), ModelsView(controller)
+        self._buttons: dict[QWidget, RailButton] = {
+            self.chat: RailButton("Chat", "message-text-outline"),
+            self.models: RailButton("Models", "cube-outline"),
+        }
+        self._views = QStackedWidget()
+        for number, (view, button) in enumerate(self._buttons.items(), 1):
+            self._views.addWidget(view)
+            button.clicked.connect(lambda _=False, view=view: self.show_view(view))
+            QShortcut(QKeySequence(f"Ctrl+{number}"), self, button.click)
+        middle = column(self.toolbar, column(self.notice, margins=(16, 8, 16, 0)), self._views, spacing=0)
+        middle.setStretchFactor(self._views, 1)
+        self.setCentralWidget(frame(row(Rail(controller, list(self._buttons.values())), middle, self.side, spacing=0)))
+        self.resize(self.screen().availableSize().boundedTo(QSize(1240, 800)))
+
+        QShortcut(QKeySequence("Esc"), self, self.chat.stop)
+        QShortcut(QKeySequence.StandardKey.New, self, self.chat.ask_to_clear)
+        controller.problem.connect(self.notice.show_text)
+        controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
+        controller.report_requested.connect(self._on_report_requested)
+        self.chat.turn_started.connect(self.notice.hide)
+        self.chat.cleared.connect(self.side.forget_reply)
+        self.chat.welcome.models_requested.connect(lambda: self.show_view(self.models))
+        controller.start()
+        self.show_view(self.chat)
+
+    def show_view(self, view: QWidget) -> None:
+        self._buttons[view].setChecked(True)
+        self._views.setCurrentWidget(view)
+        view.setFocus()
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        self.closed.set()
+        super().closeEvent(event)
+
+    def _on_report_requested(self) -> None:
+        dialog = ReportDialog(self.controller, self)
+        dialog.finished.connect(dialog.deleteLater)
+        dialog.open()
