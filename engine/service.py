@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from engine import paths
+from engine import paths, runtime
 from engine.background import in_thread
 from engine.case import Case, ModelRef, Outcome
 from engine.diagnostics.last_run import Run, read_last_run, write_last_run
@@ -51,7 +51,7 @@ class Service:
             model = self.library.find(case.model.name)
             reference = await in_thread(lambda _: model.reference(device.provider))
             case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
-        return case
+        return replace(case, runtime=runtime.installed_version())
 
     async def pull(
         self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None

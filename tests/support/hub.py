@@ -1,0 +1,88 @@
+"""A model hub on this machine, which can be told to misbehave."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.downloads = []  # (file name, first byte)
+        self.tokens = []
+        self.refusal = None  # (status, headers)
+        self.drop_after_bytes = None
+        self.stall_after_bytes = None
+        self.ignores_range = False
+        self.corrupts = False
+        self.released = threading.Event()
+
+    def publish(self, repository, folder, subfolder=""):
+        files = self.repositories.setdefault(repository, {})
+        files |= {f"{subfolder}/{path.name}".lstrip("/"): path.read_bytes() for path in folder.iterdir()}
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.released.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass  # clients hang up on purpose
+
+
+def _listing(path, data):
+    entry = {"type": "file", "path": path, "size": len(data)}
+    entry["oid"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    if len(data) > 100_000:
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return entry
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.tokens.append(self.headers.get("Authorization"))
+        if hub.refusal:
+            return self._send(hub.refusal[0], b"<html>No</html>", hub.refusal[1])
+        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path))
+        files = hub.repositories.get(match[2])
+        if files is None:
+            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if not match[1]:
+            name = match[3].split("/", 3)[3]
+            return self._send_file(name, files[name])
+        if match[3].startswith("/tree/"):
+            return self._send(200, json.dumps([_listing(*item) for item in files.items()]).encode())
+        return self._send(200, json.dumps({"id": match[2], "sha": COMMIT}).encode())
+
+    def _send_file(self, name, data):
+        hub = self.server
+        start = 0 if hub.ignores_range else int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        hub.downloads.append((name, start))
+        if hub.corrupts and len(data) > 100_000:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        body, limit = data[start:], hub.drop_after_bytes or hub.stall_after_bytes
+        self._send(206 if start else 200, body[:limit], length=len(body))
+        if hub.stall_after_bytes and len(body) > limit:
+            hub.released.wait(60)
+
+    def _send(self, status, body, headers=None, length=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body) if length is None else length, **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,46 @@
+"""Tiny models for the tests, all made by our own converter."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, pre_tokenizers
+
+from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
+
+
+def _byte_alphabet():
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {byte: chr(byte) for byte in printable} | {byte: chr(256 + i) for i, byte in enumerate(others)}
+    assert set(alphabet.values()) == set(pre_tokenizers.ByteLevel.alphabet())
+    return alphabet
+
+
+def write_scripted_checkpoint(folder, reply):
+    """A real model that gives `reply` to every prompt, in tokens of a few bytes that cut through characters."""
+    data, alphabet, pieces = reply.encode(), _byte_alphabet(), []
+    while data:
+        size = next(size for size in range(3, len(data) + 4) if data[:size] not in pieces)
+        size += len(data) == size + 1  # a lone byte is a token already
+        pieces.append(data[:size])
+        data = data[size:]
+    spelled = ["".join(alphabet[byte] for byte in piece) for piece in pieces]
+    assert len(pieces) < 127
+    write_tiny_checkpoint(folder, extra_tokens=spelled)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    chain = [tokenizer.token_to_id(token) for token in (alphabet[10], *spelled)] + [END_TOKEN]
+    # With the layers silenced, the next token depends on the current one alone.
+    weights = load_file(folder / "model.safetensors")
+    for name, array in weights.items():
+        weights[name] = np.full_like(array, "norm" in name)
+    for dimension, token in enumerate(chain[:-1]):
+        weights["model.embed_tokens.weight"][token, dimension] = 1
+        weights["lm_head.weight"][chain[dimension + 1], dimension] = 4
+    save_file(weights, folder / "model.safetensors")
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_bytes())
+    change(document)
+    path.write_text(json.dumps(document), encoding="utf-8")

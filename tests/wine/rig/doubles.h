@@ -1,0 +1,42 @@
+/* Shared by the doubles. Their objects are never freed, so references are not counted. */
+#include <windows.h>
+#include <stdio.h>
+
+static inline ULONG WINAPI uncounted(void *self) { return 1; }
+static inline HRESULT WINAPI not_implemented(void *self) { return E_NOTIMPL; }
+
+/* Give IUnknown's counting, and every method that is still missing, an implementation. */
+static inline void complete(void *table, size_t size)
+{
+    void **slots = table;
+    slots[1] = slots[2] = uncounted;
+    for (size_t i = 0; i < size / sizeof(void *); i++)
+        if (!slots[i])
+            slots[i] = not_implemented;
+}
+
+static inline const char *setting(const char *name, char value[MAX_PATH])
+{
+    return GetEnvironmentVariableA(name, value, MAX_PATH) ? value : NULL;
+}
+
+/* RIG_GPUS names a file that describes the machine's GPUs, fastest first, one to a line:
+ *     vendor device luid driver (all hex)  megabytes  software  integrated (-1: DXCore does not say)  name */
+struct gpu { UINT vendor, device; UINT64 luid, driver; int megabytes, software, integrated; char name[128]; };
+struct machine { int count; struct gpu gpus[8]; };
+
+static inline BOOL read_machine(struct machine *machine)
+{
+    char path[MAX_PATH];
+    FILE *file;
+
+    memset(machine, 0, sizeof(*machine));
+    if (!setting("RIG_GPUS", path) || !(file = fopen(path, "r")))
+        return FALSE;
+    for (struct gpu *gpu = machine->gpus; machine->count < 8; gpu++, machine->count++)
+        if (fscanf(file, "%x %x %llx %llx %d %d %d %127[^\n]", &gpu->vendor, &gpu->device, &gpu->luid, &gpu->driver,
+                &gpu->megabytes, &gpu->software, &gpu->integrated, gpu->name) != 8)
+            break;
+    fclose(file);
+    return TRUE;
+}
