@@ -194,6 +194,8 @@ class Runner:
             yield
         except WorkerError as error:
             self._record_failure(error, outcome)
+            if self._supervisor.worker:
+                await self._supervisor.worker.wait_for_exit()  # its last lines of log come on another pipe
         except evidence.WrongDeviceError as error:
             outcome.status, outcome.error, outcome.device = "error", str(error), error.seen
         finally:

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import signal
@@ -176,8 +175,8 @@ def test_a_missing_system_library_is_named_with_its_step(tmp_path, error, step):
 
 
 def test_the_launcher_refuses_the_wrong_python():
-    pretend = f"import runpy, sys; sys.version_info = (3, 9, 0); runpy.run_path({json.dumps(str(ROOT / 'run.py'))}, None, '__main__')"
+    pretend = "import runpy, sys; sys.version_info = (3, 9, 0); runpy.run_path('run.py', None, '__main__')"
 
-    done = subprocess.run([sys.executable, "-c", pretend], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", pretend], capture_output=True, text=True, cwd=ROOT)
 
     assert done.returncode == 1 and "needs Python 3.11 to 3.14, and this is 3.9" in done.stderr

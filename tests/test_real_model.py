@@ -8,6 +8,7 @@ import pytest
 from engine.case import Message
 from engine.chat.prompt import Prompter
 from tests.support import SHARED, case, dmlchat_json, needs_shared
+from tests.support.models import cpu_generator
 
 pytestmark = [
     needs_shared,
@@ -40,15 +41,10 @@ async def test_fp32_gives_the_reference_text(service, smol):
 
 
 def test_the_default_precision_agrees_on_95_percent_of_next_tokens(smol):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime_genai as og
-
-    model, prompter, agreed = og.Model(str(smol["default"])), Prompter(smol["default"]), []
+    prompter, agreed = Prompter(smol["default"]), []
     for reference in references(None):
-        params = og.GeneratorParams(model)
-        params.set_search_options(max_length=128)
-        generator = og.Generator(model, params)
-        generator.append_tokens(prompter.encode([Message("user", reference["prompt"])]) + reference["ids"][:-1])
+        tokens = prompter.encode([Message("user", reference["prompt"])]) + reference["ids"][:-1]
+        generator = cpu_generator(smol["default"], tokens)
         predicted = generator.get_output("logits")[0, -len(reference["ids"]) :].argmax(-1)
         agreed += list(predicted == reference["ids"])
 

@@ -12,6 +12,7 @@ from engine.files import write_json
 
 CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_TOKEN = 2
+_PRINTABLE_TOKENS = 94  # "!" to "~" sort first in the byte-level alphabet
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -70,5 +71,7 @@ def _weights(config: dict[str, Any], random: np.random.Generator) -> dict[str, A
     weights = {name: random.normal(0, 0.1, shape) for name, shape in {**matrices, **biases}.items()}
     weights |= {name: random.normal(1, 0.1, size) for name, size in gains.items()}
     if "lm_head.weight" in weights:
-        weights["lm_head.weight"][: len(CONTROL_TOKENS)] = 0  # so it never ends a reply early
+        # It writes only printable ASCII, so its text shows every token, and it never ends a reply early.
+        weights["lm_head.weight"][: len(CONTROL_TOKENS)] = 0
+        weights["lm_head.weight"][len(CONTROL_TOKENS) + _PRINTABLE_TOKENS :] = 0
     return {name: array.astype(np.float32) for name, array in weights.items()}

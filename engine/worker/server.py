@@ -28,7 +28,7 @@ def serve(parent_pid: int) -> None:
             else:
                 channel.send(session.generate(request))
         except Exception as error:
-            traceback.print_exc()
+            print(f"\n{traceback.format_exc()}", file=sys.stderr)
             channel.send(protocol.Failed(request.id, _message(error), session.removed_reason()))
 
 

@@ -36,6 +36,7 @@ class Session:
 
             self._watch = DeviceWatch()
         self._model = self._open(request)
+        print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
         self._send_memory(request.id)
         luid = self._watch.luid if self._watch else None
         return protocol.Loaded(request.id, self._model.device_type, luid, f"{og.__id__} {og.__version__}")
@@ -73,11 +74,11 @@ class Session:
         config = self._og.Config(folder)
         config.overlay(json.dumps(request.overlay))
         config.clear_providers()  # this alone means the CPU: 0.13 refuses "cpu" as a name
-        if request.provider != "cpu":
-            config.append_provider(request.provider)
         if request.luid is not None:
+            # In capitals: 0.13 takes options for "dml" without complaint, ignores them, and uses the first GPU.
             high, low = (ctypes.c_int32(half).value for half in (request.luid >> 32, request.luid))
-            config.set_provider_option("dml", "luid", f"{high}:{low}")  # parsed as signed numbers
+            config.append_provider("DML")
+            config.set_provider_option("DML", "luid", f"{high}:{low}")  # parsed as signed numbers
         return config
 
     def _prefill(self, generator: Any, request: protocol.Generate) -> None:

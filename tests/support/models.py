@@ -1,6 +1,7 @@
 """Tiny models for the tests, all made by our own converter."""
 
 import json
+import os
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -44,3 +45,25 @@ def edit_json(path, change):
     document = json.loads(path.read_bytes())
     change(document)
     path.write_text(json.dumps(document), encoding="utf-8")
+
+
+def cpu_generator(folder, tokens):
+    """The bare runtime, in the test's own process, after reading `tokens`."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime_genai as og
+
+    model = og.Model(str(folder))
+    params = og.GeneratorParams(model)
+    params.set_search_options(max_length=len(tokens) + 64)
+    generator = og.Generator(model, params)
+    generator.append_tokens(tokens)
+    return generator
+
+
+def smallest_margin(folder, tokens, steps):
+    generator, margins = cpu_generator(folder, tokens), []
+    for _ in range(steps):
+        generator.generate_next_token()
+        second, first = np.sort(generator.get_output("logits")[0, -1])[-2:]
+        margins.append(first - second)
+    return min(margins)

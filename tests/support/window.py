@@ -1,6 +1,7 @@
 """Fixtures and helpers that drive the real window, on the event loop that the app uses."""
 
 import functools
+import gc
 import os
 import sys
 
@@ -26,7 +27,8 @@ def application():
 
 
 def qt_loop():
-    return qasync.QEventLoop(application())
+    gc.collect()  # earlier tests' Qt objects must die on this thread, not on whichever one collects next
+    return qasync.QSelectorEventLoop(application())
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 import asyncio
-import shutil
+import itertools
 from dataclasses import replace
 
 import pytest
 
 from engine.case import Message
+from engine.chat.prompt import Prompter
 from engine.errors import UserError
 from engine.events import DevicesChanged, GpuMemory, ModelLoaded, ReplyGrew
 from engine.hardware.devices import DeviceList, format_luid
@@ -12,8 +13,17 @@ from engine.models.convert import convert
 from engine.service import Service
 from engine.supervisor import supervisor
 from tests.support import case, dmlchat_json, is_gone, until
-from tests.support.models import edit_json
+from tests.support.models import edit_json, smallest_margin
 from tests.wine.machine import DISCRETE, INTEGRATED, WARP, cause_access_violation
+
+
+def decisive_message(folder, history, number):
+    """A message whose six greedy tokens each win by more than fp16 can blur, so that a difference is a fault."""
+    for attempt in itertools.count():
+        message = Message("user", f"Turn {number}.{attempt}")
+        if smallest_margin(folder, Prompter(folder).encode([*history, message]), 6) > 0.1:
+            return message
+    raise AssertionError
 
 
 async def test_twenty_turns_on_directml_match_the_cpu_across_a_renewal(service, events, model, monkeypatch):
@@ -21,7 +31,7 @@ async def test_twenty_turns_on_directml_match_the_cpu_across_a_renewal(service, 
     messages = []
     async with Service() as reference:
         for number in range(1, 21):
-            messages.append(Message("user", f"Turn {number}"))
+            messages.append(decisive_message(service.library.find(model).path, messages[-4:], number))
             on_gpu = await service.ask(case(model, messages[-5:], "gpu:0", max_tokens=6, context=256))
             on_cpu = await reference.ask(case(model, messages[-5:], "cpu", max_tokens=6, context=256))
 
@@ -81,12 +91,12 @@ async def test_the_shared_buffer_is_forced_on(service, checkpoint, tmp_path):
     assert (outcome.error, outcome.output_tokens) == (None, 3)
 
 
-async def test_a_model_built_for_the_cpu_fails_on_the_gpu_instead_of_moving(service, tiny, tmp_path):
-    outcome = await service.ask(case(shutil.copytree(tiny, tmp_path / "cpu"), device="gpu:0", context=64))
+async def test_a_model_built_for_the_cpu_fails_on_the_gpu_instead_of_moving(laptop, service, tiny):
+    outcome = await service.ask(case(tiny, device="auto", context=64))
 
-    assert (outcome.status, outcome.device.provider, outcome.text) == ("error", "dml", "")
+    assert (outcome.status, outcome.device.name, outcome.text) == ("error", DISCRETE.name, "")
     assert "80070057" in outcome.error
-    assert any(line.source == "onnxruntime" and "DmlFusedNode" in line.text for line in outcome.log)
+    assert any(line.source == "onnxruntime" and "DmlFusedNode" in line.text for line in outcome.log), outcome.log
 
 
 async def test_an_access_violation_is_survived_and_named(service, events, model):

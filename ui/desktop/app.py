@@ -17,7 +17,8 @@ from ui.desktop.window import Window
 def run_window() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Qt's loop would sit on Python's own handler
     app = _start_qt()
-    with qasync.QEventLoop(app) as loop:
+    # On Windows qasync's default loop polls a hundred times a second, for asynchronous I/O that we do not use.
+    with qasync.QSelectorEventLoop(app) as loop:
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_show_until_closed())
     return 0

@@ -35,6 +35,11 @@ static void **factory = factory_table;
 
 __declspec(dllexport) HRESULT WINAPI DXCoreCreateAdapterFactory(REFIID iid, void **out)
 {
+    MEMORY_BASIC_INFORMATION caller;
+
+    VirtualQuery(__builtin_return_address(0), &caller, sizeof(caller));
+    if (caller.AllocationBase == GetModuleHandleA("DirectML.dll")) /* it would ask much more, and does well without DXCore */
+        return E_NOINTERFACE;
     complete(adapter_table, sizeof(adapter_table));
     complete(factory_table, sizeof(factory_table));
     *out = &factory;

@@ -87,6 +87,14 @@ static HRESULT WINAPI enum_by_preference(struct factory *self, UINT index, int p
     return enum_adapters(self, index, out);
 }
 
+static HRESULT WINAPI enum_by_luid(struct factory *self, UINT64 luid, REFIID iid, void *out)
+{
+    UINT index = 0;
+    while (index < self->machine.count && self->machine.gpus[index].luid != luid)
+        index++;
+    return enum_adapters(self, index, out);
+}
+
 static BOOL WINAPI is_current(struct factory *self)
 {
     struct machine now;
@@ -99,6 +107,7 @@ static IDXGIFactory6Vtbl factory_table = {
     .EnumAdapters = (void *)enum_adapters,
     .EnumAdapters1 = (void *)enum_adapters,
     .EnumAdapterByGpuPreference = (void *)enum_by_preference,
+    .EnumAdapterByLuid = (void *)enum_by_luid,
     .IsCurrent = (void *)is_current,
 };
 
