@@ -2,18 +2,20 @@
 
 import random
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from engine.files import read_json
+from engine.protocol import FinishReason, Severity
 
 CASE_VERSION = 1
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Status = Literal["ok", "error", "crash", "hang"]
-FinishReason = Literal["end", "max_tokens", "context", "stopped"]
-Severity = Literal["verbose", "info", "warning", "error"]
+LayerState = Literal[
+    "not used", "not reached", "not available", "on, and silent", "on, with messages", "on, but unreadable"
+]
 
 
 class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,6 +49,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model: ModelRef
     options: Options = msgspec.field(default_factory=Options)
     messages: list[Message] = []
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = (
+        None  # stands in for messages that were kept private: the run uses filler
+    )
 
 
 class DeviceInUse(msgspec.Struct, frozen=True):
@@ -84,6 +89,25 @@ class Finding(msgspec.Struct, frozen=True):
     title: str
     cause: str
     fix: str
+    affects: str = ""
+    link: str = ""
+    evidence: str = ""
+    actions: list[str] = []  # what a front end may offer as a button: see engine.diagnostics.fixes
+
+
+class Crash(msgspec.Struct, frozen=True):
+    """Only a debugger learns the module, so it is known on Windows, with capture on."""
+
+    python_stack: list[str]
+    code: str | None = None
+    module: str | None = None
+    offset: str | None = None
+
+
+class Layer(msgspec.Struct, frozen=True):
+    source: str  # of its lines in the log
+    name: str
+    state: LayerState
 
 
 class Outcome(msgspec.Struct, kw_only=True):
@@ -95,15 +119,20 @@ class Outcome(msgspec.Struct, kw_only=True):
     device: DeviceInUse | None = None
     adapter: str | None = None
     context: int | None = None
+    search: dict[str, Any] = {}  # the options as the runtime got them
     prompt_tokens: int = 0
     output_tokens: int = 0
     first_token_seconds: float | None = None
     tokens_per_second: float | None = None
     error: str | None = None
     exit: ExitStatus | None = None
+    crash: Crash | None = None
     device_lost: bool = False
     notices: list[str] = []  # what was corrected or left out on the way
     findings: list[Finding] = []
+    libraries: dict[str, str | None] = {}  # the native ones that the worker had loaded: path to version
+    layers: list[Layer] = []  # with capture on
+    nodes: dict[str, int] = {}  # with capture on: how many each execution provider got
     log: list[LogLine] = []
 
     def reset(self) -> None:

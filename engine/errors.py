@@ -14,4 +14,4 @@ def describe(error: UserError | OSError) -> str:
     if isinstance(error, UserError):
         return str(error)
     place = f": {error.filename}" if error.filename else ""
-    return f"{error.strerror or error}{place}. Check the path, its permissions and the free disk space, then try again."
+    return f"{str(error.strerror or error).rstrip('.')}{place}. Check the path, its permissions and the free disk space, then try again."

@@ -1,6 +1,6 @@
 """The messages between the supervisor and the worker, one JSON object a line.
 
-Each request ends in exactly one of Loaded, Finished or Failed, and every reply carries its request's id.
+Each request ends in exactly one of Loaded, Finished, Probed or Failed, and every reply carries its request's id.
 This module uses only the standard library, because the worker imports it.
 """
 
@@ -11,6 +11,8 @@ from typing import Any, Literal, get_args
 PROTOCOL_VERSION = 1
 
 Stage = Literal["start", "import", "load", "generator", "prefill", "decode", "idle"]
+Severity = Literal["verbose", "info", "warning", "error"]
+FinishReason = Literal["end", "max_tokens", "context", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,15 @@ class Load:
     luid: int | None = None
     overlay: dict[str, Any] = field(default_factory=dict)  # merged into genai_config.json
     config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
+    capture: bool = False  # switch the debug layers and the verbose logs on
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Import the runtime without a model, and ask these GPUs for their feature levels."""
+
+    luids: list[int]
     id: int = 0
 
 
@@ -82,7 +93,35 @@ class VideoMemory:
 @dataclass(frozen=True)
 class Finished:
     id: int
-    reason: Literal["end", "max_tokens", "context", "stopped"]
+    reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Probed:
+    id: int
+    feature_levels: list[str]
+    runtime: str | None
+    import_error: str | None
+
+
+@dataclass(frozen=True)
+class Libraries:
+    id: int
+    versions: dict[str, str | None]  # by path
+
+
+@dataclass(frozen=True)
+class Layers:
+    id: int
+    came_on: dict[str, bool]  # by the source that their lines have in the log
+
+
+@dataclass(frozen=True)
+class Note:
+    id: int
+    source: str
+    severity: Severity
+    text: str
 
 
 @dataclass(frozen=True)
@@ -92,9 +131,12 @@ class Failed:
     removed_reason: int = 0  # the device's HRESULT, if it has been removed
 
 
-Request = Load | Generate | Cancel
-Reply = Hello | Entered | Loaded | Prefilled | Token | VideoMemory | Finished | Failed
+Work = Load | Generate | Probe
+Request = Work | Cancel
+Result = Loaded | Finished | Probed
+Reply = Result | Failed | Hello | Entered | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
+MESSAGE_START = b'{"type":'
 _KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Reply))}
 
 

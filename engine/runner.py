@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from engine import protocol
 from engine.background import in_thread
 from engine.case import Case, Outcome
-from engine.chat.options import search_options, validate
+from engine.chat.options import make_safe, search_options, validate
 from engine.errors import UserError, describe
 from engine.events import BackgroundFailure, DevicesChanged, Idle, Listener, Progress, ReplyGrew
 from engine.hardware import evidence, usage
@@ -34,18 +34,21 @@ class Runner:
     def __init__(self, library: Library, devices: DeviceList, listener: Listener) -> None:
         self._library, self._devices, self._listener = library, devices, listener
         self._supervisor = Supervisor(listener, self._on_idle_crash, self._reload)
+        self.capture = False  # debug layers and verbose logs, from the next load on
+        self.minidump: Path | None = None
         self._lock = asyncio.Lock()
         self._turn: asyncio.Task[None] | None = None
         self._loading: asyncio.Task[None] | None = None
         self.selection = ("", "")  # the model and the device, as last asked for
         self._prompter: tuple[Path, Prompter] | None = None
 
-    async def run(self, case: Case) -> Outcome:
+    async def run(self, case: Case, *, guarded: bool = True) -> Outcome:
+        """Without chat's guards the Case runs as written, even with options that kill the runtime."""
         validate(case.options)
         if self.selection != (case.model.name, case.device) and self._loading:
             self._loading.cancel()
         outcome = Outcome(model=case.model.name)
-        self._turn = asyncio.create_task(self._run(case, outcome))
+        self._turn = asyncio.create_task(self._run(case, guarded, outcome))
         try:
             await self._turn
         except asyncio.CancelledError:
@@ -79,28 +82,30 @@ class Runner:
         if self._devices.refresh(force=force):
             self._listener(DevicesChanged())
 
-    async def _run(self, case: Case, outcome: Outcome) -> None:
+    async def _run(self, case: Case, guarded: bool, outcome: Outcome) -> None:
         async with self._exclusively():
             self.selection = (case.model.name, case.device)
-            await self._attempt(case, outcome)
+            await self._attempt(case, guarded, outcome)
             if outcome.device_lost and outcome.stage == "generator":  # lost while idle, as after sleep
                 outcome.reset()
                 outcome.notices.append("The GPU had been reset, so the model was loaded again.")
-                await self._attempt(case, outcome)
+                await self._attempt(case, guarded, outcome)
 
-    async def _attempt(self, case: Case, outcome: Outcome) -> None:
-        from engine.chat.budget import fit
+    async def _attempt(self, case: Case, guarded: bool, outcome: Outcome) -> None:
+        from engine.chat.budget import prompt_for
 
         placement, folder = await self._place(case.model.name, case.device, outcome)
         prompter = await self._prompter_for(folder)
         if not prompter.has_template:
             outcome.notices.append("This model has no chat template, so it was given a plain transcript.")
-        search = search_options(case.options, folder.config, placement.device.provider, outcome.notices)
+        search = search_options(case.options, folder.config, placement.device.provider)
+        if guarded:
+            outcome.notices += make_safe(search, folder.config)
         context, max_tokens = search["max_length"], case.options.max_tokens
-        tokens, left_out = await in_thread(lambda _: fit(prompter, case.messages, context, max_tokens))
+        tokens, left_out = await in_thread(lambda _: prompt_for(case, prompter, context if guarded else None))
         if left_out:
             outcome.notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
-        outcome.context, outcome.prompt_tokens = context, len(tokens)
+        outcome.context, outcome.search, outcome.prompt_tokens = context, search, len(tokens)
         end_tokens = [*folder.end_tokens, *prompter.end_tokens]
         chunk_tokens = _chunk_tokens(folder, placement.device, len(tokens))
         async with self._recording(outcome):
@@ -161,7 +166,7 @@ class Runner:
         model = self._library.find(name)
         outcome.model = model.name
         folder = await in_thread(lambda report: self._library.prepare(model, device.provider, report), self._listener)
-        return Placement(model.name, device, _load_request(folder, device)), folder
+        return Placement(model.name, device, _load_request(folder, device, self.capture), self.minidump), folder
 
     async def _prompter_for(self, folder: GenaiFolder) -> "Prompter":
         def load(_: object) -> "Prompter":
@@ -213,7 +218,7 @@ class Runner:
 
     def _record_worker(self, outcome: Outcome) -> None:
         if worker := self._supervisor.worker:
-            outcome.stage, outcome.log = worker.stage, worker.log.lines()
+            worker.record(outcome)
 
     def _on_idle_crash(self, error: WorkerError) -> None:
         outcome = Outcome(model=self.selection[0], device=self._supervisor.in_use)
@@ -225,12 +230,14 @@ class Runner:
         self.preload(*self.selection)
 
 
-def _load_request(folder: GenaiFolder, device: Device) -> protocol.Load:
-    session: dict[str, Any] = {}
+def _load_request(folder: GenaiFolder, device: Device, capture: bool) -> protocol.Load:
+    session: dict[str, Any] = {"log_severity_level": 0} if capture else {}
     if device.provider == "cpu" and folder.config.model.decoder.session_options.intra_op_num_threads is None:
         session["intra_op_num_threads"] = usage.inference_threads()
     overlay: dict[str, Any] = {"model": {"decoder": {"session_options": session}}}
-    return protocol.Load(str(folder.path), device.provider, device.luid_value, overlay, folder.config_for_runtime())
+    return protocol.Load(
+        str(folder.path), device.provider, device.luid_value, overlay, folder.config_for_runtime(), capture
+    )
 
 
 def _chunk_tokens(folder: GenaiFolder, device: Device, prompt_tokens: int) -> int | None:

@@ -1,22 +1,38 @@
 """The one API that the window and the commands share."""
 
+import asyncio
 import contextlib
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from msgspec.structs import replace
-
-from engine import paths, runtime
+from engine import paths
 from engine.background import in_thread
-from engine.case import Case, ModelRef, Outcome
+from engine.case import Case, Message, ModelRef, Outcome
+from engine.diagnostics import debug_layer
+from engine.diagnostics.explain import explain_outcome
 from engine.diagnostics.last_run import Run, read_last_run, write_last_run
+from engine.diagnostics.pinning import pin
 from engine.errors import UserError, describe
-from engine.events import BackgroundFailure, Event, LibraryChanged, Listener, Reporter
+from engine.events import (
+    BackgroundFailure,
+    DevicesChanged,
+    Event,
+    LibraryChanged,
+    Listener,
+    Logged,
+    Progress,
+    ReplyGrew,
+    Reporter,
+)
 from engine.hardware.devices import DeviceList
 from engine.models.library import Library, Model
 from engine.models.names import Precision
 from engine.runner import Runner
 from engine.settings import SettingsFile
+
+if TYPE_CHECKING:
+    from engine.diagnostics.doctor import Checkup
+    from engine.diagnostics.report import Report
 
 
 class Service:
@@ -28,6 +44,7 @@ class Service:
         self.runner = Runner(self.library, self.devices, self._on_event)
         self._listener = listener
         self._last_run: Run | None = None
+        self._explaining: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -41,17 +58,11 @@ class Service:
 
     async def ask(self, case: Case) -> Outcome:
         outcome = await self.runner.run(case)
-        self._remember(case, outcome)
+        await self._conclude(case, outcome)
         return outcome
 
     async def pin(self, case: Case) -> Case:
-        """Add what identifies the model's files. The options stay as they were given."""
-        with contextlib.suppress(UserError):  # a Case that cannot run here is still worth saving
-            device = self.devices.resolve(case.device)
-            model = self.library.find(case.model.name)
-            reference = await in_thread(lambda _: model.reference(device.provider))
-            case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
-        return replace(case, runtime=runtime.installed_version())
+        return await pin(case, self.library, self.devices)
 
     async def pull(
         self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
@@ -78,17 +89,61 @@ class Service:
         self._listener(LibraryChanged())
         return path
 
-    async def report(self, path: Path) -> None:
-        from engine.diagnostics.report import write_report
+    def run_to_report(self, case: Case | None = None) -> Run | None:
+        """A Case from a file runs as written. Without one, it is the last run, if there was any."""
+        try:
+            last = self._last_run or read_last_run(self.home)
+        except UserError:
+            last = None  # the next run replaces it, and a report without it is better than none
+        if case is None:
+            return last
+        is_last = last is not None and (last.case.options, last.case.messages) == (case.options, case.messages)
+        return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
 
-        run = self._last_run or read_last_run(self.home)
-        await in_thread(lambda _: write_report(path, self.devices.devices, run))
+    async def report(
+        self, run: Run | None, report: Reporter, *, device: str = "auto", repeat: bool = True, minidump: bool = False
+    ) -> "Report":
+        """Without a run, the self-test runs on `device`."""
+        from engine.diagnostics.report import gather
+        from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
+
+        def relay(event: Event) -> None:
+            if isinstance(event, Progress):
+                report(event)
+            elif isinstance(event, ReplyGrew):
+                report(Progress("Writing the reply"))
+            elif isinstance(event, Logged | DevicesChanged):
+                self._listener(event)
+
+        await self.runner.eject()  # two copies of the model might not fit
+        self.runner.refresh_devices()
+        with contextlib.ExitStack() as cleanup:
+            library = self.library
+            if run is None:
+                library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
+                run = Run(case=self_test_case(device))
+            return await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+
+    async def check_up(self, report: Reporter) -> "Checkup":
+        from engine.diagnostics.doctor import check_up
+
+        self.runner.refresh_devices()
+        return await check_up(self.devices, report)
+
+    async def install_debug_layer(self, source: Path | None, feed: str | None, report: Reporter) -> debug_layer.Status:
+        """From a file of the user's, or else by a download."""
+        await self.runner.eject()
+        if source:
+            return await in_thread(lambda _: debug_layer.install_file(source))
+        return await in_thread(lambda report: debug_layer.download(feed, self.home / "downloads", report), report)
 
     def _changed(self, model: Model) -> Model:
         self._listener(LibraryChanged())
         return model
 
-    def _remember(self, case: Case, outcome: Outcome) -> None:
+    async def _conclude(self, case: Case, outcome: Outcome) -> None:
+        if outcome.status != "ok":
+            outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library))
         self._last_run = Run(case=case, outcome=outcome)
         try:
             write_last_run(self.home, self._last_run)
@@ -96,7 +151,12 @@ class Service:
             outcome.notices.append(f"This run could not be saved for a later report. {describe(error)}")
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, BackgroundFailure):
-            model, device = self.runner.selection
-            self._remember(Case(model=ModelRef(model), device=device), event.outcome)
-        self._listener(event)
+        if not isinstance(event, BackgroundFailure):
+            self._listener(event)
+            return
+        model, device = self.runner.selection
+        case = Case(model=ModelRef(model), device=device, messages=[Message("user", "Hello")])
+        task = asyncio.ensure_future(self._conclude(case, event.outcome))
+        self._explaining.add(task)
+        task.add_done_callback(self._explaining.discard)
+        task.add_done_callback(lambda _: self._listener(event))

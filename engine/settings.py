@@ -18,6 +18,7 @@ class Settings(msgspec.Struct):
     model: str | None = None
     device: str = "auto"  # "auto" or a Device.key, which unlike a LUID outlasts a reboot
     theme: Theme = "system"
+    capture: bool = False
 
 
 class SettingsFile:

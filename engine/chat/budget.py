@@ -2,11 +2,23 @@
 
 import bisect
 
-from engine.case import Message
+from engine.case import Case, Message
 from engine.chat.prompt import Prompter
 from engine.errors import UserError
 
 _REPLY_TOKENS = 512
+
+
+def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[list[int], int]:
+    """Like `fit`. Without a `context`, nothing is left out or refused."""
+    if case.messages and context:
+        return fit(prompter, case.messages, context, case.options.max_tokens)
+    if case.messages:
+        return prompter.encode(case.messages), 0
+    if not case.prompt_tokens:
+        raise UserError("The Case has neither messages nor prompt_tokens. Add one of them.")
+    filler = prompter.encode([Message("user", "The sea is wide. " * (case.prompt_tokens // 4 + 1))])
+    return filler[-case.prompt_tokens :], 0
 
 
 def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:

@@ -26,20 +26,14 @@ def validate(options: Options) -> None:
             raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
 
 
-def search_options(options: Options, config: Config, provider: str, notices: list[str]) -> dict[str, Any]:
+def search_options(options: Options, config: Config, provider: str) -> dict[str, Any]:
     """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
     model, own = config.model, config.search
     context = options.context or min(DEFAULT_CONTEXT, model.context_length)
-    if context > model.context_length:
-        notices.append(f"The context was lowered from {context:,} to {model.context_length:,}, the model's limit.")
-        context = model.context_length
-
     # A model's own settings count only if it asks for sampling; otherwise they are the builder's placeholders.
     temperature = _first(options.temperature, own.temperature if own.do_sample else None, DEFAULT_TEMPERATURE)
-    top_k = _first(options.top_k, own.top_k if own.do_sample else None, DEFAULT_TOP_K)
+    top_k = _first(options.top_k, min(_first(own.top_k if own.do_sample else None, DEFAULT_TOP_K), model.vocab_size))
     top_p = _first(options.top_p, own.top_p if own.do_sample else None, DEFAULT_TOP_P)
-    if top_k > model.vocab_size and options.top_k is not None:
-        notices.append(f"top-k was lowered from {top_k:,} to {model.vocab_size:,}, the size of the vocabulary.")
     asked = own.do_sample or (options.temperature, options.top_k, options.top_p) != (None, None, None)
     samples = asked and temperature >= _COLDEST and top_p > 0 and top_k != 1
 
@@ -51,13 +45,26 @@ def search_options(options: Options, config: Config, provider: str, notices: lis
         "num_return_sequences": 1,
         "do_sample": samples,
         "temperature": temperature if samples else 1.0,
-        "top_k": min(top_k if top_k > 0 else model.vocab_size, model.vocab_size) if samples else 1,
+        "top_k": (top_k if top_k > 0 else model.vocab_size) if samples else 1,
         "top_p": min(top_p, 1.0) if samples else 1.0,
         "random_seed": options.seed,
     }
     if provider == "dml":
         search["past_present_share_buffer"] = True  # graph capture, which is always on there, needs it
     return search
+
+
+def make_safe(search: dict[str, Any], config: Config) -> list[str]:
+    """Lower what is beyond the model, and return a notice of each change."""
+    notices = []
+    for key, name, limit, why in (
+        ("max_length", "The context", config.model.context_length, "the model's limit"),
+        ("top_k", "top-k", config.model.vocab_size, "the size of the vocabulary"),
+    ):
+        if search[key] > limit:
+            notices.append(f"{name} was lowered from {search[key]:,} to {limit:,}, {why}.")
+            search[key] = limit
+    return notices
 
 
 def _first(*values: Any) -> Any:

@@ -13,7 +13,8 @@ LAST_RUN_VERSION = 1
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     version: int = LAST_RUN_VERSION
     case: Case
-    outcome: Outcome
+    outcome: Outcome | None = None
+    guarded: bool = True  # whether chat's guards were on
 
 
 def read_last_run(home: Path) -> Run | None:

@@ -1,25 +1,133 @@
-"""Write a report: versions, devices, the last Outcome and the worker's log, without the conversation."""
+"""Gather a report: run the Case again with everything on, beside the machine's facts. Packing is report_files.py's."""
 
-import platform
-import zipfile
-from importlib import metadata
+import asyncio
+import contextlib
+import datetime
+import tempfile
 from pathlib import Path
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-import engine
+from engine.background import in_thread
+from engine.case import Case, Finding, Outcome
+from engine.diagnostics import debug_layer, versions
 from engine.diagnostics.last_run import Run
-from engine.files import replacing, to_json
-from engine.hardware.devices import Device
+from engine.diagnostics.pinning import pin
+from engine.diagnostics.probe import probe
+from engine.diagnostics.rerun import run_afresh
+from engine.errors import UserError
+from engine.events import Listener, Progress
+from engine.hardware.devices import Device, DeviceList
+from engine.models.folder import open_folder
+from engine.models.library import Library
 
 REPORT_VERSION = 1
+_TOKENS_PAST_THE_FAILURE = 32
+
+Repeat = Literal["reproduced", "different failure", "not reproduced", "succeeded", "failed", "not repeated"]
 
 
-def write_report(path: Path, devices: list[Device], run: Run | None) -> None:
-    versions = {"dmlchat": engine.__version__, "python": platform.python_version(), "os": platform.platform()}
-    versions |= {d.name: d.version for d in metadata.distributions() if d.name.startswith("onnxruntime")}
-    outcome = run and msgspec.structs.replace(run.outcome, text="", log=[])
-    document = {"version": REPORT_VERSION, "versions": versions, "devices": devices, "outcome": outcome}
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("report.json", to_json(document))
-        archive.writestr("worker.log", "\n".join(map(str, run.outcome.log if run else [])))
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = REPORT_VERSION
+    created: str
+    repeat: Repeat
+    findings: list[Finding]
+    case: Case
+    original: Outcome | None
+    rerun: Outcome | None
+    layer_steps: dict[str, str]  # how to get each debug layer that was not available
+    versions: list[versions.Row]
+    devices: list[Device]
+    genai_config: dict[str, Any] | None
+    includes_prompts: bool = True
+    minidump: bytes | None = None
+
+
+def hung_the_gpu(run: Run | None) -> bool:
+    """Repeating such a run can freeze the screen, and Windows stops after five GPU resets in a minute."""
+    outcome = run and run.outcome
+    if not outcome or not outcome.device or outcome.device.provider == "cpu":
+        return False
+    return outcome.status == "hang" or outcome.device_lost
+
+
+async def gather(
+    run: Run, library: Library, devices: DeviceList, listener: Listener, *, repeat: bool, minidump: bool
+) -> Report:
+    listener(Progress("Gathering versions"))
+    with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
+        dump = Path(scratch, "crash.dmp")
+        async with asyncio.TaskGroup() as group:
+            installation = group.create_task(in_thread(lambda _: versions.installation_rows()))
+            probing = group.create_task(probe(devices.devices))
+            pinning = group.create_task(pin(run.case, library, devices))
+            rerun = None
+            if repeat:
+                options = {"guarded": run.guarded, "capture": True}
+                rerun = await run_afresh(
+                    _bounded(run), library, devices, listener, minidump=dump if minidump else None, **options
+                )
+            listener(Progress("Gathering versions"))
+        dump_bytes = dump.read_bytes() if dump.exists() else None
+    case = pinning.result() if pinning.result().model.files else await pin(run.case, library, devices)
+    outcomes = [outcome for outcome in (rerun, run.outcome) if outcome]
+    model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library))
+    libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
+    rows = installation.result() + versions.worker_rows(devices.devices, probing.result(), libraries) + model_rows
+    findings: dict[str, Finding] = {}
+    for finding in (*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)):
+        findings.setdefault(finding.id, finding)
+    return Report(
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        repeat=_compare(run.outcome, rerun),
+        findings=list(findings.values()),
+        case=case,
+        original=run.outcome,
+        rerun=rerun,
+        layer_steps=debug_layer.steps(rerun.layers if rerun else []),
+        versions=rows,
+        devices=devices.devices,
+        genai_config=config,
+        minidump=dump_bytes,
+    )
+
+
+def _bounded(run: Run) -> Case:
+    """A reply that was stopped, or died, might otherwise run on to the end of the context this time."""
+    original, options = run.outcome, run.case.options
+    if original is None or (original.status == "ok" and original.finish_reason != "stopped"):
+        return run.case
+    most = original.output_tokens + _TOKENS_PAST_THE_FAILURE
+    return replace(run.case, options=replace(options, max_tokens=min(most, options.max_tokens or most)))
+
+
+def signature(outcome: Outcome) -> tuple[object, ...]:
+    """What two failures must share to be the same one. Addresses, thread ids and wording differ between runs."""
+    from engine.diagnostics.explain import explain_log
+
+    codes = [code.name for code in explain_log(outcome.error or "").codes[:1]]
+    return outcome.status, outcome.stage, outcome.exit and outcome.exit.name, codes
+
+
+def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
+    if rerun is None or (rerun.status == "error" and rerun.device is None):  # refused before it ran
+        return "not repeated"
+    if original is None or original.status == "ok":
+        return "succeeded" if rerun.status == "ok" else "failed"
+    if rerun.status == "ok":
+        return "not reproduced"
+    return "reproduced" if signature(original) == signature(rerun) else "different failure"
+
+
+def _describe_model(
+    case: Case, outcomes: list[Outcome], library: Library
+) -> tuple[list[versions.Row], dict[str, Any] | None]:
+    provider = next((outcome.device.provider for outcome in outcomes if outcome.device), "cpu")
+    rows, config = [], None
+    with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong
+        model = library.find(case.model.name)
+        rows = versions.model_rows(model, provider, None)
+        config = open_folder(model.path_for(provider)).raw_config()
+    return rows, config

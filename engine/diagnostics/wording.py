@@ -30,6 +30,8 @@ def facts(outcome: Outcome) -> dict[str, str]:
         rows["Exit status"] = str(outcome.exit)
     elif outcome.error:
         rows["Error"] = outcome.error
+    if outcome.crash and outcome.crash.code:
+        rows["Fault"] = f"{outcome.crash.code} at {outcome.crash.module or 'no module'}+{outcome.crash.offset}"
     return rows
 
 

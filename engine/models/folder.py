@@ -11,6 +11,8 @@ from engine.errors import UserError
 from engine.files import read_json
 
 CONFIG_NAME = "genai_config.json"
+# Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.
+_VARIANT_WORDS = {"dml": ("directml", "dml", "gpu"), "cpu": ("acc-level-4", "cpu")}
 
 
 class SessionOptions(msgspec.Struct):
@@ -71,6 +73,12 @@ def open_folder(path: Path) -> GenaiFolder:
 
 def variants_in(path: Path) -> list[Path]:
     return sorted(config.parent for depth in (1, 2, 3) for config in path.glob("*/" * depth + CONFIG_NAME))
+
+
+def choose_variant(variants: list[str], provider: str) -> str | None:
+    """Pick among the GenAI folders of one repository by their names."""
+    named = (v for word in _VARIANT_WORDS[provider] for v in variants if word in v.lower() and "cuda" not in v.lower())
+    return next(named, None)
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -7,15 +7,13 @@ from pathlib import PurePosixPath
 from engine.errors import UserError
 from engine.events import Progress, Reporter
 from engine.models.convert.architecture import UnsupportedModelError, read_architecture
-from engine.models.folder import CONFIG_NAME, open_folder
+from engine.models.folder import CONFIG_NAME, choose_variant, open_folder
 from engine.models.hub import Address, RemoteFile, Repository, parse_address
 from engine.models.library import Entry, Library, Model
 from engine.models.names import DEFAULT_PRECISION, TOKENIZER_FILES, Precision
 
 _CHECKPOINT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 _CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}  # of a 16-bit checkpoint's size, at most
-# Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.
-_VARIANT_WORDS = {"dml": ("directml", "dml", "gpu"), "cpu": ("acc-level-4", "cpu")}
 
 
 def pull(
@@ -61,17 +59,6 @@ def pull(
         return library.install(workspace, name, entry, report)
 
 
-def choose_variant(variants: list[str], provider: str, where: object) -> str:
-    """Pick among the GenAI folders of one repository by their names."""
-    for word in _VARIANT_WORDS[provider]:
-        for variant in variants:
-            if word in variant.lower() and "cuda" not in variant.lower():
-                return variant
-    if len(variants) == 1:
-        return variants[0]
-    raise UserError(f"No folder of {where} is named for this device. Add one of these to it: {', '.join(variants)}")
-
-
 def _choose_subfolder(repository: Repository, provider: str) -> str:
     wanted = PurePosixPath(repository.address.subfolder)
     below = [file.path for file in repository.files if file.path.is_relative_to(wanted)]
@@ -80,7 +67,9 @@ def _choose_subfolder(repository: Repository, provider: str) -> str:
     variants = sorted(str(path.parent) for path in below if path.name == CONFIG_NAME)
     if not variants or str(wanted) in variants:
         return repository.address.subfolder
-    return choose_variant(variants, provider, repository.address)
+    if chosen := variants[0] if len(variants) == 1 else choose_variant(variants, provider):
+        return chosen
+    raise UserError(f"No folder of {repository.address} is named for this device. Pull one of: {', '.join(variants)}")
 
 
 def _checkpoint_files(address: Address, files: list[RemoteFile]) -> list[RemoteFile]:

@@ -4,14 +4,18 @@ import re
 import time
 from collections import deque
 
-from engine.case import LogLine, Severity
+from engine.case import LogLine
+from engine.protocol import Severity
 
 HEAD_LINES, TAIL_LINES, LINE_CHARACTERS = 1000, 4000, 4000
 
 _WIDE_START = re.compile(rb"[\x01-\x7f]\x00")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_ORT_PREFIX = re.compile(r"(?:\d{4}-\d\d-\d\d [\d:.]+ )?\[([VIWEF]):")
+_ORT_PREFIX = re.compile(r"\d \[([VIWEF]):onnxruntime")
 _ORT_SEVERITIES: dict[str, Severity] = {"V": "verbose", "I": "info", "W": "warning", "E": "error", "F": "error"}
+# Not the advice to switch Direct3D's layer on too, which DirectML gives whether or not it has its own.
+_DIRECTML_LAYER = re.compile(r"DirectML\.Debug\.dll!|STRING_FROM_APPLICATION|^\[DIRECTML \w+\](?!.*enable the D3D)")
+_DEBUG_ERROR = re.compile(r"ERROR|CORRUPTION|tid\(\w+\) [89A-F][0-9A-F]{7}")
 _PYTHON = re.compile(r'Traceback \(|  File "|    \S|Fatal Python error|Windows fatal|(Current t|T)hread 0x|\w+Error: ')
 
 
@@ -53,11 +57,24 @@ class MixedDecoder:
 
 def classify(text: str) -> tuple[str, Severity]:
     """The source and the severity of a line of the worker's output."""
-    if match := _ORT_PREFIX.match(text):
+    if match := _ORT_PREFIX.search(text):
         return "onnxruntime", _ORT_SEVERITIES[match[1]]
     if _PYTHON.match(text):
         return "python", "error"
     return "genai", "warning" if "warning" in text[:20].lower() else "info"
+
+
+def is_our_own_doing(text: str) -> bool:
+    """DirectML's refusal of a debug layer that we asked for. It would read as the failure of the run."""
+    return "DmlDeviceFactory" in text and ("887A002D" in text or "8007007E" in text)
+
+
+def classify_debug_output(text: str) -> tuple[str, Severity]:
+    """The same for a line that reached us as the worker's debugger."""
+    severity: Severity = "warning" if "WARNING" in text else "error" if _DEBUG_ERROR.search(text) else "info"
+    if _DIRECTML_LAYER.search(text):
+        return "dml-layer", severity
+    return "d3d12-layer" if text.startswith("D3D12 ") else "debugger", severity
 
 
 class Log:
@@ -72,7 +89,9 @@ class Log:
     def add(self, source: str, severity: Severity, text: str) -> LogLine:
         if len(text) > LINE_CHARACTERS:
             text = f"{text[: LINE_CHARACTERS // 2]} […] {text[-LINE_CHARACTERS // 2 :]}"
-        line = LogLine(round(time.monotonic() - self._started, 3), source, severity, text)
+        return self.append(LogLine(round(time.monotonic() - self._started, 3), source, severity, text))
+
+    def append(self, line: LogLine) -> LogLine:
         (self._head if len(self._head) < HEAD_LINES else self._tail).append(line)
         self._count += 1
         return line

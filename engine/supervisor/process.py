@@ -12,8 +12,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
@@ -34,6 +35,7 @@ class WorkerProcess:
         self.replies: asyncio.Queue[protocol.Reply | None] = asyncio.Queue()
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.debugger: Any = None
         self._interpreter: psutil.Process | None = None
         # Started from the loop's thread on purpose: on Linux the worker dies with the thread that started it.
         self._popen = subprocess.Popen(
@@ -61,9 +63,31 @@ class WorkerProcess:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._interpreter = psutil.Process(pid)
             if sys.platform == "win32":
-                from engine.windows.processes import end_with_this_process
+                from engine.windows.processes import Job
 
-                end_with_this_process(pid)
+                job = Job(pid)
+                self.exited.add_done_callback(lambda _: job.close())
+
+    async def debug(self, on_text: Callable[[str], None], minidump: Path | None) -> None:
+        """On Windows, become the worker's debugger for the rest of its life. Raises OSError if that is refused."""
+        if sys.platform == "win32":
+            from engine.windows.debugger import Debugger
+
+            attached: Future[None] = Future()
+            attached.set_running_or_notify_cancel()
+            debugger = Debugger(self.pid, lambda text: post(self._loop, functools.partial(on_text, text)), minidump)
+
+            def debug() -> None:
+                try:
+                    debugger.run(lambda: attached.set_result(None))
+                    raise ProcessLookupError("the worker has ended")
+                except OSError as error:
+                    if not attached.done():
+                        attached.set_exception(error)
+
+            self.debugger = debugger
+            self._readers.append(_thread(debug))
+            await asyncio.wrap_future(attached)
 
     def send(self, request: protocol.Request) -> None:
         self._outbox.put(protocol.encode(request))
@@ -85,11 +109,13 @@ class WorkerProcess:
     def _read_replies(self, pipe: IO[bytes]) -> None:
         with pipe:
             for line in pipe:
-                try:
-                    post(self._loop, functools.partial(self.replies.put_nowait, protocol.decode(line)))
-                except (ValueError, KeyError, TypeError, AttributeError):
-                    # Cut short by a kill, or printed by a sitecustomize module before the worker took over.
-                    self._deliver([line.decode("utf-8", "replace").rstrip()])
+                # Besides messages, this pipe carries the Python stack of a crash.
+                other, start, message = line.partition(protocol.MESSAGE_START)
+                if other.strip():
+                    self._deliver([other.decode("utf-8", "replace").rstrip()])
+                if message:
+                    with contextlib.suppress(ValueError):  # cut short by a kill
+                        post(self._loop, functools.partial(self.replies.put_nowait, protocol.decode(start + message)))
 
     def _read_output(self, pipe: IO[bytes]) -> None:
         decoder = MixedDecoder()

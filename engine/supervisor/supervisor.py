@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from engine import protocol
 from engine.case import DeviceInUse
@@ -30,6 +31,7 @@ class Placement:
     model: str
     device: Device
     request: protocol.Load
+    minidump: Path | None = None  # where to write one if the worker crashes with capture on
 
 
 class Supervisor:
@@ -50,7 +52,7 @@ class Supervisor:
 
     async def load(self, placement: Placement, devices: list[Device]) -> None:
         await self.eject()
-        self.worker = worker = Worker(self._listener)
+        self.worker = worker = Worker(self._listener, capture=placement.request.capture, minidump=placement.minidump)
         self.in_use = None
         try:
             loaded = await worker.load(placement.request)

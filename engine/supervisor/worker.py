@@ -3,15 +3,17 @@
 import asyncio
 import dataclasses
 import itertools
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from engine import codes, protocol
-from engine.case import ExitStatus, Severity, Status
+from engine.case import Crash, ExitStatus, Outcome, Status
 from engine.events import GpuMemory, Listener, Logged
 from engine.hardware import usage
-from engine.supervisor import watchdog
-from engine.supervisor.logs import Log, classify
+from engine.supervisor import capture, watchdog
+from engine.supervisor.logs import Log, classify, classify_debug_output, is_our_own_doing
 from engine.supervisor.process import WorkerProcess
 
 STOP_GRACE_S = 0.3  # how long a worker may take to answer a Stop before it is killed
@@ -28,15 +30,18 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, *, capture: bool = False, minidump: Path | None = None) -> None:
         self.log = Log()
         self.stage: protocol.Stage = "start"
+        self.libraries: dict[str, str | None] = {}
         self.generators = 0
         self.killed = False  # by us
-        self._listener = listener
+        self._listener, self._capture, self._minidump = listener, capture, minidump
         self._on_gpu = False
+        self._layers: dict[str, bool] = {}
         self._ids = itertools.count(1)
-        self._process = WorkerProcess(lambda text: self.note(*classify(text), text), {})
+        environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
+        self._process = WorkerProcess(lambda text: self.note(*classify(text), text), environment)
         self.exited = self._process.exited
 
     @property
@@ -49,15 +54,19 @@ class Worker:
 
     async def load(self, request: protocol.Load) -> protocol.Loaded:
         self._on_gpu = request.provider != "cpu"
-        hello = await self._next_reply()
-        if not isinstance(hello, protocol.Hello) or hello.protocol != protocol.PROTOCOL_VERSION:
-            raise WorkerError("error", "DML Chat was updated while it was running. Close it and open it again.")
-        self._process.adopt(hello.pid)
-        self.note("app", "info", f"Worker {hello.pid} loads {request.folder} on {request.provider}")
+        await self._greet()
+        self.note("app", "info", f"Worker {self.pid} loads {request.folder} on {request.provider}")
         self._process.send(dataclasses.replace(request, id=next(self._ids)))
         loaded = await self._until_done(lambda _: None)
         assert isinstance(loaded, protocol.Loaded)
         return loaded
+
+    async def probe(self, luids: list[int]) -> protocol.Probed:
+        await self._greet()
+        self._process.send(protocol.Probe(luids, next(self._ids)))
+        probed = await self._until_done(lambda _: None)
+        assert isinstance(probed, protocol.Probed)
+        return probed
 
     async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
         """Cancelling the caller is Stop. The worker survives it if it answers within STOP_GRACE_S."""
@@ -81,13 +90,44 @@ class Worker:
     async def wait_for_exit(self) -> None:
         await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
 
-    def note(self, source: str, severity: Severity, text: str) -> None:
+    def note(self, source: str, severity: protocol.Severity, text: str) -> None:
         self._listener(Logged(self.log.add(source, severity, text)))
 
     def crash_error(self) -> WorkerError:
         status = codes.exit_status(self.exited.result())
         self.note("app", "error", f"The worker ended with {status}")
         return WorkerError("crash", "The worker process ended unexpectedly.", status)
+
+    def record(self, outcome: Outcome) -> None:
+        """Fill in what this worker was seen to do."""
+        outcome.stage, outcome.log, outcome.libraries = self.stage, self.log.lines(), self.libraries
+        if self._capture:
+            outcome.layers = capture.layers(self._layers, self._on_gpu, outcome.log)
+            outcome.nodes = capture.node_placement(outcome.log)
+        if outcome.status == "crash":
+            stack, fault = capture.python_stack(outcome.log), self._process.debugger and self._process.debugger.fault
+            if fault:
+                outcome.crash = Crash(stack, f"0x{fault.code:08X}", fault.module, f"0x{fault.offset:X}")
+            elif stack:
+                outcome.crash = Crash(stack)
+
+    async def _greet(self) -> None:
+        hello = await self._next_reply()
+        if not isinstance(hello, protocol.Hello) or hello.protocol != protocol.PROTOCOL_VERSION:
+            raise WorkerError("error", "DML Chat was updated while it was running. Close it and open it again.")
+        self._process.adopt(hello.pid)
+        if self._capture and sys.platform == "win32":
+            try:
+                await self._process.debug(self._on_debug_output, self._minidump)
+                self._layers["debugger"] = True
+            except OSError as error:
+                self._layers["debugger"] = False
+                self.note("app", "warning", f"Could not become the worker's debugger: {error}")
+
+    def _on_debug_output(self, text: str) -> None:
+        for line in filter(str.strip, text.splitlines()):
+            if not is_our_own_doing(line):
+                self.note(*classify_debug_output(line), line)
 
     async def _stop(self, request_id: int) -> None:
         self._process.send(protocol.Cancel(request_id))
@@ -102,10 +142,10 @@ class Worker:
             if not answered:
                 self.kill()
 
-    async def _until_done(self, on_reply: OnReply) -> protocol.Loaded | protocol.Finished:
+    async def _until_done(self, on_reply: OnReply) -> protocol.Result:
         while True:
             match reply := await self._next_reply():
-                case protocol.Loaded() | protocol.Finished():
+                case protocol.Loaded() | protocol.Finished() | protocol.Probed():
                     return reply
                 case protocol.Failed(_, message, removed_reason):
                     if removed_reason:
@@ -113,6 +153,12 @@ class Worker:
                     raise WorkerError("error", message, device_lost=bool(removed_reason))
                 case protocol.Entered(_, stage):
                     self.stage = stage
+                case protocol.Libraries(_, versions):
+                    self.libraries = versions
+                case protocol.Layers(_, came_on):
+                    self._layers |= came_on
+                case protocol.Note(_, source, severity, text):
+                    self.note(source, severity, text)
                 case protocol.VideoMemory(_, used_bytes, budget_bytes):
                     self._listener(GpuMemory(used_bytes, budget_bytes))
             on_reply(reply)

@@ -1,7 +1,8 @@
-"""See which Direct3D device the runtime hands to DirectML.
+"""See which Direct3D device the runtime hands to DirectML, and switch the debug layers on for it.
 
-The runtime's API says "DirectML" without naming an adapter. It finds DMLCreateDevice1 with GetProcAddress, so we
-answer that one look-up with a wrapper, which receives the very device that will do the work.
+The runtime's API says "DirectML" without naming an adapter, and its release builds never ask for a debug layer. It
+finds DMLCreateDevice1 with GetProcAddress, so we answer that one look-up with a wrapper, which receives the very
+device that will do the work, and can add the debug flag.
 """
 
 import sys
@@ -9,24 +10,37 @@ import sys
 assert sys.platform == "win32"
 
 import ctypes
+from collections.abc import Callable
 from ctypes import WINFUNCTYPE, byref, c_uint32, c_uint64, c_void_p
 
-from engine.windows import dxgi, hooks
+from engine.protocol import Severity
+from engine.windows import d3d12, dxgi, hooks
 from engine.windows.com import Interface, failed
 
+_RUNTIME = "onnxruntime-genai.dll"
 _GET_REMOVED_REASON, _GET_ADAPTER_LUID = 37, 43  # ID3D12Device
+_DEBUG_FLAG = 0x1
+_E_NOINTERFACE = 0x80004002
+_DIRECTML_MESSAGE_ID = 1  # DirectML's layer writes into Direct3D's queue as "a string from the application"
+_SEVERITIES: tuple[Severity, ...] = ("error", "error", "warning", "info", "verbose")
+
 _GetProcAddress = WINFUNCTYPE(c_void_p, c_void_p, c_void_p)
+_GetInterface = WINFUNCTYPE(c_uint32, c_void_p, c_void_p, c_void_p)
 _CreateDevice1 = WINFUNCTYPE(c_uint32, c_void_p, c_uint32, c_uint32, c_void_p, c_void_p)
 
 
 class DeviceWatch:
     """Make it after importing the runtime and before loading a model. `luid` stays None if nothing was seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_layers: Callable[[dict[str, bool]], None] | None) -> None:
+        """With `on_layers`, each debug layer is asked for, and the callback hears which of them came on."""
         self.luid: int | None = None
+        self._on_layers = on_layers
         self._device: Interface | None = None
         self._adapter: Interface | None = None
-        slot = hooks.import_slot("onnxruntime-genai.dll", b"GetProcAddress")
+        self._queue: Interface | None = None
+        self._has_dred = bool(on_layers) and _enable_direct3d_diagnostics()
+        slot = hooks.import_slot(_RUNTIME, b"GetProcAddress")
         if slot is None:
             return
         look_up = _GetProcAddress(slot.value or 0)
@@ -46,14 +60,31 @@ class DeviceWatch:
     def video_memory(self) -> tuple[int, int] | None:
         return dxgi.video_memory(self._adapter) if self._adapter else None
 
+    def take_messages(self) -> list[tuple[str, Severity, str]]:
+        """Polled between the runtime's calls: a Python callback on a driver's thread could deadlock on the GIL."""
+        return [
+            (
+                "dml-layer" if number == _DIRECTML_MESSAGE_ID else "d3d12-layer",
+                _SEVERITIES[severity],
+                f"#{number} {text}",
+            )
+            for severity, number, text in (d3d12.take_messages(self._queue) if self._queue else [])
+        ]
+
+    def read_dred(self) -> list[str]:
+        return list(d3d12.read_dred(self._device)) if self._device and self._has_dred and self.removed_reason() else []
+
     def _wrap(self, address: int) -> int:
         create = _CreateDevice1(address)
 
         def create_device(device: int, flags: int, level: int, iid: int, out: int) -> int:
-            status: int = create(device, flags, level, iid, out)
-            if not failed(status):
-                self._adopt(Interface.borrow(device))
-            return status
+            self._adopt(Interface.borrow(device))
+            if self._on_layers:
+                has_layer = not failed(status := create(device, flags | _DEBUG_FLAG, level, iid, out))
+                self._on_layers({"dml-layer": has_layer, "d3d12-layer": bool(self._queue), "dred": self._has_dred})
+                if has_layer:
+                    return int(status)
+            return int(create(device, flags, level, iid, out))
 
         return hooks.address_of(_CreateDevice1(create_device))
 
@@ -62,3 +93,17 @@ class DeviceWatch:
         device.call(_GET_ADAPTER_LUID, byref(luid))
         self._device, self.luid = device, luid.value
         self._adapter = dxgi.Factory().open(luid.value)
+        self._queue = d3d12.info_queue(device) if self._on_layers else None
+
+
+def _enable_direct3d_diagnostics() -> bool:
+    """Return whether DRED is on.
+
+    The runtime makes its device through an Agility SDK factory, which the process-wide settings do not reach, and
+    whose debug layer the wheel lacks. Refusing it that factory makes it fall back to Windows' own Direct3D.
+    """
+    has_layer, has_dred = d3d12.enable_debug_layer(), d3d12.enable_dred()
+    slot = hooks.import_slot(_RUNTIME, b"D3D12GetInterface")
+    if slot is not None and (has_layer or has_dred):
+        hooks.redirect(slot, _GetInterface(lambda *_: _E_NOINTERFACE))
+    return has_dred

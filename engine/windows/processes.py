@@ -5,7 +5,6 @@ import sys
 assert sys.platform == "win32"
 
 import ctypes
-import functools
 from ctypes import c_void_p
 
 from engine.windows.com import system_dll
@@ -24,22 +23,28 @@ def check(result: int | None) -> int:
     return result
 
 
-@functools.cache
-def _job() -> c_void_p:
-    """We never close this handle. Windows does when we exit, however we exit, and ends the job's processes."""
-    job = c_void_p(check(_kernel32.CreateJobObjectW(None, None)))
-    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-    limits[4] = _KILL_ON_JOB_CLOSE
-    check(_kernel32.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits)))
-    return job
+class Job:
+    """Ends a process when this object is closed, which Windows does for us when we exit, however we exit.
 
+    Each process needs a job of its own. A venv's launcher has put it in one already, so ours is nested in that,
+    and can then take no process from another launcher.
+    """
 
-def end_with_this_process(pid: int) -> None:
-    process = c_void_p(check(_kernel32.OpenProcess(_PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid)))
-    try:
-        check(_kernel32.AssignProcessToJobObject(_job(), process))
-    finally:
-        _kernel32.CloseHandle(process)
+    def __init__(self, pid: int) -> None:
+        self._handle = c_void_p(check(_kernel32.CreateJobObjectW(None, None)))
+        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[4] = _KILL_ON_JOB_CLOSE
+        check(
+            _kernel32.SetInformationJobObject(self._handle, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits))
+        )
+        process = c_void_p(check(_kernel32.OpenProcess(_PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid)))
+        try:
+            check(_kernel32.AssignProcessToJobObject(self._handle, process))
+        finally:
+            _kernel32.CloseHandle(process)
+
+    def close(self) -> None:
+        _kernel32.CloseHandle(self._handle)
 
 
 def isolate_this_process() -> None:

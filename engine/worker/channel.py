@@ -1,5 +1,6 @@
 """The worker's end of the pipes, moved to where native code cannot print into them."""
 
+import faulthandler
 import os
 import queue
 import threading
@@ -21,11 +22,12 @@ class Channel:
         os.dup2(null, 0)
         os.close(null)
         os.dup2(2, 1)
-        self._requests: queue.SimpleQueue[protocol.Load | protocol.Generate] = queue.SimpleQueue()
+        faulthandler.enable(self._output)  # in the log, the runtime's threads would write through the stack
+        self._requests: queue.SimpleQueue[protocol.Work] = queue.SimpleQueue()
         self._cancelled_id = 0
         threading.Thread(target=self._read, daemon=True).start()
 
-    def receive(self) -> protocol.Load | protocol.Generate:
+    def receive(self) -> protocol.Work:
         return self._requests.get()
 
     def is_cancelled(self, request_id: int) -> bool:

@@ -1,7 +1,6 @@
 """Answer the supervisor's requests, one at a time, until it closes the channel."""
 
 import ctypes
-import faulthandler
 import locale
 import os
 import signal
@@ -9,6 +8,7 @@ import sys
 import traceback
 
 from engine import protocol
+from engine.worker import machine
 from engine.worker.channel import Channel
 from engine.worker.session import Session
 
@@ -23,17 +23,31 @@ def serve(parent_pid: int) -> None:
     while True:
         request = channel.receive()
         try:
-            if isinstance(request, protocol.Load):
-                channel.send(session.load(request))
-            else:
-                channel.send(session.generate(request))
+            match request:
+                case protocol.Load():
+                    channel.send(session.load(request))
+                case protocol.Generate():
+                    channel.send(session.generate(request))
+                case protocol.Probe():
+                    channel.send(_probe(session, request))
         except Exception as error:
             print(f"\n{traceback.format_exc()}", file=sys.stderr)
+            session.send_last_words(request.id)
             channel.send(protocol.Failed(request.id, _message(error), session.removed_reason()))
 
 
+def _probe(session: Session, request: protocol.Probe) -> protocol.Probed:
+    runtime = import_error = None
+    try:
+        runtime = session.import_runtime(request.id)
+    except Exception as error:
+        import_error = _message(error)
+    levels = machine.feature_levels(request.luids)
+    session.send_libraries(request.id)
+    return protocol.Probed(request.id, levels, runtime, import_error)
+
+
 def _prepare_process(parent_pid: int) -> None:
-    faulthandler.enable()
     if sys.platform == "win32":
         from engine.windows.processes import isolate_this_process
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from engine import protocol
 from engine.protocol import Entered, Finished
+from engine.worker import machine
 from engine.worker.channel import Channel
 
-_MEMORY_INTERVAL_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 
 class Session:
@@ -23,23 +24,36 @@ class Session:
         self._og: Any = None
         self._model: Any = None
         self._watch: Any = None  # a DeviceWatch, on DirectML
-        self._memory_sent_at = -math.inf
+        self._polled_at = -math.inf
 
-    def load(self, request: protocol.Load) -> protocol.Loaded:
-        self._channel.send(Entered(request.id, "import"))
+    def import_runtime(self, request_id: int) -> str:
+        self._channel.send(Entered(request_id, "import"))
         import onnxruntime_genai as og
 
+        if not hasattr(og, "Model"):
+            raise ImportError("onnxruntime_genai has lost its files: another flavour of it was uninstalled")
         self._og = og
+        self.send_libraries(request_id)
+        return f"{og.__id__} {og.__version__}"
+
+    def load(self, request: protocol.Load) -> protocol.Loaded:
+        runtime = self.import_runtime(request.id)
         self._channel.send(Entered(request.id, "load"))
+        if request.capture:
+            # Not the options that print inputs, tokens or logits: logs end up in reports.
+            self._og.set_log_options(enabled=True, ansi_tags=False, warning=True, ort_lib=True)
         if sys.platform == "win32" and request.provider == "dml":
             from engine.windows.directml import DeviceWatch
 
-            self._watch = DeviceWatch()
+            def on_layers(came_on: dict[str, bool]) -> None:
+                self._channel.send(protocol.Layers(request.id, came_on))
+
+            self._watch = DeviceWatch(on_layers if request.capture else None)
         self._model = self._open(request)
         print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
-        self._send_memory(request.id)
-        luid = self._watch.luid if self._watch else None
-        return protocol.Loaded(request.id, self._model.device_type, luid, f"{og.__id__} {og.__version__}")
+        self.send_libraries(request.id)
+        self._poll_gpu(request.id)
+        return protocol.Loaded(request.id, self._model.device_type, self._watch.luid if self._watch else None, runtime)
 
     def generate(self, request: protocol.Generate) -> Finished:
         """Each reply gets a new generator. On DirectML a rewound one gives wrong tokens without an error."""
@@ -55,10 +69,20 @@ class Session:
             return self._decode(generator, request, started)
         finally:
             del generator
-            self._send_memory(request.id)
+            self._poll_gpu(request.id)
 
     def removed_reason(self) -> int:
         return int(self._watch.removed_reason()) if self._watch else 0
+
+    def send_libraries(self, request_id: int) -> None:
+        self._channel.send(protocol.Libraries(request_id, machine.loaded_libraries()))
+
+    def send_last_words(self, request_id: int) -> None:
+        """After a failure, before the supervisor ends this process."""
+        self.send_libraries(request_id)
+        self._poll_gpu(request_id)
+        for text in self._watch.read_dred() if self._watch else []:
+            self._channel.send(protocol.Note(request_id, "dred", "error", text))
 
     def _open(self, request: protocol.Load) -> Any:
         if request.config is None:
@@ -107,12 +131,16 @@ class Session:
                 return Finished(request.id, "max_tokens")
             if generator.is_done():
                 return Finished(request.id, "context")
-            if time.monotonic() - self._memory_sent_at > _MEMORY_INTERVAL_S:
-                self._send_memory(request.id)
+            if time.monotonic() - self._polled_at > _POLL_INTERVAL_S:
+                self._poll_gpu(request.id)
         return Finished(request.id, "stopped")
 
-    def _send_memory(self, request_id: int) -> None:
+    def _poll_gpu(self, request_id: int) -> None:
         """Read only during a request and only on our own GPU, so no idle GPU is ever woken for it."""
-        self._memory_sent_at = time.monotonic()
-        if self._watch and (memory := self._watch.video_memory()):
+        self._polled_at = time.monotonic()
+        if self._watch is None:
+            return
+        for message in self._watch.take_messages():
+            self._channel.send(protocol.Note(request_id, *message))
+        if memory := self._watch.video_memory():
             self._channel.send(protocol.VideoMemory(request_id, *memory))

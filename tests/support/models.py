@@ -4,6 +4,7 @@ import json
 import os
 
 import numpy as np
+import onnx
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -67,3 +68,22 @@ def smallest_margin(folder, tokens, steps):
         second, first = np.sort(generator.get_output("logits")[0, -1])[-2:]
         margins.append(first - second)
     return min(margins)
+
+
+def add_five_dimensional_matmul(folder):
+    """Pass the logits through a MatMul that changes nothing, but has five dimensions."""
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    graph, kind = model.graph, model.graph.output[0].type.tensor_type
+    size, dtype = kind.shape.dim[-1].dim_value, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    graph.node[-1].output[0] = "flat"
+    constants = {"5d": np.array([1, 1, 1, -1, size]), "3d": np.array([1, -1, size]), "eye": np.eye(size, dtype=dtype)}
+    graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
+    graph.initializer[-1].dims[:] = [1, 1, 1, size, size]
+    graph.node.extend(
+        [
+            onnx.helper.make_node("Reshape", ["flat", "5d"], ["deep"]),
+            onnx.helper.make_node("MatMul", ["deep", "eye"], ["same"], "/extra/MatMul"),
+            onnx.helper.make_node("Reshape", ["same", "3d"], ["logits"]),
+        ]
+    )
+    (folder / "model.onnx").write_bytes(model.SerializeToString())

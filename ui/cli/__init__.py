@@ -11,7 +11,7 @@ import click
 
 import engine
 from engine.errors import UsageError, UserError, describe
-from ui.cli import ask, devices, models, report
+from ui.cli import ask, debug_layer, devices, diagnose, models
 from ui.cli.output import print_json, warn
 
 
@@ -21,7 +21,15 @@ def cli() -> None:
     """Chat with local language models on any DirectX 12 GPU. Without a command, the window opens."""
 
 
-for _command in (ask.ask, devices.devices, models.models, report.report):
+for _command in (
+    ask.ask,
+    devices.devices,
+    models.models,
+    diagnose.explain,
+    diagnose.doctor,
+    diagnose.report,
+    debug_layer.debug_layer,
+):
     cli.add_command(_command)
 
 

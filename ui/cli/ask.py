@@ -9,7 +9,7 @@ import click
 
 from engine.errors import UsageError
 from engine.models.names import STARTER
-from ui.cli.output import device_option, json_option, print_json, warn, write
+from ui.cli.output import device_option, format_findings, json_option, print_json, warn, write
 from ui.cli.session import with_service
 
 if TYPE_CHECKING:
@@ -32,9 +32,17 @@ PROMPT_LIMIT_BYTES = 8 * 2**20
 @click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
 @click.option("--seed", type=int, help="Default: a random one, which the Case records.")
 @click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
+@click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
 @json_option
 def ask(
-    prompt: str, model: str | None, device: str, system: str | None, save_case: Path | None, as_json: bool, **given: Any
+    prompt: str,
+    model: str | None,
+    device: str,
+    system: str | None,
+    save_case: Path | None,
+    capture: bool,
+    as_json: bool,
+    **given: Any,
 ) -> int:
     """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
     from engine.case import Case, Message, ModelRef, Options
@@ -45,6 +53,7 @@ def ask(
     options = Options(**{name: value for name, value in given.items() if value is not None})
 
     async def work(service: "Service", report: "Reporter") -> "Outcome":
+        service.runner.capture = capture
         name = model if model is not None else service.default_model()
         case = Case(
             model=ModelRef(STARTER if name is None else name), device=device, options=options, messages=messages
@@ -83,6 +92,7 @@ def print_outcome(outcome: "Outcome") -> None:
         warn(f"{wording.headline(outcome)}.")
         for name, value in wording.facts(outcome).items():
             warn(f"  {name}: {value}")
+        warn(format_findings(outcome.findings) or "The cause is unknown.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
         warn(f"[{' · '.join(wording.summary(outcome))}]\n[{outcome.device.evidence}]")

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TextIO
@@ -11,6 +12,7 @@ import click
 if TYPE_CHECKING:
     from rich.status import Status
 
+    from engine.case import Finding
     from engine.events import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
@@ -49,6 +51,31 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*(Text(_CONTROL.sub("", cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def format_findings(findings: Iterable["Finding"]) -> str:
+    def paragraph(finding: "Finding") -> str:
+        parts = {
+            "Cause": f"{finding.cause} {finding.evidence}",
+            "Fix": finding.fix,
+            "Affects": finding.affects,
+            "See": finding.link,
+        }
+        lines = (
+            textwrap.fill(
+                text.strip(),
+                100,
+                initial_indent=f"  {name + ':':9}",
+                subsequent_indent=" " * 11,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            for name, text in parts.items()
+            if text
+        )
+        return "\n".join([f"{finding.title} [{finding.id}]", *lines])
+
+    return "\n\n".join(map(paragraph, findings))
 
 
 class ProgressLine:

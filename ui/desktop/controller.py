@@ -8,7 +8,8 @@ from typing import Any
 
 from PySide6.QtCore import QObject, Signal
 
-from engine.case import Case, Message, ModelRef
+from engine.case import Case, Message, ModelRef, Options
+from engine.diagnostics.fixes import Fix
 from engine.errors import UserError, describe
 from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
 from engine.models.library import Model
@@ -23,13 +24,15 @@ class Controller(QObject):
     selection_changed = Signal()
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
     problem = Signal(str)
-    report_requested = Signal()
+    report_requested = Signal(object)  # the Run to report, or None for the last one
 
     def __init__(self) -> None:
         super().__init__()
         self.service = Service(self._on_event)
         self.model = self.service.default_model()
         self.device = "auto"
+        self.context: int | None = None  # shortened by a fix, until another model is chosen
+        self.service.runner.capture = self.service.settings.values.capture
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfer: asyncio.Task[None] | None = None
 
@@ -66,9 +69,27 @@ class Controller(QObject):
 
     def case(self, messages: list[Message]) -> Case:
         assert self.model
-        return Case(model=ModelRef(self.model), device=self.device, messages=messages)
+        options = Options(context=self.context)
+        return Case(model=ModelRef(self.model), device=self.device, options=options, messages=messages)
+
+    def apply(self, fix: Fix, then: Callable[[], None]) -> None:
+        """`then` is called once the fix is in place, which for a download is later, or never."""
+        self.context = fix.context or self.context
+        if fix.pull:
+            self.pull(fix.pull, then=then)
+        elif fix.add:
+            self.add(fix.add, then=then)
+        else:
+            self.select(device=fix.device)
+            then()
+
+    def set_capture(self, on: bool) -> None:
+        self.service.runner.capture = on
+        self.remember(capture=on)
 
     def select(self, *, model: str | None = None, device: str | None = None) -> None:
+        if model and model != self.model:
+            self.context = None
         self.model, self.device = model or self.model, device or self.device
         self.selection_changed.emit()
         self.load()
@@ -87,17 +108,17 @@ class Controller(QObject):
     def eject(self) -> None:
         self.spawn(self.service.runner.eject())
 
-    def pull(self, address: str, precision: Precision | None = None) -> None:
-        self._begin_transfer(lambda report: self.service.pull(address, self.device, report, precision=precision))
+    def pull(self, address: str, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
+        self._begin_transfer(lambda report: self.service.pull(address, self.device, report, precision=precision), then)
 
-    def add(self, path: Path, precision: Precision | None = None) -> None:
-        self._begin_transfer(lambda report: self.service.add(path, self.device, report, precision=precision))
+    def add(self, path: Path, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
+        self._begin_transfer(lambda report: self.service.add(path, self.device, report, precision=precision), then)
 
     def cancel_transfer(self) -> None:
         if self._transfer:
             self._transfer.cancel()
 
-    def _begin_transfer(self, work: Callable[[Reporter], Awaitable[Model]]) -> None:
+    def _begin_transfer(self, work: Callable[[Reporter], Awaitable[Model]], then: Callable[[], None]) -> None:
         async def transfer() -> None:
             self.transfer_changed.emit(Progress("Starting"))
             try:
@@ -105,6 +126,7 @@ class Controller(QObject):
             finally:
                 self.transfer_changed.emit(None)
             self.select(model=model.name)
+            then()
 
         if self._transfer and not self._transfer.done():
             self.problem.emit("Another model is being fetched or converted. Wait for it, or cancel it.")

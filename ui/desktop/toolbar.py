@@ -16,8 +16,8 @@ class Toolbar(QFrame):
         self._controller = controller
         self.models, self.devices = Dropdown("Model"), Dropdown("GPU")
         self.models.setPlaceholderText("No model yet")
-        self.report = Button("Report", controller.report_requested.emit, "bug-outline")
-        set_tooltip(self.report, "Pack versions, devices and logs into a zip. Nothing is uploaded.")
+        self.report = Button("Report", lambda: controller.report_requested.emit(None), "bug-outline")
+        set_tooltip(self.report, "Run the last message again with debug logs, and pack a zip. Nothing is uploaded.")
         layout = row(spacing=12, margins=(16, 8, 16, 10))
         for dropdown, share in (self.models, 4), (self.devices, 5):
             layout.addLayout(column(Label(dropdown.accessibleName(), "caption"), dropdown, spacing=3), share)

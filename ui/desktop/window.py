@@ -6,9 +6,11 @@ from PySide6.QtCore import QSize
 from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
+from engine.diagnostics.last_run import Run
+from ui.desktop import dialogs
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller
-from ui.desktop.diagnostics.report_dialog import ReportDialog
+from ui.desktop.diagnostics.view import DiagnosticsView
 from ui.desktop.models.view import ModelsView
 from ui.desktop.rail import Rail, RailButton
 from ui.desktop.side_panel import SidePanel
@@ -27,9 +29,11 @@ class Window(QMainWindow):
         self.setWindowIcon(app_icon())
         self.toolbar, self.notice, self.side = Toolbar(controller), Notice(), SidePanel(controller)
         self.chat, self.models = ChatView(controller), ModelsView(controller)
+        self.diagnostics = DiagnosticsView(controller)
         self._buttons: dict[QWidget, RailButton] = {
             self.chat: RailButton("Chat", "message-text-outline"),
             self.models: RailButton("Models", "cube-outline"),
+            self.diagnostics: RailButton("Diagnostics", "stethoscope"),
         }
         self._views = QStackedWidget()
         for number, (view, button) in enumerate(self._buttons.items(), 1):
@@ -61,7 +65,11 @@ class Window(QMainWindow):
         self.closed.set()
         super().closeEvent(event)
 
-    def _on_report_requested(self) -> None:
-        dialog = ReportDialog(self.controller, self)
-        dialog.finished.connect(dialog.deleteLater)
-        dialog.open()
+    def _on_report_requested(self, run: Run | None) -> None:
+        from ui.desktop.diagnostics.report_dialog import ReportDialog
+
+        async def open_dialog() -> None:
+            await self.chat.finish_turn()  # a reply under way is stopped, and becomes the run to report
+            dialogs.show(ReportDialog(self.controller, run or self.controller.service.run_to_report(), self))
+
+        self.controller.spawn(open_dialog())

@@ -18,6 +18,8 @@ LC_ALL=C sed 's/Wine builtin DLL/Wine renamed DLL/' "$wine_dxgi" >dxgi_wine.dll
 } >dxgi.def
 $cc -shared -static -s -Wall -o dxgi.dll dxgi_double.c dxgi.def
 $cc -shared -static -s -Wall -o dxcore.dll dxcore_double.c
+printf '1 VERSIONINFO\nFILEVERSION 1,15,4,0\nBEGIN\nEND\n' | x86_64-w64-mingw32-windres -J rc -o version.o
+$cc -shared -static -s -Wall -o DirectML.Debug.dll directml_debug_double.c version.o
 
 # Qt imports Windows' own ICU, whose names have no version suffix. Wine 10 has none, so forward
 # each name to conda-forge's ICU 78.

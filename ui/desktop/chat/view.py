@@ -1,10 +1,15 @@
 """The Chat view: send a turn, stream its reply, and show how it ended."""
 
+import asyncio
+import functools
+
 from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QMessageBox, QStackedWidget, QWidget
+from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from engine.case import Outcome
 from engine.chat.conversation import Conversation, Turn
+from engine.diagnostics.fixes import Fix, fixes_for
+from engine.diagnostics.last_run import Run
 from engine.events import BackgroundFailure, Event, Idle, Progress, ReplyGrew
 from ui.desktop.activity import ActivityBar
 from ui.desktop.chat.composer import Composer
@@ -12,6 +17,7 @@ from ui.desktop.chat.failure_card import FailureCard
 from ui.desktop.chat.transcript import Transcript, TurnView
 from ui.desktop.chat.welcome import Welcome
 from ui.desktop.controller import Controller
+from ui.desktop.dialogs import confirm
 from ui.desktop.widgets import Button, centred, column
 
 
@@ -24,13 +30,16 @@ class ChatView(QWidget):
         self._controller = controller
         self.conversation = Conversation()
         self.streaming: TurnView | None = None
+        self._replying: asyncio.Task[None] | None = None
         self._retry_buttons: list[Button] = []
         self.welcome, self.transcript, self.composer = Welcome(controller), Transcript(), Composer()
-        self.activity = ActivityBar(self._on_cancel_clicked)
+        self.activity, transfer = ActivityBar(self._on_cancel_clicked), ActivityBar(controller.cancel_transfer)
         self._pages = QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
-        layout = column(self._pages, centred(column(self.activity, self.composer, margins=(20, 6, 20, 16))), spacing=0)
+        layout = column(
+            self._pages, centred(column(transfer, self.activity, self.composer, margins=(20, 6, 20, 16))), spacing=0
+        )
         layout.setStretch(0, 1)
         self.setLayout(layout)
         self.setFocusProxy(self.composer)
@@ -38,6 +47,9 @@ class ChatView(QWidget):
         self.composer.stop_requested.connect(self.stop)
         self.composer.new_chat_requested.connect(self.ask_to_clear)
         controller.happened.connect(self._on_event)
+        controller.transfer_changed.connect(
+            lambda step: transfer.show_progress(None if self.transcript.is_empty else step)
+        )
         controller.selection_changed.connect(self._refresh)
 
     def send(self, prompt: str) -> None:
@@ -48,25 +60,24 @@ class ChatView(QWidget):
         self.transcript.follow()
         self._refresh()
         self.turn_started.emit()
-        self._controller.spawn(self._reply(self.conversation.turns[-1], self.streaming))
+        self._replying = self._controller.spawn(self._reply(self.conversation.turns[-1], self.streaming))
 
     def stop(self) -> None:
         self._controller.service.runner.stop()
 
+    async def finish_turn(self) -> None:
+        self.stop()
+        if self._replying:
+            await asyncio.wait([self._replying])
+
     def ask_to_clear(self) -> None:
-        if self.streaming or self.transcript.is_empty:
-            return
-        box = QMessageBox(
-            QMessageBox.Icon.Question, "New chat", "Discard this conversation? It is not saved.", parent=self
-        )
-        box.addButton(QMessageBox.StandardButton.Cancel)
-        box.addButton(QMessageBox.StandardButton.Discard).clicked.connect(self._clear)
-        box.finished.connect(box.deleteLater)
-        box.open()
+        if not self.streaming and not self.transcript.is_empty:
+            confirm(self, "New chat", "Discard this conversation? It is not saved.", "Discard", self._clear)
 
     async def _reply(self, turn: Turn, view: TurnView) -> None:
+        case = self._controller.case(self.conversation.messages())
         try:
-            turn.outcome = await self._controller.service.ask(self._controller.case(self.conversation.messages()))
+            turn.outcome = await self._controller.service.ask(case)
         except Exception:  # refused before it ran
             self._take_back(view)
             self.composer.put_back(turn.prompt)
@@ -74,30 +85,32 @@ class ChatView(QWidget):
         else:
             view.finish(turn.outcome)
             if turn.outcome.status != "ok":
-                self._show_failure(turn.outcome, view)
+                self._show_failure(turn.outcome, Run(case=case, outcome=turn.outcome), view)
         finally:
             self.streaming = None
             self._refresh()
 
-    def _show_failure(self, outcome: Outcome, view: TurnView | None) -> None:
+    def _show_failure(self, outcome: Outcome, run: Run | None, view: TurnView | None) -> None:
         """`view` is the turn that failed, if any did."""
+        controller = self._controller
 
-        def retry(device: str | None = None) -> None:
-            self._controller.select(device=device)
-            if view and not outcome.text:  # nothing to keep, so the turn is simply run again
-                self.transcript.remove(card)
-                self._retry_buttons = []
-                self.send(self._take_back(view))
-            elif view:
+        def send_again() -> None:
+            if view is None or self._retry_buttons is not buttons:  # the chat has moved on during a download
+                return
+            if outcome.text:
                 self.send(self.conversation.turns[-1].prompt)
+            else:  # nothing to keep, so the turn is simply run again
+                self.transcript.remove(card)
+                self.send(self._take_back(view))
 
+        fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)
+        if outcome.stage != "idle":
+            fixes.append(Fix("Try again"))
         self._retire_retry_buttons()
-        if view or outcome.stage != "idle":
-            self._retry_buttons.append(Button("Try again", retry, "refresh"))
-        if outcome.device and outcome.device.provider != "cpu":
-            self._retry_buttons.append(Button("Run on the CPU", lambda: retry("cpu"), "cpu-64-bit"))
-        report = Button("Report", self._controller.report_requested.emit, "bug-outline")
-        card = FailureCard(outcome, [*self._retry_buttons, report])
+        buttons = [Button(fix.label, functools.partial(controller.apply, fix, send_again)) for fix in fixes]
+        self._retry_buttons = buttons
+        report = Button("Report", lambda: controller.report_requested.emit(run), "bug-outline")
+        card = FailureCard(outcome, [*buttons, report])
         self.transcript.add(card)
         self._refresh()
 
@@ -136,4 +149,4 @@ class ChatView(QWidget):
             case Idle():
                 self.activity.show_progress(None)
             case BackgroundFailure(outcome) if not self.streaming:  # a waiting turn reports its own failure
-                self._show_failure(outcome, None)
+                self._show_failure(outcome, self._controller.service.run_to_report(), None)

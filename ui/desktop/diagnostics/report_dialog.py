@@ -1,28 +1,147 @@
-"""Write a report at one click, and say where it is."""
+"""Make a report at one click, and show every file of it before it is shared."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
+from pathlib import Path
 
 from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QDialog, QWidget
+from PySide6.QtWidgets import QCheckBox, QDialog, QListWidget, QPlainTextEdit, QWidget
 
+from engine.background import in_thread
+from engine.diagnostics import report_files
+from engine.diagnostics.last_run import Run
+from engine.diagnostics.report import Report, hung_the_gpu
+from engine.errors import UserError, describe
+from engine.units import format_bytes
+from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
-from ui.desktop.widgets import Button, Label, column, row
+from ui.desktop.dialogs import choose_target
+from ui.desktop.theme import theme
+from ui.desktop.widgets import Button, CopyButton, Label, column, frame, row
 
 
 class ReportDialog(QDialog):
-    def __init__(self, controller: Controller, parent: QWidget) -> None:
+    def __init__(self, controller: Controller, run: Run | None, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Report")
-        self.setMinimumWidth(520)
+        self.resize(900, 620)
+        self._controller, self._run = controller, run
+        self._report: Report | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._repeat = False
+        self.files: dict[str, bytes] = {}
         self.path = controller.service.home / "reports" / f"dmlchat-report-{time.strftime('%Y%m%d-%H%M%S')}.zip"
-        self.status = Label("Writing the report…", wrap=True)
-        show = Button("Show in folder", lambda: QDesktopServices.openUrl(QUrl.fromLocalFile(self.path.parent)))
-        self.setLayout(
-            column(Label("Report", "heading"), self.status, row(None, show, Button("Close", self.close)), margins=20)
-        )
-        controller.spawn(self._write(controller))
 
-    async def _write(self, controller: Controller) -> None:
-        await controller.service.report(self.path)
-        self.status.setText(f"Versions, devices, the last Outcome and the worker's log are in\n{self.path}")
+        self.title, self.status = Label("Making a report", "heading", wrap=True), Label(role="muted", wrap=True)
+        self.activity = ActivityBar(self.reject)
+        self.allow = Button("Run it again", lambda: self._gather(repeat=True), "refresh")
+        self.skip = Button("Report without running it", lambda: self._gather(repeat=False), role="primary")
+        self._question = frame(row(self.skip, self.allow, None))
+        self.names, self.preview = QListWidget(), QPlainTextEdit(readOnly=True)
+        self.names.setAccessibleName("Files in the report")
+        self.names.setFixedWidth(190)
+        self.preview.setAccessibleName("The selected file")
+        self.preview.setFont(theme().code_font)
+        self.prompts = QCheckBox("Include prompts and replies")
+        self.minidump = QCheckBox("Add a minidump (runs again; it can hold private text)")
+        self.copy = CopyButton(lambda: self.files["summary.md"].decode(), "Copy summary", "primary")
+        self._actions = frame(
+            row(
+                self.copy,
+                Button("Show in folder", self._on_show_clicked, "folder-outline"),
+                Button("Save as…", lambda: choose_target(self, "Save the report", self.path.name, self._save_as)),
+            )
+        )
+        layout = column(self.title, self.status, self.activity, self._question, spacing=10, margins=20)
+        layout.addLayout(row(self.names, self.preview), 1)
+        layout.addLayout(row(self.prompts, 12, self.minidump, None))
+        layout.addLayout(row(self._actions, None, Button("Close", self.reject)))
+        self.setLayout(layout)
+        self.names.currentTextChanged.connect(self._on_file_selected)
+        self.prompts.toggled.connect(lambda: self._begin(self._pack()))
+        self.minidump.toggled.connect(lambda: self._gather(self._repeat))
+        self.finished.connect(self._on_finished)
+        self.minidump.hide()
+        self._set_ready(False)
+        if hung_the_gpu(run):
+            self.status.setText(
+                "That run hung the GPU. Running it again gives the debug layers' logs, but may freeze the screen."
+            )
+        else:
+            self._gather(repeat=True)
+
+    def _gather(self, repeat: bool) -> None:
+        async def gather() -> None:
+            self._report = await self._controller.service.report(
+                self._run,
+                self.activity.show_progress,
+                device=self._controller.device,
+                repeat=repeat,
+                minidump=self.minidump.isChecked(),
+            )
+            await self._pack()
+
+        self._repeat = repeat
+        self._question.hide()
+        what = "The last run is repeated" if self._run else "Nothing has run yet, so a self-test runs"
+        self.status.setText(f"{what} with the debug layers and verbose logs on." if repeat else "")
+        self._begin(gather())
+
+    def _begin(self, work: Awaitable[None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except (UserError, OSError) as error:
+                self.status.setText(describe(error))
+            self.activity.show_progress(None)
+            self._set_ready(bool(self.files))
+
+        self._set_ready(False)
+        self._task = self._controller.spawn(guarded())
+
+    async def _pack(self) -> None:
+        report, include_prompts = self._report, self.prompts.isChecked()
+        assert report
+        self.files = await in_thread(lambda _: report_files.render(report, include_prompts=include_prompts))
+        selected = max(0, self.names.currentRow())
+        self.names.clear()
+        self.names.addItems(list(self.files))
+        self.names.setCurrentRow(min(selected, len(self.files) - 1))
+        self.title.setText(report.findings[0].title if report.findings else report_files.headline(report))
+        self.minidump.setVisible(
+            self.minidump.isChecked() or bool(report.rerun and report.rerun.crash and report.rerun.crash.code)
+        )
+        await self._write(self.path)
+
+    async def _write(self, path: Path) -> None:
+        assert self._report
+        await in_thread(lambda _: report_files.write_zip(self.files, path))
+        size = format_bytes(path.stat().st_size)
+        self.status.setText(
+            f"{report_files.repeat_sentence(self._report)} Nothing was uploaded.\nSaved as {path} ({size})"
+        )
+
+    def _save_as(self, path: Path) -> None:
+        self._begin(self._write(path))
+
+    def _set_ready(self, ready: bool) -> None:
+        for widget in self._actions, self.prompts, self.minidump:
+            widget.setEnabled(ready)
+
+    def _on_file_selected(self, name: str) -> None:
+        is_dump = name.endswith(".dmp")
+        text = (
+            "A copy of the worker's stacks. Nothing in it is removed."
+            if is_dump
+            else self.files.get(name, b"").decode()
+        )
+        self.preview.setPlainText(text)
+
+    def _on_show_clicked(self) -> None:
+        QDesktopServices.openUrl(QUrl.fromLocalFile(self.path.parent))
+
+    def _on_finished(self) -> None:
+        if self._task:
+            self._task.cancel()

@@ -1,16 +1,15 @@
 """The Models view: the library, and the ways to add to it."""
 
-from pathlib import Path
 from typing import get_args
 
-from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QFileDialog, QFrame, QLineEdit, QMessageBox
+from PySide6.QtWidgets import QFrame, QLineEdit
 
 from engine.models.library import Model
 from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
 from engine.units import format_bytes
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
+from ui.desktop.dialogs import choose_folder, confirm
 from ui.desktop.widgets import Button, Dropdown, Icon, Label, Page, clear, column, frame, row, set_tooltip
 
 
@@ -73,18 +72,11 @@ class ModelsView(Page):
 
     def _on_add_clicked(self) -> None:
         precision = get_args(Precision)[self._precision.currentIndex()]
-        dialog = QFileDialog(self, "Choose a model folder", fileMode=QFileDialog.FileMode.Directory)
-        dialog.fileSelected.connect(lambda path: self._controller.add(Path(path), precision))
-        dialog.finished.connect(dialog.deleteLater)
-        dialog.open()
+        choose_folder(self, "Choose a model folder", lambda path: self._controller.add(path, precision))
 
     def _ask_to_remove(self, model: Model) -> None:
         fate = "Your folder stays as it is." if model.entry.source is None else "Its downloaded files are deleted."
-        box = QMessageBox(QMessageBox.Icon.Question, "Remove model", f"Remove {model.name}? {fate}", parent=self)
-        box.setTextFormat(Qt.TextFormat.PlainText)
-        box.addButton(QMessageBox.StandardButton.Cancel)
-        box.addButton("Remove", QMessageBox.ButtonRole.DestructiveRole).clicked.connect(
-            lambda: self._controller.spawn(self._controller.service.remove(model.name))
+        controller, question = self._controller, f"Remove {model.name}? {fate}"
+        confirm(
+            self, "Remove model", question, "Remove", lambda: controller.spawn(controller.service.remove(model.name))
         )
-        box.finished.connect(box.deleteLater)
-        box.open()

@@ -1,0 +1,70 @@
+"""Judge a version against resources/compatibility.toml."""
+
+import functools
+import tomllib
+from typing import Literal
+
+import msgspec
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+import resources
+
+Verdict = Literal["fine", "known bad", "unknown"]
+
+
+class Judgement(msgspec.Struct, frozen=True):
+    verdict: Verdict = "unknown"
+    reason: str = ""
+    finding: str | None = None  # the id of the known issue behind a bad verdict
+
+
+FINE, UNKNOWN = Judgement("fine"), Judgement()
+
+
+class _Bad(msgspec.Struct, forbid_unknown_fields=True):
+    range: str
+    reason: str
+    finding: str | None = None
+
+
+class _Subject(msgspec.Struct, forbid_unknown_fields=True):
+    fine: str
+    bad: list[_Bad] = []
+    needs: dict[str, str] = {}
+
+
+@functools.cache
+def subjects() -> dict[str, _Subject]:
+    return msgspec.convert(tomllib.loads(resources.read_text("compatibility.toml")), dict[str, _Subject])
+
+
+def bad(reason: str, finding: str | None = None) -> Judgement:
+    return Judgement("known bad", reason, finding)
+
+
+def judge(subject: str, version: str | None) -> Judgement:
+    known, parsed = subjects().get(subject.lower()), _parse(version)
+    if known is None or parsed is None:
+        return UNKNOWN
+    for entry in known.bad:
+        if SpecifierSet(entry.range).contains(parsed, prereleases=True):
+            return bad(entry.reason, entry.finding)
+    return FINE if SpecifierSet(known.fine).contains(parsed, prereleases=True) else UNKNOWN
+
+
+def judge_pair(genai: str, genai_version: str, runtime_version: str) -> Judgement | None:
+    """A bad verdict if ONNX Runtime is too old for this GenAI release."""
+    known, ours, theirs = subjects().get(genai), _parse(genai_version), _parse(runtime_version)
+    if known and ours and theirs:
+        oldest = next((needed for since, needed in known.needs.items() if ours >= Version(since)), None)
+        if oldest and theirs < Version(oldest):
+            return bad(f"{genai} {genai_version} needs at least {oldest}.", "stale-runtime-dll")
+    return None
+
+
+def _parse(version: str | None) -> Version | None:
+    try:
+        return Version(version or "")
+    except InvalidVersion:
+        return None

@@ -1,0 +1,141 @@
+"""Get DirectML.Debug.dll. No wheel has it, and its licence forbids passing it on by itself.
+
+DirectML looks in one place only, beside the loaded DirectML.dll, which is inside the app's own environment.
+"""
+
+import importlib.util
+import os
+import shutil
+import sys
+import tomllib
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import resources
+from engine.case import Layer
+from engine.errors import UserError
+from engine.events import Reporter
+from engine.files import replacing
+
+PACKAGE = "Microsoft.AI.DirectML"
+DLL_NAME = "DirectML.Debug.dll"
+_MEMBER = f"bin/x64-win/{DLL_NAME}"
+_DLL_LIMIT_BYTES = 64 * 2**20
+GRAPHICS_TOOLS_COMMAND = 'Add-WindowsCapability -Online -Name "Tools.Graphics.DirectX~~~~0.0.1.0"'
+_STEPS = {
+    "dml-layer": "In Diagnostics, open System and get the DirectML debug layer, or run: dmlchat debug-layer install",
+    "d3d12-layer": f"In PowerShell as administrator, run: {GRAPHICS_TOOLS_COMMAND}",
+    "dred": "Update to Windows 10 1903 or later.",
+    "debugger": "Close any other debugger of the worker, and check whether security software forbids debugging.",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    directml_version: str
+    path: Path  # where the layer belongs
+    installed_version: str | None
+
+    @property
+    def matches(self) -> bool:
+        return self.installed_version == self.directml_version
+
+    def __str__(self) -> str:
+        if self.matches:
+            return f"The DirectML debug layer {self.directml_version} is installed."
+        other = f" Version {self.installed_version} is there, which does not match." if self.installed_version else ""
+        return f"The debug layer for DirectML {self.directml_version} is not installed.{other}"
+
+
+def steps(layers: list[Layer]) -> dict[str, str]:
+    return {layer.name: _STEPS[layer.source] for layer in layers if layer.state == "not available"}
+
+
+def status() -> Status:
+    spec = importlib.util.find_spec("onnxruntime")
+    folder = Path(spec.origin).parent / "capi" if spec and spec.origin else None
+    version = folder and _release(folder / "DirectML.dll")
+    if not folder or not version:
+        raise UserError("There is no DirectML here, so no debug layer is needed. It exists only on Windows.")
+    return Status(version, folder / DLL_NAME, _release(folder / DLL_NAME))
+
+
+def install_file(source: Path) -> Status:
+    """From the DLL itself, or from the package that holds it."""
+    wanted = status()
+    try:
+        with replacing(wanted.path) as scratch:
+            _extract(source, scratch)
+            if (found := _release(scratch)) != wanted.directml_version:
+                raise UserError(
+                    f"{source.name} has version {found or 'none'}, but DirectML here is {wanted.directml_version}. "
+                    f"Choose {_MEMBER} from {PACKAGE} {wanted.directml_version}."
+                )
+    except PermissionError as error:
+        raise UserError(f"Cannot write {wanted.path}. Eject the model, or copy the file there yourself.") from error
+    return status()
+
+
+def download(feed: str | None, folder: Path, report: Reporter) -> Status:
+    """From a NuGet feed: `feed`, or else the one that this user's NuGet is set up with."""
+    import httpx2
+
+    from engine.download import TIMEOUT_S, Download, Meter, fetch, require_space
+
+    version, feed = status().directml_version, feed or configured_feed()
+    known = packages().get(version)
+    if not known or not feed:
+        why = "No NuGet feed is set up on this computer" if known else f"We have no hash for DirectML {version}"
+        raise UserError(f"{why}. Download {PACKAGE} {version} from the NuGet Gallery, and choose that file instead.")
+    name = PACKAGE.lower()
+    target = folder / f"{name}.{version}.nupkg"
+    folder.mkdir(parents=True, exist_ok=True)
+    require_space(folder, int(known["size"]), PACKAGE)
+    try:
+        index = httpx2.get(feed, timeout=TIMEOUT_S, follow_redirects=True).raise_for_status().json()
+        base = next(item["@id"] for item in index["resources"] if item["@type"] == "PackageBaseAddress/3.0.0")
+        wanted = Download(
+            f"{base.rstrip('/')}/{name}/{version}/{target.name}", int(known["size"]), str(known["sha256"])
+        )
+        fetch(wanted, target, Meter(f"Downloading {PACKAGE}", wanted.size, report))
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError, StopIteration) as error:
+        raise UserError(f"{feed} did not serve {PACKAGE} ({error}). Check that it is a NuGet v3 feed.") from error
+    installed = install_file(target)
+    target.unlink()
+    return installed
+
+
+def packages() -> dict[str, dict[str, int | str]]:
+    return tomllib.loads(resources.read_text("debug_layer.toml"))
+
+
+def configured_feed() -> str | None:
+    try:
+        config = ElementTree.parse(Path(os.environ.get("APPDATA", ""), "NuGet", "NuGet.Config"))
+    except (OSError, ElementTree.ParseError):
+        return None
+    sources = (source.get("value", "") for source in config.iterfind("packageSources/add"))
+    return next((source for source in sources if source.endswith("index.json")), None)
+
+
+def _extract(source: Path, target: Path) -> None:
+    if not zipfile.is_zipfile(source):
+        shutil.copyfile(source, target)
+        return
+    try:
+        with zipfile.ZipFile(source) as package, package.open(_MEMBER) as member:
+            target.write_bytes(member.read(_DLL_LIMIT_BYTES))
+    except (KeyError, zipfile.BadZipFile) as error:
+        raise UserError(f"{source.name} has no readable {_MEMBER}. Choose the {PACKAGE} package.") from error
+
+
+def _release(path: Path) -> str | None:
+    """The wheel's DirectML.dll is not byte for byte the package's, so versions are compared, not hashes."""
+    version = None
+    if sys.platform == "win32":
+        from engine.windows.modules import file_version
+
+        version = file_version(str(path))
+    return version and version.rpartition(".")[0]

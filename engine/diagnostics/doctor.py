@@ -1,0 +1,64 @@
+"""Check the installation, and run the self-test on each device against the CPU's result."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from engine.background import in_thread
+from engine.case import Finding, Outcome
+from engine.diagnostics import known_issues, versions, wording
+from engine.diagnostics.probe import probe
+from engine.diagnostics.rerun import run_afresh
+from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
+from engine.events import Progress, Reporter
+from engine.hardware.devices import Device, DeviceList
+
+
+class SelfTest(msgspec.Struct, frozen=True):
+    device: str
+    name: str
+    passed: bool
+    result: str
+
+
+class Checkup(msgspec.Struct, frozen=True):
+    findings: list[Finding]
+    versions: list[versions.Row]
+    self_tests: list[SelfTest]
+
+
+async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
+    report(Progress("Checking the installation"))
+    rows, probed = await asyncio.gather(in_thread(lambda _: versions.installation_rows()), probe(devices.devices))
+    outcomes: dict[Device, Outcome] = {}
+    with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
+        for device in sorted((d for d in devices.devices if d.usable), key=lambda d: d.provider != "cpu"):
+            report(Progress(f"Running the self-test on {device.name}"))
+            outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
+    libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}
+    rows += versions.worker_rows(devices.devices, probed, libraries)
+    findings, tests = versions.findings_of(rows), []
+    reference = next(iter(outcomes.values()))
+    for device, outcome in outcomes.items():
+        result, found = _assess(device, outcome, reference)
+        tests.append(SelfTest(device.id, device.name, not found, result))
+        findings += [finding for finding in found if all(finding.id != earlier.id for earlier in findings)]
+    return Checkup(findings, rows, tests)
+
+
+def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:
+    if outcome.status != "ok":
+        detail = f"{wording.headline(outcome)}: {outcome.exit or outcome.error}"
+        unknown = Finding(
+            "unknown", f"The self-test fails on {device.name}, for an unknown reason", detail, "Send a report."
+        )
+        return detail, outcome.findings or [unknown]
+    if outcome is reference:
+        return "It ran, and is the reference.", []
+    if reference.status != "ok":
+        return "It ran, but the CPU gave nothing to compare with.", []
+    if outcome.text != reference.text:
+        detail = f"{device.name} wrote {outcome.text!r} where the CPU wrote {reference.text!r}."
+        return detail, known_issues.match("", {"wrong-result": detail})
+    return f"The same {outcome.output_tokens} tokens as the CPU.", []

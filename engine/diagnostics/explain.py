@@ -1,0 +1,92 @@
+"""Name the cause of a failure: from anyone's log, or from our own Outcome with the facts that we have."""
+
+import re
+from typing import BinaryIO
+
+import msgspec
+
+from engine import codes
+from engine.case import Case, Finding, Outcome
+from engine.diagnostics import known_issues, packages
+from engine.errors import UserError
+from engine.files import read_limited
+from engine.models.folder import open_folder
+from engine.models.library import Library
+
+LOG_LIMIT_BYTES = 16 * 2**20
+_MOST_CODES = 10
+_CODE = re.compile(
+    r"(?:0x|tid\(\w+\) |(?<!\w)(?=8007|8000400|887A|C0000))([8C][0-9A-F]{7}|E06D7363)(?!\w)", re.IGNORECASE
+)
+_SIGNAL = re.compile(r"\bSIG(?:ABRT|BUS|FPE|ILL|KILL|SEGV|TERM|TRAP)\b")
+
+
+class Code(msgspec.Struct, frozen=True):
+    name: str
+    meaning: str
+
+
+class Explanation(msgspec.Struct, frozen=True):
+    findings: list[Finding]
+    codes: list[Code]
+
+
+def read_log(stream: BinaryIO, name: object) -> str:
+    """All that we match is ASCII, so dropping NULs reads UTF-16, any code page, and the runtime's mix of them."""
+    data = read_limited(stream, LOG_LIMIT_BYTES, name)
+    if data.startswith(b"PK\x03\x04"):
+        raise UserError(f"{name} is a zip file, not a log. Unpack it, and give one of the logs inside.")
+    return data.replace(b"\0", b"").decode("utf-8-sig", "ignore")
+
+
+def explain_log(text: str) -> Explanation:
+    if len(text) > LOG_LIMIT_BYTES:
+        raise UserError(f"The log has more than {LOG_LIMIT_BYTES:,} characters. Paste only the part around the error.")
+    plain = known_issues.normalise(text)
+    findings = known_issues.match(plain, packages.facts(packages.listed_in(plain)), name_lines=True)
+    numbers = list(dict.fromkeys(int(digits, 16) for digits in _CODE.findall(plain)))[:_MOST_CODES]
+    decoded = [Code(*codes.windows_code(number)) for number in numbers]
+    decoded += [Code(name, codes.signal_meaning(name)) for name in dict.fromkeys(_SIGNAL.findall(plain))]
+    return Explanation(findings, decoded)
+
+
+def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Finding]:
+    """Reads the model's graph, so it belongs on a thread."""
+    if outcome.status == "ok":
+        return []
+    versions = {name: distribution.version for name, distribution in packages.installed().items()}
+    facts = packages.facts(versions) | _model_facts(case, outcome, library)
+    if outcome.device and outcome.device.provider == "dml":
+        facts["on-directml"] = ""
+    if outcome.status == "hang":
+        facts["hung"] = ""
+    if (
+        outcome.exit
+        and outcome.exit.name in ("SIGKILL", "SIGTERM", "exit code 1", "exit code 15")
+        and not outcome.crash
+    ):
+        facts["killed"] = ""
+    # Python's lines repeat the error, and on Windows also tell of exceptions that a driver went on to handle.
+    errors = [line.text for line in outcome.log if line.severity == "error" and line.source != "python"]
+    return known_issues.match("\n".join([outcome.error or "", str(outcome.exit or ""), *errors]), facts)
+
+
+def _model_facts(case: Case, outcome: Outcome, library: Library) -> dict[str, str]:
+    from engine.models.graph_facts import graph_facts
+
+    facts: dict[str, str] = {}
+    try:
+        folder = open_folder(
+            library.find(case.model.name).path_for(outcome.device.provider if outcome.device else "cpu")
+        )
+        graph = graph_facts(folder)
+    except (UserError, OSError):
+        return facts  # the runtime's own words then say what is wrong with the files
+    if graph.high_rank_matmuls:
+        facts["high-rank-matmul"] = f"The MatMul node {graph.high_rank_matmuls[0]} has more than four dimensions."
+    if not graph.suits_directml:
+        facts["not-built-for-directml"] = f"Its graph is laid out for the {graph.built_for.upper()} provider."
+    top_k, vocabulary = outcome.search.get("top_k", 0), folder.config.model.vocab_size
+    if top_k > vocabulary:
+        facts["top-k-above-vocabulary"] = f"top_k is {top_k:,}, and the vocabulary has {vocabulary:,} tokens."
+    return facts

@@ -1,0 +1,57 @@
+"""Turn a finding's actions into changes that can be made here and now."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.case import Outcome
+from engine.errors import UserError
+from engine.hardware.devices import Device
+from engine.models.folder import choose_variant, variants_in
+from engine.models.library import Library, Model
+
+_SHORTEST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Fix:
+    label: str
+    device: str | None = None
+    context: int | None = None
+    pull: str | None = None  # a repository, whose variant for the device is fetched
+    add: Path | None = None  # a variant that is on the disk already
+
+
+def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list[Fix]:
+    """Where the cause is unknown, another device is still worth a try."""
+    if outcome.device is None:
+        return []
+    current, fixes = outcome.device, []
+    for action in outcome.findings[0].actions if outcome.findings else ["other-gpu", "cpu"]:
+        if action == "cpu" and current.provider != "cpu":
+            fixes.append(Fix("Run on the CPU", device="cpu"))
+        elif action == "other-gpu" and current.provider != "cpu":
+            others = [d for d in devices if d.usable and d.provider != "cpu" and d.id != current.id]
+            fixes += [Fix(f"Run on {device.name}", device=device.key) for device in others[:1]]
+        elif action == "shorter-context" and (half := (outcome.context or 0) // 2) >= _SHORTEST_CONTEXT:
+            fixes.append(Fix(f"Use a context of {half:,}", context=half))
+        elif action == "variant" and outcome.model:
+            with contextlib.suppress(UserError):
+                fixes += _variant(library.find(outcome.model), current.provider)
+    return fixes
+
+
+def _variant(model: Model, provider: str) -> list[Fix]:
+    kind = "DirectML" if provider == "dml" else "CPU"
+    if model.entry.checkpoint:
+        return []  # we convert those for each device ourselves
+    if model.entry.source:
+        owner, name, *subfolder = model.entry.source.split("/")
+        is_another_kind = subfolder and choose_variant(["/".join(subfolder)], provider) is None
+        return [Fix(f"Download the {kind} variant", pull=f"{owner}/{name}")] if is_another_kind else []
+    for root in list(model.path.parents)[:2]:  # as in a cloned repository: cpu_and_mobile/X beside directml/Y
+        if (root / ".git").exists() or (root / "README.md").exists():
+            variants = [str(path.relative_to(root)) for path in variants_in(root) if path != model.path]
+            if chosen := choose_variant(variants, provider):
+                return [Fix(f"Use the {kind} variant", add=root / chosen)]
+    return []

@@ -1,0 +1,92 @@
+"""Match a log, and what is known of the machine, against resources/known_issues.toml."""
+
+import bisect
+import functools
+import itertools
+import re
+import tomllib
+from collections.abc import Mapping
+
+import msgspec
+
+import resources
+from engine.case import Finding
+
+Facts = Mapping[str, str]  # the name of each fact that is true, and its evidence
+
+_NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|(?<![0-9A-Fa-f])0000[0-9A-Fa-f]{12}(?![0-9A-Fa-f])")  # colours, addresses
+_DECIMAL_CODE = re.compile(r"(?<![\w.])(-[12]\d{9}|[234]\d{9})(?!\w|\.\d)")
+_GUESS_BELOW = 30
+_GAP = ".{0,700}?"
+
+
+class Sign(msgspec.Struct, forbid_unknown_fields=True):
+    weight: int
+    all: list[str] = []
+    facts: list[str] = []
+
+
+class Issue(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+    title: str
+    cause: str
+    fix: str
+    signs: list[Sign]
+    affects: str = ""
+    link: str = ""
+    actions: list[str] = []
+
+    def finding(self, evidence: str) -> Finding:
+        return Finding(self.id, self.title, self.cause, self.fix, self.affects, self.link, evidence, self.actions)
+
+
+class _Table(msgspec.Struct):
+    phrases: dict[str, str]
+    issue: list[Issue]
+
+
+@functools.cache
+def _table() -> _Table:
+    return msgspec.convert(tomllib.loads(resources.read_text("known_issues.toml")), _Table)
+
+
+def issues() -> list[Issue]:
+    return _table().issue
+
+
+def general_issue(issue_id: str) -> Issue:
+    """Of the issues with this id, the last is the one that assumes least."""
+    return [issue for issue in issues() if issue.id == issue_id][-1]
+
+
+def normalise(text: str) -> str:
+    """Without colours and addresses, and with decimal status codes in hex. Lines keep their numbers."""
+    text = _NOISE.sub("", text.replace("\0", ""))
+    return _DECIMAL_CODE.sub(lambda match: f"0x{int(match[0]) & 0xFFFFFFFF:08X}", text)
+
+
+def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]:
+    """Likeliest first, one for each id."""
+    lines = ["".join(line.split()).lower() for line in normalise(text).split("\n")]
+    squeezed, line_ends = "".join(lines), list(itertools.accumulate(map(len, lines)))
+    search = functools.cache(lambda source: _compile(source).search(squeezed))
+    scored: list[tuple[int, Finding]] = []
+    for issue in issues():
+        holding = [s for s in issue.signs if all(name in facts for name in s.facts) and all(map(search, s.all))]
+        if sign := max(holding, key=lambda sign: sign.weight, default=None):
+            evidence = [facts[name] for name in sign.facts]
+            if name_lines and sign.all and (found := search(sign.all[0])):
+                evidence.append(f"See line {bisect.bisect_right(line_ends, found.start()) + 1}.")
+            scored.append((sign.weight, issue.finding(" ".join(filter(None, evidence)))))
+    best: dict[str, Finding] = {}
+    for weight, finding in sorted(scored, key=lambda pair: -pair[0]):
+        if weight >= _GUESS_BELOW or not best:
+            best.setdefault(finding.id, finding)
+    return list(best.values())
+
+
+@functools.cache
+def _compile(source: str) -> re.Pattern[str]:
+    source = re.sub(r"<(\w+)>", lambda name: f"({_table().phrases[name[1]]})", source).replace("~", _GAP)
+    # Lower-casing both sides is several times quicker than re.IGNORECASE. Escapes such as \W keep their case.
+    return re.compile(re.sub(r"\\.|[A-Z ]", lambda m: m[0] if len(m[0]) == 2 else m[0].lower().strip(), source))

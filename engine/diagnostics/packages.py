@@ -1,0 +1,71 @@
+"""The runtime's packages, installed here or listed in a log, and whether they clash."""
+
+import base64
+import hashlib
+import re
+from importlib import metadata
+
+_ALL = re.compile(r"(onnxruntime|ort-nightly)(-[a-z0-9-]+)?")
+_ADD_ONS = re.compile(r"onnxruntime-(extensions|tools|ep-.*|web|node|common|easy)")
+# A row of pip list, pip freeze, conda list or poetry show, perhaps quoted or in a table.
+_LISTED = re.compile(
+    r"^[\s>|*-]*((?:onnxruntime|ort[-_]nightly)[\w-]*)(?:\s*==?\s*|[ \t|]+)(\d+\.\d[\w.+]*)",
+    re.MULTILINE | re.IGNORECASE,
+)
+_NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
+
+
+def installed() -> dict[str, metadata.Distribution]:
+    found = ((_canonical(distribution.name or ""), distribution) for distribution in metadata.distributions())
+    return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
+
+
+def listed_in(text: str) -> dict[str, str]:
+    return {_canonical(name): version for name, version in _LISTED.findall(text)}
+
+
+def family(name: str) -> str | None:
+    """Packages of one family unpack into the same folder."""
+    if _ADD_ONS.fullmatch(name):
+        return None
+    return "genai" if name.startswith("onnxruntime-genai") else "runtime"
+
+
+def clashes(versions: dict[str, str]) -> list[str]:
+    """The names of the packages that cannot be installed together."""
+    families = {kind: [name for name in versions if family(name) == kind] for kind in ("genai", "runtime")}
+    names = [name for members in families.values() if len(members) > 1 for name in members]
+    directml, others = "onnxruntime-genai-directml", [name for name in families["runtime"] if "directml" not in name]
+    # From 0.4.0 it no longer brings its own ONNX Runtime, and loads whichever is there.
+    if not names and others and directml in versions and not re.match(r"0\.[0-3]\.", versions[directml]):
+        return [directml, *others]
+    return names
+
+
+def facts(versions: dict[str, str]) -> dict[str, str]:
+    """For engine.diagnostics.known_issues."""
+    found = {f"{name} {version}": f"{name} {version} is installed." for name, version in versions.items()}
+    if names := clashes(versions):
+        found["mixed-flavours"] = f"Installed together: {', '.join(f'{name} {versions[name]}' for name in names)}."
+    return found
+
+
+def altered_files(distribution: metadata.Distribution) -> list[str]:
+    """Its native libraries that are gone, or are no longer the ones it installed."""
+    altered = []
+    for row in (distribution.read_text("RECORD") or "").splitlines():  # .files would hide the missing ones
+        name, _, rest = row.partition(",")
+        algorithm, _, expected = rest.partition(",")[0].partition("=")
+        if expected and _NATIVE.search(name):
+            try:
+                with open(str(distribution.locate_file(name)), "rb") as file:  # noqa: PTH123
+                    digest = hashlib.file_digest(file, algorithm).digest()
+            except FileNotFoundError:
+                digest = b""
+            if base64.urlsafe_b64encode(digest).decode().rstrip("=") != expected:
+                altered.append(name)
+    return altered
+
+
+def _canonical(name: str) -> str:
+    return name.lower().replace("_", "-")

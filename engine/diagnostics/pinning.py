@@ -1,0 +1,23 @@
+"""Make a Case say exactly which files and which runtime it ran on."""
+
+import contextlib
+
+from msgspec.structs import replace
+
+from engine.background import in_thread
+from engine.case import Case
+from engine.diagnostics import packages
+from engine.errors import UserError
+from engine.hardware.devices import DeviceList
+from engine.models.library import Library
+
+
+async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
+    """The options stay as they were given. A Case that cannot run here is returned with what is known."""
+    with contextlib.suppress(UserError, OSError):
+        device = devices.resolve(case.device)
+        model = library.find(case.model.name)
+        reference = await in_thread(lambda _: model.reference(device.provider))
+        case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
+    releases = (d.version for name, d in packages.installed().items() if packages.family(name) == "genai")
+    return replace(case, runtime=next(releases, None))

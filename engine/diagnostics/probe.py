@@ -1,0 +1,29 @@
+"""Ask a short-lived worker what the app must not find out itself, because the runtime or a driver may crash."""
+
+from dataclasses import dataclass, field
+
+from engine.hardware.devices import Device
+from engine.supervisor.worker import Worker, WorkerError
+
+
+@dataclass
+class Probe:
+    runtime: str | None = None
+    error: str | None = None
+    libraries: dict[str, str | None] = field(default_factory=dict)
+    feature_levels: dict[str, str] = field(default_factory=dict)  # by device id
+
+
+async def probe(devices: list[Device]) -> Probe:
+    luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
+    worker = Worker(lambda _: None)
+    try:
+        probed = await worker.probe(list(luids.values()))
+    except WorkerError as error:
+        return Probe(error=str(error.exit or error), libraries=worker.libraries)
+    finally:
+        worker.kill()
+    await worker.wait_for_exit()
+    return Probe(
+        probed.runtime, probed.import_error, worker.libraries, dict(zip(luids, probed.feature_levels, strict=True))
+    )

@@ -1,0 +1,72 @@
+"""Remove what identifies a person or a machine, or grants access, from everything in a report."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|API_?KEY", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+_SHORTEST_PHRASE = 12  # shorter messages, such as "Hello", would match our own words
+_DISTINCTIVE_NAME = 6  # a shorter name is removed only as a whole word
+_ALWAYS = (
+    (r"\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )[\w.~+/=-]{8,}", "[token]"),
+    (r"(?<=://)[^/\s@]{1,200}@", "[credentials]@"),
+    # Also other people's folders, and Windows' short form of ours.
+    (r"(?:\b[A-Z]:)?[\\/]+(?:Users|home)[\\/]+(?:[^\\/\n\"':*?<>|]{1,64}(?=[\\/])|[^\\/\s\"':*?<>|]+)", "~"),
+)
+_TOKEN_ID = re.compile(r"(?<=\bidx=)-?\d+")  # in the runtime's message about an index out of range
+# These hold our own fixed words, which a user named "user" or "error" must not damage.
+_FIXED_FIELDS = frozenset(("role", "status", "stage", "severity", "verdict", "provider", "kind", "id", "finish_reason"))
+
+
+class Redactor:
+    def __init__(self, conversation: Iterable[str] = (), *, hide_token_ids: bool = True) -> None:
+        """The texts in `conversation` are removed too, wherever a message quotes them."""
+        literals = {text.strip(): "[conversation]" for text in conversation if len(text.strip()) >= _SHORTEST_PHRASE}
+        for name, value in os.environ.items():
+            if _SECRET_VARIABLE.search(name) and len(value) >= (1 if name == "HF_TOKEN" else _SHORTEST_SECRET):
+                literals[value] = "[token]"
+        self._literals = sorted(literals.items(), key=lambda pair: -len(pair[0]))
+        home = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(Path.home()))))
+        rules = [(home + r"(?!\w)", "~")] if Path.home().name else []
+        rules += _ALWAYS
+        for name, replacement in sorted(_names().items(), key=lambda pair: -len(pair[0])):
+            edge = ("", "") if len(name) >= _DISTINCTIVE_NAME else (r"(?<![^\W_])(?<!\[)", r"(?![^\W_])")
+            rules.append((re.escape(name).join(edge), replacement))
+        self._rules = [(re.compile(pattern, re.IGNORECASE), replacement) for pattern, replacement in rules]
+        if hide_token_ids:
+            self._rules.append((_TOKEN_ID, "[token id]"))
+
+    def text(self, text: str) -> str:
+        for literal, replacement in self._literals:
+            text = text.replace(literal, replacement)
+        for pattern, replacement in self._rules:
+            text = pattern.sub(replacement, text)
+        return text
+
+    def document(self, value: Any) -> Any:
+        """Redact JSON-like data before it is written, so that no escaping can hide a name."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list | tuple):
+            return [self.document(item) for item in value]
+        if isinstance(value, dict):
+            return {
+                key if key.isidentifier() else self.text(key): item if key in _FIXED_FIELDS else self.document(item)
+                for key, item in value.items()
+            }
+        return value
+
+
+def _names() -> dict[str, str]:
+    users = [Path.home().name, *map(os.environ.get, ("USER", "USERNAME", "LOGNAME"))]
+    with contextlib.suppress(OSError, KeyError):  # an account without a name
+        users.append(getpass.getuser())
+    host = socket.gethostname()
+    hosts = [host, host.partition(".")[0], *map(os.environ.get, ("COMPUTERNAME", "HOSTNAME", "USERDOMAIN"))]
+    return {name: "[host]" for name in hosts if name} | {name: "[user]" for name in users if name}

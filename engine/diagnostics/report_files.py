@@ -1,0 +1,119 @@
+"""Turn a report into its files, with everything private removed, and zip them."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import jinja2
+import msgspec
+from msgspec.structs import replace
+
+import resources
+from engine.case import Outcome
+from engine.diagnostics import wording
+from engine.diagnostics.redaction import Redactor
+from engine.diagnostics.report import Report
+from engine.files import replacing, to_json
+
+_EXCERPT_LINES = 25
+_REPEATS = {
+    "reproduced": "The failure came back when the run was repeated with capture on.",
+    "different failure": "Repeating the run with capture on gave a different failure.",
+    "not reproduced": "The failure did not come back when the run was repeated with capture on.",
+    "succeeded": "The run succeeded with capture on.",
+    "failed": "The run failed with capture on.",
+    "not repeated": "The run was not repeated, so there is no debug-layer log.",
+}
+
+
+def render(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
+    """Each file's name and content, in the order of reading."""
+    public = _redacted(report, include_prompts)
+    runs = {"Original run": public.original, "Run with capture": public.rerun}
+    context = {
+        "report": public,
+        "title": headline(public),
+        "repeat": _REPEATS[public.repeat],
+        "runs": {name: outcome for name, outcome in runs.items() if outcome},
+        "config": to_json(public.genai_config).decode(),
+        "wording": wording,
+    }
+    files = {
+        "summary.md": _template("report.md.jinja", html=False).render(context).encode(),
+        "report.html": _template("report.html.jinja", html=True).render(context).encode(),
+        "report.json": to_json(public),
+        "case.json": to_json(public.case),
+    }
+    for name, outcome in ("original", public.original), ("rerun", public.rerun):
+        if outcome:
+            files[f"logs/{name}.log"] = "".join(f"{line}\n" for line in outcome.log).encode()
+    if report.minidump:
+        files["crash.dmp"] = report.minidump
+    return files
+
+
+def write_zip(files: dict[str, bytes], path: Path) -> None:
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+
+
+def headline(report: Report) -> str:
+    failures = (outcome for outcome in (report.original, report.rerun) if outcome and outcome.status != "ok")
+    return next(map(wording.headline, failures), "No failure was seen")
+
+
+def repeat_sentence(report: Report) -> str:
+    return _REPEATS[report.repeat]
+
+
+def _redacted(report: Report, include_prompts: bool) -> Report:
+    report, private = replace(report, minidump=None), list[str]()
+    if not include_prompts:
+        outcomes = [outcome for outcome in (report.original, report.rerun) if outcome]
+        private = [message.content for message in report.case.messages] + [outcome.text for outcome in outcomes]
+        length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), report.case.prompt_tokens)
+        report = replace(
+            report,
+            includes_prompts=False,
+            case=replace(report.case, messages=[], prompt_tokens=length or 1),
+            original=report.original and replace(report.original, text=""),
+            rerun=report.rerun and replace(report.rerun, text=""),
+        )
+    redactor = Redactor(private, hide_token_ids=not include_prompts)
+    return msgspec.convert(redactor.document(msgspec.to_builtins(report)), Report)
+
+
+def _template(name: str, *, html: bool) -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=html, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"code": _code_span, "cell": _table_cell, "fence": _fence, "excerpt": _excerpt}
+    return environment.from_string(resources.read_text(name))
+
+
+def _backticks(text: str, at_least: int) -> str:
+    return "`" * max(at_least, *(len(run) + 1 for run in re.findall("`+", text)), 0)
+
+
+def _code_span(value: object) -> str:
+    text = " ".join(str(value).split()) or "-"
+    ticks = _backticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _table_cell(value: object) -> str:
+    return _code_span(value).replace("|", "\\|")
+
+
+def _fence(text: str) -> str:
+    ticks = _backticks(text, 3)
+    return f"{ticks}text\n{text}\n{ticks}"
+
+
+def _excerpt(outcome: Outcome) -> str:
+    """The errors that are not our own traceback: what a maintainer looks for first."""
+    errors = dict.fromkeys(
+        f"[{line.source}] {line.text}" for line in outcome.log if line.severity == "error" and line.source != "python"
+    )
+    return "\n".join(list(errors)[-_EXCERPT_LINES:])

@@ -1,0 +1,35 @@
+"""Run a Case in a worker of its own, and explain what came of it."""
+
+from pathlib import Path
+
+from engine.background import in_thread
+from engine.case import Case, Outcome
+from engine.diagnostics.explain import explain_outcome
+from engine.errors import UserError, describe
+from engine.events import Listener
+from engine.hardware.devices import DeviceList
+from engine.models.library import Library
+from engine.runner import Runner
+
+
+async def run_afresh(
+    case: Case,
+    library: Library,
+    devices: DeviceList,
+    listener: Listener,
+    *,
+    guarded: bool = True,
+    capture: bool = False,
+    minidump: Path | None = None,
+) -> Outcome:
+    """A refusal is an Outcome here too, at the stage "start", so that the caller's work goes on."""
+    runner = Runner(library, devices, listener)
+    runner.capture, runner.minidump = capture, minidump
+    try:
+        outcome = await runner.run(case, guarded=guarded)
+    except (UserError, OSError) as error:
+        return Outcome(status="error", model=case.model.name, error=describe(error))
+    finally:
+        await runner.eject()
+    outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, library))
+    return outcome

@@ -1,0 +1,31 @@
+"""A built-in model that runs in a second, for when the question is whether anything works on a device."""
+
+import tempfile
+from pathlib import Path
+
+from engine.case import Case, Message, ModelRef, Options
+from engine.models.library import Library
+
+NAME = "self-test"
+PROMPT = "Self-test 115"  # each of its greedy tokens wins by far more than fp16 can blur; a test holds it to that
+TOKENS = 6
+
+
+def self_test_case(device: str) -> Case:
+    options = Options(context=64, max_tokens=TOKENS, temperature=0, seed=0)
+    return Case(model=ModelRef(NAME), device=device, options=options, messages=[Message("user", PROMPT)])
+
+
+class SelfTestLibrary(Library):
+    """Made anew each time, in a temporary folder: it takes milliseconds, and can then never be stale or damaged."""
+
+    def __init__(self) -> None:
+        from engine.models.tiny import write_tiny_checkpoint
+
+        self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
+        super().__init__(Path(self._scratch.name, "models"))
+        write_tiny_checkpoint(source := Path(self._scratch.name, NAME))
+        self.add(source, NAME, "fp32", "cpu", lambda _: None)
+
+    def close(self) -> None:
+        self._scratch.cleanup()

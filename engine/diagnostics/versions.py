@@ -1,0 +1,168 @@
+"""The version matrix. Each section is gathered on its own, so one that fails spares the rest."""
+
+import os
+import platform
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from importlib import metadata
+
+import msgspec
+import psutil
+
+import engine
+from engine.case import Finding
+from engine.diagnostics import known_issues, packages
+from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, Verdict, bad, judge, judge_pair
+from engine.diagnostics.probe import Probe
+from engine.hardware.devices import Device, cpu_name
+from engine.models.folder import open_folder
+from engine.models.library import Model
+from engine.units import format_bytes
+
+Line = tuple[str, str, Judgement]
+# These must come from the wheels. Windows has older copies of some in System32.
+_SHIPPED = re.compile(r"(lib)?onnxruntime([-_]genai)?\.|directml\.dll", re.IGNORECASE)
+
+
+class Row(msgspec.Struct, frozen=True):
+    section: str
+    name: str
+    value: str
+    verdict: Verdict
+    reason: str = ""
+    finding: str | None = None
+
+
+def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
+    rows = []
+    try:
+        for name, value, judgement in lines():
+            rows.append(Row(title, name, value, judgement.verdict, judgement.reason, judgement.finding))
+    except Exception as error:
+        rows.append(Row(title, "Could not be read", f"{type(error).__name__}: {error}", "unknown"))
+    return rows
+
+
+def installation_rows() -> list[Row]:
+    return section("System", _system) + section("Packages", _packages)
+
+
+def worker_rows(devices: list[Device], probe: Probe, libraries: dict[str, str | None]) -> list[Row]:
+    """`libraries` are those of a worker that ran a model, which loads more than the probe does."""
+    return section("GPUs", lambda: _gpus(devices, probe)) + section(
+        "Loaded in the worker", lambda: _libraries(probe, libraries or probe.libraries)
+    )
+
+
+def model_rows(model: Model, provider: str, adapter: str | None) -> list[Row]:
+    return section("Model", lambda: _model(model, provider, adapter))
+
+
+def findings_of(rows: list[Row]) -> list[Finding]:
+    """What the bad rows mean, one finding for each cause."""
+    versions = {
+        row.name: row.value for row in rows if row.section == "Packages" and row.name.startswith(("onnx", "ort"))
+    }
+    found = {finding.id: finding for finding in known_issues.match("", packages.facts(versions))}
+    for row in rows:
+        if row.verdict == "known bad":
+            evidence = f"{row.name}: {row.value}. {row.reason}".strip()
+            if row.finding:
+                found.setdefault(row.finding, known_issues.general_issue(row.finding).finding(evidence))
+            else:
+                fix = "Reinstall DML Chat into a new environment, on a supported system."
+                found.setdefault("installation", Finding("installation", "The installation cannot work", evidence, fix))
+    return list(found.values())
+
+
+def _system() -> Iterator[Line]:
+    yield "DML Chat", engine.__version__, FINE
+    python, architecture = platform.python_version(), sysconfig.get_platform()
+    if sys.platform == "win32":
+        from engine.windows.modules import is_emulated
+
+        wrong_kind = bad("The DirectML wheels exist only for x64 Python.", "no-matching-wheel")
+        yield (
+            "Python",
+            f"{python} ({architecture})",
+            judge("python", python) if architecture == "win-amd64" else wrong_kind,
+        )
+        yield "Operating system", platform.platform(), judge("windows-build", str(sys.getwindowsversion().build))
+        yield ("Emulation", "x64 on ARM64", UNKNOWN) if is_emulated() else ("Emulation", "none", FINE)
+    else:
+        yield "Python", f"{python} ({architecture})", judge("python", python)
+        subject = ("glibc", platform.libc_ver()[1]) if sys.platform == "linux" else ("macos", platform.mac_ver()[0])
+        yield "Operating system", platform.platform(), judge(*subject)
+    yield "CPU", f"{cpu_name()}, {psutil.cpu_count(logical=False)} cores, {os.cpu_count()} threads", UNKNOWN
+    memory = psutil.virtual_memory()
+    ram = f"{format_bytes(memory.total)}, {format_bytes(memory.available)} available"
+    yield "RAM", ram, judge("memory-gb", str(round(memory.total / 2**30)))
+
+
+def _packages() -> Iterator[Line]:
+    installed = packages.installed()
+    versions = {name: distribution.version for name, distribution in installed.items()}
+    clashing = packages.clashes(versions)
+    genai = next((name for name in versions if packages.family(name) == "genai"), None)
+    for name, distribution in installed.items():
+        judgement = judge(name, versions[name])
+        if name in clashing:
+            others = ", ".join(other for other in clashing if other != name)
+            judgement = bad(f"It shares its files with {others}.", "provider-not-in-build")
+        elif altered := packages.altered_files(distribution):
+            judgement = bad(f"Overwritten or removed since it was installed: {altered[0]}.", "provider-not-in-build")
+        elif genai and packages.family(name) == "runtime":
+            judgement = judge_pair(genai, versions[genai], versions[name]) or judgement
+        yield name, versions[name], judgement
+    if genai is None:
+        yield "GenAI", "not installed", bad("No onnxruntime-genai package is installed.")
+    yield "numpy", metadata.version("numpy"), judge("numpy", metadata.version("numpy"))
+
+
+def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:
+    gpus = [device for device in devices if device.provider != "cpu"]
+    for gpu in gpus:
+        level = probe.feature_levels.get(gpu.id)
+        memory = f"{format_bytes(gpu.memory_bytes)} dedicated, {format_bytes(gpu.shared_memory_bytes)} shared"
+        details = (gpu.name, gpu.kind, gpu.key, f"LUID {gpu.luid}", f"driver {gpu.driver}", memory)
+        judgement = judge("feature-level", level and level.replace("_", ".").replace("none", "0"))
+        yield gpu.id, ", ".join([*details, f"feature level {level or 'not asked'}"]), judgement
+    if not gpus:
+        yield "GPU", "none listed", UNKNOWN
+
+
+def _libraries(probe: Probe, libraries: dict[str, str | None]) -> Iterator[Line]:
+    if probe.error:
+        causes = known_issues.match(probe.error, {})
+        yield "Runtime", probe.error, bad("It cannot be imported.", causes[0].id if causes else None)
+    else:
+        yield "Runtime", str(probe.runtime), FINE
+    for path, version in libraries.items():
+        *_, folder, name = re.split(r"[\\/]", path)
+        judgement = judge(name, version)
+        if _SHIPPED.match(name) and folder.lower() not in ("capi", "onnxruntime_genai"):
+            judgement = bad("This is another copy than the one in the package.", "stale-runtime-dll")
+        elif _SHIPPED.match(name) and judgement is UNKNOWN:
+            judgement = FINE  # its package's row judges its version
+        yield name, f"{version or 'no version'}, {path}", judgement
+
+
+def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
+    from engine.models.graph_facts import graph_facts
+
+    entry, on_directml = model.entry, provider == "dml"
+    yield "Name", model.name, UNKNOWN
+    yield "Source", f"{entry.source} at {entry.revision}" if entry.source else "a local folder", UNKNOWN
+    yield "LoRA adapter", adapter or "none", UNKNOWN if adapter else FINE
+    folder = open_folder(model.path_for(provider))
+    yield "Type", f"{folder.config.model.type}, context {folder.config.model.context_length}", UNKNOWN
+    graph = graph_facts(folder)
+    yield "Opset", f"{graph.opset}, IR {graph.ir_version}, from {graph.producer}", judge("opset", str(graph.opset))
+    unsuited = bad("DirectML cannot run its attention nodes.", "invalid-arg-fused-node")
+    yield "Built for", graph.built_for, unsuited if on_directml and not graph.suits_directml else FINE
+    yield "Quantisation", graph.quantisation, UNKNOWN
+    if graph.high_rank_matmuls:
+        refused = bad("DirectML takes four dimensions at most.", "tensor-rank-unsupported")
+        yield "MatMul above 4-D", ", ".join(graph.high_rank_matmuls[:5]), refused if on_directml else FINE

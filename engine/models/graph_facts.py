@@ -1,0 +1,120 @@
+"""What a model's graph says about itself. The weights are not read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from engine.errors import UserError
+from engine.models.folder import GenaiFolder
+
+DIRECTML_MATMUL_RANK = 4
+
+_KEEP_RANK = {
+    "Cast", "Concat", "Erf", "Exp", "GroupQueryAttention", "Identity", "LayerNormalization", "MatMulNBits",
+    "Neg", "Relu", "RotaryEmbedding", "Sigmoid", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization",
+    "Slice", "Softmax", "Split", "Sqrt", "Tanh", "Tile", "Transpose",
+}  # fmt: skip
+_BROADCAST = {"Add", "Sub", "Mul", "Div", "Pow", "Where", "MatMul", "Max", "Min"}
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    ir_version: int
+    opset: int
+    producer: str
+    quantisation: str
+    built_for: str  # "cpu", "cuda", "dml" and so on, or "any"
+    suits_directml: bool
+    high_rank_matmuls: list[str]  # the names of the nodes above DirectML's limit
+
+
+def load_graph(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise UserError(f"{path} is not an ONNX model: it is damaged or incomplete. Download it again.") from error
+
+
+def graph_facts(folder: GenaiFolder) -> GraphFacts:
+    decoder = folder.config.model.decoder
+    model = load_graph(folder.path / decoder.filename)
+    graph = model.graph
+    float_type = helper.tensor_dtype_to_np_dtype(graph.output[-1].type.tensor_type.elem_type) if graph.output else "?"
+    blocks = Counter(
+        f"{attributes(node).get('bits', 4)}-bit in blocks of {attributes(node).get('block_size')}"
+        for node in graph.node
+        if node.op_type == "MatMulNBits"
+    )
+    # DirectML's attention takes q, k and v apart, and ignores do_rotary.
+    suits_directml = not any(
+        node.op_type == "GroupQueryAttention" and (attributes(node).get("do_rotary") or not any(node.input[1:2]))
+        for node in graph.node
+    )
+    named = [name.lower() for options in decoder.session_options.provider_options for name in options]
+    if suits_directml:
+        built_for = named[0] if named else "any"
+    else:
+        built_for = next((name for name in named if name != "dml"), "cuda" if float_type == "float16" else "cpu")
+    ranks = _ranks(graph)
+    return GraphFacts(
+        ir_version=model.ir_version,
+        opset=next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0),
+        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        quantisation=", ".join([*(kind for kind, _ in blocks.most_common()), f"{float_type} activations"]),
+        built_for=built_for,
+        suits_directml=suits_directml,
+        high_rank_matmuls=[
+            node.name or node.output[0]
+            for node in graph.node
+            if node.op_type in ("MatMul", "FusedMatMul")
+            and any(ranks.get(name, 0) > DIRECTML_MATMUL_RANK for name in node.input)
+        ],
+    )
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _ranks(graph: onnx.GraphProto) -> dict[str, int]:
+    """A lower bound on each tensor's rank. ONNX's own inference stops at the first of Microsoft's operators."""
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.input, *graph.value_info)}
+    lengths: dict[str, int] = {}  # of the small vectors that hold shapes and axes
+
+    def note(name: str, tensor: onnx.TensorProto) -> None:
+        ranks[name] = len(tensor.dims)
+        if len(tensor.dims) == 1:
+            lengths[name] = tensor.dims[0]
+
+    for tensor in graph.initializer:
+        note(tensor.name, tensor)
+    for node in graph.node:
+        if not node.output:
+            continue
+        known, output, kind = [ranks.get(name, 0) for name in node.input] or [0], node.output[0], node.op_type
+        second = lengths.get(node.input[1], 0) if len(node.input) > 1 else 0
+        if kind == "Constant":
+            value = next(iter(attributes(node).values()), None)
+            note(output, value if isinstance(value, onnx.TensorProto) else onnx.TensorProto(dims=_dims(value)))
+            continue
+        if kind == "Concat":
+            lengths[output] = sum(lengths.get(name, 1) for name in node.input)
+        by_kind = {
+            "Reshape": second,
+            "Expand": max(known[0], second),
+            "Unsqueeze": known[0] + (second or len(attributes(node).get("axes", []))) if kind == "Unsqueeze" else 0,
+            "Gather": sum(known) - 1,
+        }
+        rank = max(known) if kind in _BROADCAST else known[0] if kind in _KEEP_RANK else by_kind.get(kind, 0)
+        for name in node.output if kind == "Split" else [output]:
+            ranks[name] = max(rank, ranks.get(name, 0))
+    return ranks
+
+
+def _dims(value: object) -> list[int]:
+    return [len(value)] if isinstance(value, list) else []

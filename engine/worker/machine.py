@@ -1,0 +1,44 @@
+"""Facts that only the worker can give: the native libraries really loaded, and what the GPUs' drivers support."""
+
+import ctypes
+import re
+import sys
+from pathlib import Path
+
+# The runtime, DirectX, the C++ runtime, and the vendors' user-mode drivers.
+_RELEVANT = re.compile(
+    r"(^|[\\/])((lib)?onnxruntime|directml|d3d12|dxgi|dxcore|msvcp140|vcruntime140|libstdc\+\+|nvwgf|amdxc|igd)[^\\/]*$",
+    re.IGNORECASE,
+)
+
+
+if sys.platform == "win32":
+    from engine.windows.modules import file_version, loaded_paths
+else:
+
+    def loaded_paths() -> list[str]:
+        if sys.platform == "linux":
+            lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+            return [line.split(maxsplit=5)[-1] for line in lines]
+        system = ctypes.CDLL(None)
+        system._dyld_get_image_name.restype = ctypes.c_char_p
+        return [system._dyld_get_image_name(index).decode() for index in range(system._dyld_image_count())]
+
+    def file_version(path: str) -> str | None:
+        match = re.search(r"\d+\.\d+\.\d+", Path(path).name)
+        return match[0] if match else None
+
+
+def loaded_libraries() -> dict[str, str | None]:
+    """Each path, and its version."""
+    return {path: file_version(path) for path in dict.fromkeys(loaded_paths()) if _RELEVANT.search(path)}
+
+
+def feature_levels(luids: list[int]) -> list[str]:
+    levels: list[str] = []
+    if sys.platform == "win32" and luids:
+        from engine.windows import d3d12, dxgi
+
+        factory = dxgi.Factory()
+        levels = [d3d12.feature_level(adapter) if (adapter := factory.open(luid)) else "none" for luid in luids]
+    return levels

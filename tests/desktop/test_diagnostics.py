@@ -1,0 +1,105 @@
+import json
+import zipfile
+
+import pytest
+from PySide6.QtGui import QGuiApplication
+
+from engine.case import DeviceInUse, Outcome
+from engine.diagnostics import known_issues
+from engine.diagnostics.last_run import Run
+from engine.models.library import Library
+from engine.models.tiny import write_tiny_checkpoint
+from tests.support import case, until
+from tests.support.models import write_scripted_checkpoint
+from tests.support.window import cards, choose, reply_to, text_of
+from ui.desktop.diagnostics.report_dialog import ReportDialog
+
+
+@pytest.fixture
+async def window(open_window, home, tmp_path):
+    write_scripted_checkpoint(tmp_path / "scripted", "Fine, thanks")
+    Library(home / "models").add(tmp_path / "scripted", None, "fp32", "cpu", lambda _: None)
+    window = open_window()
+    window.controller.device = "cpu"
+    return window
+
+
+async def finished_report(window):
+    dialog = await until(lambda: window.findChild(ReportDialog))
+    await until(lambda: dialog.files and dialog.copy.isEnabled())
+    return dialog
+
+
+async def test_one_click_on_a_failure_card_makes_a_report_that_can_be_read_first(window, home):
+    (home / "models" / "scripted" / "cpu" / "model.onnx").write_bytes(b"\xff" * 10)
+    await reply_to(window, "My private question")
+    assert "One of the model's files is damaged" in text_of(cards(window)[0])
+
+    cards(window)[0].buttons[-1].click()
+    dialog = await finished_report(window)
+
+    assert zipfile.ZipFile(dialog.path).namelist() == [dialog.names.item(i).text() for i in range(dialog.names.count())]
+    dialog.copy.click()
+    assert QGuiApplication.clipboard().text() == dialog.preview.toPlainText() and "came back" in dialog.status.text()
+    assert b"private question" not in zipfile.ZipFile(dialog.path).read("case.json")
+    dialog.prompts.click()
+    await until(dialog.copy.isEnabled)
+    assert b"private question" in zipfile.ZipFile(dialog.path).read("case.json")
+
+
+async def test_the_report_asks_before_it_repeats_a_run_that_hung_the_gpu(window):
+    hang = Outcome(status="hang", device=DeviceInUse("gpu:0", "GPU", "dml", ""))
+    window.controller.report_requested.emit(Run(case=case("scripted"), outcome=hang))
+    dialog = await until(lambda: window.findChild(ReportDialog))
+    assert dialog.skip.isVisible() and not dialog.activity.isVisible()
+
+    dialog.skip.click()
+
+    assert json.loads((await finished_report(window)).files["report.json"])["repeat"] == "not repeated"
+
+
+async def test_capture_during_chat_fills_the_live_log_which_can_be_filtered(window, open_window):
+    window.show_view(window.diagnostics)
+    log = window.diagnostics.log
+    log.capture.click()
+
+    await reply_to(window, "Hello")
+    await until(lambda: "Generating from" in log.text.toPlainText())
+
+    log.search.setText("PLACED ON")
+    assert all("placed on" in line for line in log.text.toPlainText().splitlines()) and log.text.toPlainText()
+    log.search.clear()
+    choose(log.source, "app")
+    assert {line.split()[2] for line in log.text.toPlainText().splitlines()} == {"app"}
+    choose(log.severity, "Errors")
+    assert log.text.toPlainText() == ""
+    assert open_window().diagnostics.log.capture.isChecked()
+
+
+async def test_a_pasted_log_is_explained(window):
+    window.diagnostics.explain.box.setPlainText("Exception(1) tid(4) 887A0006 <b>x</b>")
+
+    await until(lambda: "The GPU was reset or removed" in text_of(window.diagnostics.explain))
+    assert "DXGI_ERROR_DEVICE_HUNG" in text_of(window.diagnostics.explain)
+
+
+async def test_the_check_up_shows_the_self_test_and_the_versions(window):
+    window.diagnostics.system.check.click()
+
+    await until(lambda: "No problem was found." in text_of(window.diagnostics.system))
+    assert {"passed", "Loaded in the worker", "numpy"} <= set(text_of(window.diagnostics.system).splitlines())
+
+
+async def test_a_shorter_context_is_one_click_away(window, home, tmp_path, monkeypatch):
+    """No test may really exhaust the memory, so the failure is real and its finding is swapped."""
+    write_tiny_checkpoint(tmp_path / "broken", max_position_embeddings=1024)
+    model = Library(home / "models").add(tmp_path / "broken", None, None, "cpu", lambda _: None)
+    (model.path / "model.onnx").write_bytes(b"\xff")
+    monkeypatch.setattr("engine.service.explain_outcome", lambda *_: known_issues.match("bad allocation", {}))
+    window.controller.model = model.name
+    await reply_to(window, "Hello")
+
+    next(button for button in cards(window)[0].buttons if button.text() == "Use a context of 512").click()
+    await until(lambda: window.chat.streaming is None)
+
+    assert [turn.outcome.context for turn in window.chat.conversation.turns] == [512]

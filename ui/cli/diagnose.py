@@ -1,0 +1,96 @@
+"""dmlchat explain, doctor and report"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from ui.cli.output import format_findings, json_option, print_json, print_table, warn, write
+from ui.cli.session import with_service
+
+if TYPE_CHECKING:
+    from engine.diagnostics.report import Report
+    from engine.events import Reporter
+    from engine.service import Service
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@json_option
+def explain(file: BinaryIO, as_json: bool) -> int:
+    """Name the cause in anyone's log or pip list (- reads standard input). Exits with 1 if it finds one."""
+    from engine.diagnostics.explain import explain_log, read_log
+
+    explanation = explain_log(read_log(file, file.name))
+    if as_json:
+        print_json(explanation)
+    else:
+        write(f"{format_findings(explanation.findings) or 'No known failure is in this text.'}\n")
+        write("".join(f"\n{code.name}: {code.meaning}" for code in explanation.codes) + "\n" * bool(explanation.codes))
+    return 1 if explanation.findings else 0
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check the installation, and run a self-test on each device against the CPU's result."""
+    checkup = with_service(lambda service, report: service.check_up(report))
+    if as_json:
+        print_json(checkup)
+    else:
+        rows = ((row.section, row.name, f"{row.value} {row.reason}".strip(), row.verdict) for row in checkup.versions)
+        print_table(("Section", "Name", "Value", "Verdict"), rows)
+        write("\n")
+        tests = ((f"{t.device} ({t.name})", "passed" if t.passed else "FAILED", t.result) for t in checkup.self_tests)
+        print_table(("Self-test", "", ""), tests)
+        write(f"\n{format_findings(checkup.findings) or 'No problem was found.'}\n")
+    return 1 if checkup.findings else 0
+
+
+@click.command()
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="dmlchat-report.zip", show_default=True)
+@click.option("--case", "case_path", type=click.Path(dir_okay=False, path_type=Path), help="Run this Case as written.")
+@click.option("--include-prompts", is_flag=True, help="Keep the messages and the replies in.")
+@click.option("--minidump", is_flag=True, help="On Windows, add a dump if the run crashes. It can hold private text.")
+@click.option("--rerun/--no-rerun", default=None, help="Default: run it again, but ask first if it hung the GPU.")
+@json_option
+def report(
+    out: Path, case_path: Path | None, include_prompts: bool, minidump: bool, rerun: bool | None, as_json: bool
+) -> None:
+    """Run the last Case (or a self-test) again with debug capture on, and pack a zip. Nothing is uploaded."""
+    from engine.case import read_case
+    from engine.diagnostics import report_files
+    from engine.diagnostics.report import hung_the_gpu
+
+    case = read_case(case_path) if case_path else None
+
+    async def work(service: "Service", progress: "Reporter") -> "Report":
+        run = service.run_to_report(case)
+        repeat = rerun if rerun is not None else not hung_the_gpu(run) or _ask_to_repeat()
+        return await service.report(run, progress, repeat=repeat, minidump=minidump)
+
+    gathered = with_service(work)
+    files = report_files.render(gathered, include_prompts=include_prompts)
+    report_files.write_zip(files, out)
+    if as_json:
+        print_json(
+            {"path": out.absolute(), "files": list(files), "repeat": gathered.repeat, "findings": gathered.findings}
+        )
+        return
+    notes = [
+        f"{report_files.headline(gathered)}. {report_files.repeat_sentence(gathered)}",
+        gathered.rerun.error if gathered.rerun and gathered.repeat == "not repeated" else None,
+        format_findings(gathered.findings),
+        *(f"The {name} is not available. {step}" for name, step in gathered.layer_steps.items()),
+        f"Wrote {out.absolute()}, with {', '.join(files)}. Read it before you share it.",
+    ]
+    write("\n\n".join(filter(None, notes)) + "\n")
+
+
+def _ask_to_repeat() -> bool:
+    warn("That run hung the GPU. Repeating it may freeze the screen for a while.")
+    if sys.stdin.isatty():
+        return click.confirm("Run it again?", err=True)
+    warn("It is not repeated. Pass --rerun to allow that.")
+    return False

@@ -1,0 +1,133 @@
+"""The check-up: self-tests and the version matrix, and on Windows the way to the debug layers."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QFrame, QGridLayout
+
+from engine.diagnostics import debug_layer
+from engine.errors import UserError
+from ui.desktop.activity import ActivityBar
+from ui.desktop.controller import Controller
+from ui.desktop.diagnostics.findings import finding_cards
+from ui.desktop.dialogs import choose_file, confirm
+from ui.desktop.widgets import Button, CopyButton, Label, Page, clear, column, frame, row
+
+if TYPE_CHECKING:
+    from engine.diagnostics.doctor import Checkup
+
+_ROLES = {"fine": "ok", "passed": "ok", "known bad": "danger", "failed": "danger", "unknown": "muted"}
+
+
+class SystemPane(Page):
+    def __init__(self, controller: Controller) -> None:
+        self.check = Button("Run the check-up", lambda: self._begin(self._check_up), "stethoscope", "primary")
+        self._activity, self._results = ActivityBar(self._on_cancel), column()
+        self.layer_status = Label(wrap=True)
+        self._layers = self._layers_card()
+        text = Label(
+            "Checks the installation, and runs a built-in model on each device against the CPU.", "muted", wrap=True
+        )
+        super().__init__(
+            column(
+                row(text, self.check),
+                self._activity,
+                self._layers,
+                self._results,
+                None,
+                spacing=12,
+                margins=(24, 12, 24, 20),
+            )
+        )
+        self._controller = controller
+        self._task: asyncio.Task[None] | None = None
+        self._layers.hide()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        super().showEvent(event)
+        with contextlib.suppress(UserError):  # no DirectML, no card
+            self.layer_status.setText(str(debug_layer.status()))
+            self._layers.show()
+
+    def _layers_card(self) -> QFrame:
+        choose = Button("Choose a file…", lambda: choose_file(self, "DirectML.Debug.dll, or its package", self.install))
+        return frame(
+            column(
+                Label("Debug layers", "strong"),
+                row(self.layer_status, Button("Download…", self._on_download_clicked, "download"), choose),
+                row(
+                    Label(
+                        "Direct3D's layer comes with Graphics Tools. Install it in an elevated PowerShell.",
+                        wrap=True,
+                    ),
+                    CopyButton(lambda: debug_layer.GRAPHICS_TOOLS_COMMAND, "Copy the command", role=""),
+                ),
+                margins=14,
+            ),
+            "card",
+        )
+
+    def install(self, source: Path | None) -> None:
+        async def install() -> None:
+            status = await self._controller.service.install_debug_layer(source, None, self._activity.show_progress)
+            self.layer_status.setText(str(status))
+
+        self._begin(install)
+
+    def _on_download_clicked(self) -> None:
+        feed = debug_layer.configured_feed()
+        if feed is None:
+            self.install(None)  # which downloads nothing, and says where to get the file
+            return
+        question = f"Download {debug_layer.PACKAGE} (about 200 MB) from {feed}? Microsoft's licence for it applies."
+        confirm(self, "DirectML debug layer", question, "Download", lambda: self.install(None))
+
+    def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            self.check.setEnabled(False)
+            try:
+                await work()
+            finally:
+                self._activity.show_progress(None)
+                self.check.setEnabled(True)
+
+        if self._task is None or self._task.done():
+            self._task = self._controller.spawn(run())
+
+    def _on_cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _check_up(self) -> None:
+        self._show(await self._controller.service.check_up(self._activity.show_progress))
+
+    def _show(self, checkup: "Checkup") -> None:
+        clear(self._results)
+        widgets = [*finding_cards(checkup.findings)] or [Label("No problem was found.", "ok")]
+        widgets.append(
+            _table("Self-test", [(t.name, t.result, "passed" if t.passed else "failed") for t in checkup.self_tests])
+        )
+        for title, rows in itertools.groupby(checkup.versions, lambda each: each.section):
+            widgets.append(_table(title, [(r.name, f"{r.value}\n{r.reason}".strip(), r.verdict) for r in rows]))
+        for widget in widgets:
+            self._results.addWidget(widget)
+
+
+def _table(title: str, rows: list[tuple[str, str, str]]) -> QFrame:
+    grid = QGridLayout()
+    grid.setColumnStretch(0, 3)
+    grid.setColumnStretch(1, 7)
+    grid.setColumnMinimumWidth(2, 80)
+    grid.setHorizontalSpacing(14)
+    for index, (name, value, verdict) in enumerate(rows):
+        cells = Label(name, "muted", wrap=True), Label(value, wrap=True), Label(verdict, _ROLES[verdict])
+        for position, cell in enumerate(cells):
+            cell.setAlignment(Qt.AlignmentFlag.AlignTop)
+            grid.addWidget(cell, index, position)
+    return frame(column(Label(title, "strong"), grid, margins=14), "card")

@@ -1,0 +1,17 @@
+"""The Diagnostics view."""
+
+from PySide6.QtWidgets import QTabWidget
+
+from ui.desktop.controller import Controller
+from ui.desktop.diagnostics.explain_pane import ExplainPane
+from ui.desktop.diagnostics.log_pane import LogPane
+from ui.desktop.diagnostics.system_pane import SystemPane
+
+
+class DiagnosticsView(QTabWidget):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.log, self.explain, self.system = LogPane(controller), ExplainPane(controller), SystemPane(controller)
+        self.addTab(self.log, "Live log")
+        self.addTab(self.explain, "Explain a log")
+        self.addTab(self.system, "System")
