@@ -13,5 +13,5 @@ def describe(error: UserError | OSError) -> str:
     """Word an expected error for the user. The system's own ones lack a next step."""
     if isinstance(error, UserError):
         return str(error)
-    place = f": {error.filename}" if error.filename else ""
-    return f"{str(error.strerror or error).rstrip('.')}{place}. Check the path, its permissions and the free disk space, then try again."
+    cause = str(error.strerror or error).rstrip(".") + (f": {error.filename}" if error.filename else "")
+    return f"{cause}. Check the path, its permissions and the free disk space, then try again."

@@ -11,12 +11,12 @@ HEAD_LINES, TAIL_LINES, LINE_CHARACTERS = 1000, 4000, 4000
 
 _WIDE_START = re.compile(rb"[\x01-\x7f]\x00")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_ORT_PREFIX = re.compile(r"\d \[([VIWEF]):onnxruntime")
+_ORT_LINE = re.compile(r"\d{4}-\d\d-\d\d [\d:.]+ \[([VIWEF]):onnxruntime[^,]*, (\S+) [^\]]*\](.*)")
 _ORT_SEVERITIES: dict[str, Severity] = {"V": "verbose", "I": "info", "W": "warning", "E": "error", "F": "error"}
 # Not the advice to switch Direct3D's layer on too, which DirectML gives whether or not it has its own.
 _DIRECTML_LAYER = re.compile(r"DirectML\.Debug\.dll!|STRING_FROM_APPLICATION|^\[DIRECTML \w+\](?!.*enable the D3D)")
 _DEBUG_ERROR = re.compile(r"ERROR|CORRUPTION|tid\(\w+\) [89A-F][0-9A-F]{7}")
-_PYTHON = re.compile(r'Traceback \(|  File "|    \S|Fatal Python error|Windows fatal|(Current t|T)hread 0x|\w+Error: ')
+_PYTHON = re.compile(r'Traceback \(|  File "|    +\S|Fatal Python error|Windows fatal|(Current t|T)hread 0x|\w+Error: ')
 
 
 class MixedDecoder:
@@ -55,13 +55,13 @@ class MixedDecoder:
         return taken.decode(encoding, "replace")
 
 
-def classify(text: str) -> tuple[str, Severity]:
-    """The source and the severity of a line of the worker's output."""
-    if match := _ORT_PREFIX.search(text):
-        return "onnxruntime", _ORT_SEVERITIES[match[1]]
+def classify(text: str) -> tuple[str, Severity, str]:
+    """The source, the severity and the text of a line of the worker's output."""
+    if match := _ORT_LINE.search(text):  # the message first; we have our own time
+        return "onnxruntime", _ORT_SEVERITIES[match[1]], f"{text[: match.start()]}{match[3].strip()} [{match[2]}]"
     if _PYTHON.match(text):
-        return "python", "error"
-    return "genai", "warning" if "warning" in text[:20].lower() else "info"
+        return "python", "error", text
+    return "genai", "warning" if "warning" in text[:20].lower() else "info", text
 
 
 def is_our_own_doing(text: str) -> bool:

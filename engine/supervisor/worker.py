@@ -41,7 +41,7 @@ class Worker:
         self._layers: dict[str, bool] = {}
         self._ids = itertools.count(1)
         environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
-        self._process = WorkerProcess(lambda text: self.note(*classify(text), text), environment)
+        self._process = WorkerProcess(lambda text: self.note(*classify(text)), environment)
         self.exited = self._process.exited
 
     @property

@@ -103,7 +103,8 @@ class Theme(QObject):
         self._app.setPalette(palette)
         points = self._app.font().pointSizeF()
         sizes = {name: f"{points * scale:.1f}pt" for name, scale in (("small", 0.86), ("large", 1.2), ("huge", 1.8))}
-        self._app.setStyleSheet(Template(resources.read_text("style.qss")).substitute(asdict(colours), **sizes))
+        template = Template(resources.read_text("style.qss"))
+        self._app.setStyleSheet(template.substitute(asdict(colours), resources=resources.FOLDER.as_posix(), **sizes))
         self.changed.emit()
 
 
