@@ -13,6 +13,7 @@ CASE_VERSION = 1
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Status = Literal["ok", "error", "crash", "hang"]
+Level = Literal["problem", "warning", "corrected"]  # a warning can be overridden
 LayerState = Literal[
     "not used", "not reached", "not available", "on, and silent", "on, with messages", "on, but unreadable"
 ]
@@ -47,6 +48,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     runtime: str | None = None  # the onnxruntime-genai release that the Case was saved on
     device: str = "auto"
     model: ModelRef
+    adapter: str | None = None  # a library name or a path
     options: Options = msgspec.field(default_factory=Options)
     messages: list[Message] = []
     prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = (
@@ -92,6 +94,7 @@ class Finding(msgspec.Struct, frozen=True):
     affects: str = ""
     link: str = ""
     evidence: str = ""
+    level: Level = "problem"
     actions: list[str] = []  # what a front end may offer as a button: see engine.diagnostics.fixes
 
 
@@ -127,6 +130,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     error: str | None = None
     exit: ExitStatus | None = None
     crash: Crash | None = None
+    blocked: bool = False  # by the check, before any worker loaded it
     device_lost: bool = False
     notices: list[str] = []  # what was corrected or left out on the way
     findings: list[Finding] = []
@@ -135,8 +139,9 @@ class Outcome(msgspec.Struct, kw_only=True):
     nodes: dict[str, int] = {}  # with capture on: how many each execution provider got
     log: list[LogLine] = []
 
-    def reset(self) -> None:
-        fresh = Outcome(model=self.model)
+    def reset(self, notice: str) -> None:
+        """Start over, for a second attempt."""
+        fresh = Outcome(model=self.model, notices=[notice])
         for name in self.__struct_fields__:
             setattr(self, name, getattr(fresh, name))
 

@@ -29,6 +29,12 @@ class ModelLoaded:
 
 
 @dataclass(frozen=True)
+class AdapterInUse:
+    name: str | None
+    as_constants: bool
+
+
+@dataclass(frozen=True)
 class ModelUnloaded:
     pass
 
@@ -71,6 +77,7 @@ Event = (
     Progress
     | Idle
     | ModelLoaded
+    | AdapterInUse
     | ModelUnloaded
     | ReplyGrew
     | GpuMemory

@@ -11,5 +11,5 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("dmlchat", appauthor=False)
 
 
-def models() -> Path:
-    return home() / "models"
+def adapters() -> Path:
+    return home() / "adapters"

@@ -1,6 +1,6 @@
 """The messages between the supervisor and the worker, one JSON object a line.
 
-Each request ends in exactly one of Loaded, Finished, Probed or Failed, and every reply carries its request's id.
+Each request ends in exactly one of its Result or Failed, and every reply carries its request's id.
 This module uses only the standard library, because the worker imports it.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 PROTOCOL_VERSION = 1
 
-Stage = Literal["start", "import", "load", "generator", "prefill", "decode", "idle"]
+Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
 FinishReason = Literal["end", "max_tokens", "context", "stopped"]
 
@@ -22,7 +22,25 @@ class Load:
     luid: int | None = None
     overlay: dict[str, Any] = field(default_factory=dict)  # merged into genai_config.json
     config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
+    graph: str | None = None  # a file that stands in for the model's graph, and shares its weights
     capture: bool = False  # switch the debug layers and the verbose logs on
+    stamp: str = ""  # differs when the files have changed, which makes it another request
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Activate:
+    """Use this .onnx_adapter, or none, for the replies that follow."""
+
+    file: str | None
+    confirm: bool  # fail unless it changes the logits
+    baseline: str | None = None  # the zeros that stand for no adapter, for a graph whose inputs have no defaults
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class ParseConfig:
+    config: dict[str, Any]
     id: int = 0
 
 
@@ -97,6 +115,17 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Activated:
+    id: int
+
+
+@dataclass(frozen=True)
+class ConfigParsed:
+    id: int
+    unknown_keys: list[list[str]]
+
+
+@dataclass(frozen=True)
 class Probed:
     id: int
     feature_levels: list[str]
@@ -131,9 +160,9 @@ class Failed:
     removed_reason: int = 0  # the device's HRESULT, if it has been removed
 
 
-Work = Load | Generate | Probe
+Work = Load | Activate | Generate | Probe | ParseConfig
 Request = Work | Cancel
-Result = Loaded | Finished | Probed
+Result = Loaded | Activated | Finished | Probed | ConfigParsed
 Reply = Result | Failed | Hello | Entered | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
 MESSAGE_START = b'{"type":'
@@ -147,3 +176,10 @@ def encode(message: Request | Reply) -> bytes:
 def decode(line: bytes) -> Any:
     fields = json.loads(line)
     return _KINDS[fields.pop("type")](**fields)
+
+
+def remove_key(config: Any, path: list[str]) -> bool:
+    """Remove one of ConfigParsed's keys. False if it is not there."""
+    for key in path[:-1]:
+        config = config.get(key) if isinstance(config, dict) else None
+    return isinstance(config, dict) and config.pop(path[-1], config) is not config

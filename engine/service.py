@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from engine import paths
+from engine.adapters.store import AdapterStore, download_adapter, read_adapter
 from engine.background import in_thread
 from engine.case import Case, Message, ModelRef, Outcome
 from engine.diagnostics import debug_layer
@@ -24,9 +26,12 @@ from engine.events import (
     ReplyGrew,
     Reporter,
 )
+from engine.hardware import usage
 from engine.hardware.devices import DeviceList
+from engine.models.folder import open_folder
 from engine.models.library import Library, Model
 from engine.models.names import Precision
+from engine.preflight import Clearance, Preflight
 from engine.runner import Runner
 from engine.settings import SettingsFile
 
@@ -39,7 +44,8 @@ class Service:
     def __init__(self, listener: Listener = lambda _: None) -> None:
         self.home = paths.home()
         self.settings = SettingsFile(self.home / "settings.json")
-        self.library = Library(paths.models())
+        self.library = Library(self.settings.library_folder)
+        self.adapters = AdapterStore(paths.adapters())
         self.devices = DeviceList()
         self.runner = Runner(self.library, self.devices, self._on_event)
         self._listener = listener
@@ -56,8 +62,15 @@ class Service:
         names = [model.name for model in self.library.models()]
         return self.settings.values.model if self.settings.values.model in names else next(iter(names), None)
 
-    async def ask(self, case: Case) -> Outcome:
-        outcome = await self.runner.run(case)
+    def problems(self) -> list[str]:
+        """What the user should hear at the start."""
+        moved, problems = self.settings.values.library, [self.settings.problem, self.devices.problem]
+        if moved and not self.library.root.is_dir():
+            problems.append(f"The library's folder {moved} is not there. Connect its drive.")
+        return [*filter(None, problems), *self.library.scan()[1]]
+
+    async def ask(self, case: Case, *, force: bool = False) -> Outcome:
+        outcome = await self.runner.run(case, force=force)
         await self._conclude(case, outcome)
         return outcome
 
@@ -83,11 +96,73 @@ class Service:
         return self._changed(await in_thread(lambda r: self.library.add(path, name, precision, provider, r), report))
 
     async def remove(self, name: str) -> Path:
-        if self.runner.selection[0].casefold() == name.casefold():
+        if self.runner.choice.model.casefold() == name.casefold():
             await self.runner.eject()
         path = await in_thread(lambda _: self.library.remove(name))
         self._listener(LibraryChanged())
         return path
+
+    async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
+        chosen, found = self.devices.resolve(device), self.library.find(model)
+        path = await in_thread(lambda report: self.library.prepare(found, chosen.provider, report), report)
+        return await Preflight().check(path, chosen, context, self.runner.worker_pid)
+
+    def budget_bytes(self, device: str) -> int | None:
+        return usage.budget_bytes(self.devices.resolve(device), self.runner.worker_pid)
+
+    async def move_library(self, folder: Path, report: Reporter) -> Path:
+        """The old copy goes only after the new one is whole and the settings point to it."""
+        if not self.settings.is_writable:
+            raise UserError(f"{self.settings.problem}")
+        folder = folder.expanduser().absolute()
+        await self.runner.eject()
+        old_homes = await in_thread(lambda report: self.library.copy_to(folder, report), report)
+        self.settings.update(library=str(folder))
+        self.library.root = folder
+        self._listener(LibraryChanged())
+
+        def delete(_: Reporter) -> None:
+            for home in old_homes:
+                shutil.rmtree(home, ignore_errors=True)
+
+        await in_thread(delete)
+        return folder
+
+    async def add_adapter(self, source: str, model: str | None, report: Reporter, name: str | None = None) -> str:
+        """`source` is a path or a repository. With a `model`, an adapter that does not fit it is refused."""
+
+        def work(report: Reporter) -> str:
+            from engine.adapters.base import open_base
+            from engine.adapters.mounting import fit
+
+            path, base = Path(source).expanduser(), self.library.find(model) if model is not None else None
+            if not path.exists() and (path.is_absolute() or source.startswith(".") or "/" not in source):
+                raise UserError(f"There is no file or folder {source}. Check the path, or give OWNER/NAME on the hub.")
+            adapter = read_adapter(path) if path.exists() else download_adapter(source, self.home / "downloads", report)
+            if base:
+                fit(adapter, base, open_base(open_folder(base.path)))
+            return self.adapters.save(adapter, name)
+
+        saved = await in_thread(work, report)
+        self._listener(LibraryChanged())
+        return saved
+
+    def remove_adapter(self, name: str) -> str:
+        removed = self.adapters.remove(name)
+        self._listener(LibraryChanged())
+        return removed
+
+    async def adapters_for(self, model: str) -> list[str]:
+        """The names of the stored adapters that fit."""
+
+        def work(_: Reporter) -> list[str]:
+            from engine.adapters.base import open_base
+            from engine.adapters.mounting import fitting
+
+            found = self.library.find(model)
+            return list(fitting(self.adapters, found, open_base(open_folder(found.path))))
+
+        return await in_thread(work) if self.adapters.names() else []
 
     def run_to_report(self, case: Case | None = None) -> Run | None:
         """A Case from a file runs as written. Without one, it is the last run, if there was any."""
@@ -154,8 +229,13 @@ class Service:
         if not isinstance(event, BackgroundFailure):
             self._listener(event)
             return
-        model, device = self.runner.selection
-        case = Case(model=ModelRef(model), device=device, messages=[Message("user", "Hello")])
+        choice = self.runner.choice
+        case = Case(
+            model=ModelRef(choice.model),
+            device=choice.device,
+            adapter=choice.adapter,
+            messages=[Message("user", "Hello")],
+        )
         task = asyncio.ensure_future(self._conclude(case, event.outcome))
         self._explaining.add(task)
         task.add_done_callback(self._explaining.discard)

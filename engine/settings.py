@@ -1,5 +1,6 @@
 """The choices that the window remembers."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,9 @@ class Settings(msgspec.Struct):
     device: str = "auto"  # "auto" or a Device.key, which unlike a LUID outlasts a reboot
     theme: Theme = "system"
     capture: bool = False
+    adapter: str | None = None
+    context: int | None = None
+    library: str | None = None  # the models' folder, once it has been moved
 
 
 class SettingsFile:
@@ -26,6 +30,7 @@ class SettingsFile:
 
     def __init__(self, path: Path) -> None:
         self._path: Path | None = path
+        self._home = path.parent
         self.values = Settings()
         self.problem: str | None = None
         try:
@@ -38,7 +43,19 @@ class SettingsFile:
             aside = path.replace(path.with_suffix(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}.json"))
             self.problem = f"The settings file was damaged, so the defaults are in use. It was kept as {aside}."
 
+    @property
+    def library_folder(self) -> Path:
+        return Path(self.values.library) if self.values.library else self._home / "models"
+
+    @property
+    def is_writable(self) -> bool:
+        return self._path is not None
+
     def update(self, **changes: object) -> None:
+        """The file is read again first: a command may have changed another setting since."""
+        if self._path:
+            with contextlib.suppress(UserError, FileNotFoundError):
+                self.values = read_json(self._path, Settings, version=SETTINGS_VERSION)
         self.values = msgspec.structs.replace(self.values, **changes)
         if self._path:
             write_json(self._path, self.values)

@@ -7,6 +7,7 @@ import pytest
 
 from engine.case import Message
 from engine.chat.prompt import Prompter
+from engine.events import ModelLoaded
 from tests.support import SHARED, case, dmlchat_json, needs_shared
 from tests.support.models import cpu_generator
 
@@ -38,6 +39,17 @@ async def test_fp32_gives_the_reference_text(service, smol):
         outcome = await service.ask(case(smol["fp32"], reference["prompt"], temperature=0, max_tokens=24))
 
         assert outcome.text == reference["text"]
+
+
+async def test_the_shout_adapter_gives_pefts_text_and_none_gives_the_base_text_again(service, events, smol):
+    await service.add_adapter(str(SHARED / "adapters" / "shout"), str(smol["fp32"]), lambda _: None)
+
+    for shouted, plain in zip(references("shout"), references(None), strict=True):
+        for reference in shouted, plain:
+            question = case(smol["fp32"], reference["prompt"], adapter=reference["adapter"], max_tokens=24)
+
+            assert (await service.ask(question)).text == reference["text"]
+    assert len(events.of(ModelLoaded)) == 1
 
 
 def test_the_default_precision_agrees_on_95_percent_of_next_tokens(smol):

@@ -12,9 +12,10 @@ from engine.case import Message
 from engine.errors import UsageError, UserError
 from engine.events import BackgroundFailure, Logged, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
 from engine.models.convert import convert
+from engine.planning import Choice
 from engine.supervisor import supervisor, worker
 from tests.support import case, is_gone, posix_only, until
-from tests.support.models import edit_json, write_scripted_checkpoint
+from tests.support.models import edit_json, make_too_new, write_scripted_checkpoint
 
 
 def endless(model, **options):
@@ -99,7 +100,7 @@ async def test_the_oldest_turns_leave_a_full_context(service, tiny):
 async def test_reading_a_long_prompt_shows_progress_and_gives_the_same_reply(service, events, tiny, monkeypatch):
     chunked = await service.ask(case(tiny, "long " * 80, max_tokens=20))
     done = [event.done for event in events.of(Progress) if event.label == "Reading the prompt"]
-    monkeypatch.setattr("engine.runner._CHUNK_TOKENS", None)
+    monkeypatch.setattr("engine.planning._CHUNK_TOKENS", None)
 
     assert done == [0, 128, 256, 384, chunked.prompt_tokens]
     assert chunked.text == (await service.ask(case(tiny, "long " * 80, max_tokens=20))).text
@@ -118,7 +119,7 @@ async def test_stop_keeps_the_partial_reply_and_the_worker(service, events, tiny
 
 
 async def test_stop_ends_a_worker_that_is_deep_in_one_long_prefill(service, events, tiny, monkeypatch):
-    monkeypatch.setattr("engine.runner._CHUNK_TOKENS", None)  # as on DirectML
+    monkeypatch.setattr("engine.planning._CHUNK_TOKENS", None)  # as on DirectML
     monkeypatch.setattr(worker, "STOP_GRACE_S", 0.01)
     turn = asyncio.ensure_future(service.ask(endless(tiny, prompt="x" * 12_000, context=13_000)))
     await until(lambda: events.of(ModelLoaded) and service.runner._supervisor.worker.stage == "prefill")
@@ -181,7 +182,7 @@ async def test_a_hung_worker_is_ended(service, events, tiny, monkeypatch):
 
 async def test_restarts_are_capped_but_a_message_always_gets_a_worker(service, events, tiny, monkeypatch):
     monkeypatch.setattr(supervisor, "RESTART_DELAY_S", 0)
-    service.runner.preload(str(tiny), "cpu")
+    service.runner.preload(Choice(str(tiny), "cpu"))
     for count in range(1, supervisor.MAX_RESTARTS + 2):
         psutil.Process((await events.wait_for(ModelLoaded, count)).pid).kill()
         failure = (await events.wait_for(BackgroundFailure, count)).outcome
@@ -194,14 +195,14 @@ async def test_restarts_are_capped_but_a_message_always_gets_a_worker(service, e
     assert (await service.ask(case(tiny))).status == "ok"
 
 
-async def test_a_damaged_model_fails_at_the_load_with_the_runtimes_words(service, tiny, tmp_path):
+async def test_a_model_that_the_runtime_refuses_fails_at_the_load_with_its_words(service, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    (folder / "model.onnx").write_bytes(b"\xff" * 100)
+    make_too_new(folder)
 
     outcome = await service.ask(case(folder))
 
     assert (outcome.status, outcome.stage) == ("error", "load")
-    assert "Protobuf parsing failed" in outcome.error
+    assert "IR version" in outcome.error and outcome.findings[0].id == "ir-opset-too-new"
     assert not outcome.device.verified
 
 

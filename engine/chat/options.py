@@ -6,8 +6,8 @@ from typing import Any
 from engine.case import SEED_LIMIT, Options
 from engine.errors import UsageError
 from engine.models.folder import Config
+from engine.models.names import DEFAULT_CONTEXT
 
-DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
 _COLDEST = 1e-4  # below this, dividing the logits overflows
 
@@ -26,10 +26,14 @@ def validate(options: Options) -> None:
             raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
 
 
+def context_for(wanted: int | None, config: Config) -> int:
+    return wanted or min(DEFAULT_CONTEXT, config.model.context_length)
+
+
 def search_options(options: Options, config: Config, provider: str) -> dict[str, Any]:
     """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
     model, own = config.model, config.search
-    context = options.context or min(DEFAULT_CONTEXT, model.context_length)
+    context = context_for(options.context, config)
     # A model's own settings count only if it asks for sampling; otherwise they are the builder's placeholders.
     temperature = _first(options.temperature, own.temperature if own.do_sample else None, DEFAULT_TEMPERATURE)
     top_k = _first(options.top_k, min(_first(own.top_k if own.do_sample else None, DEFAULT_TOP_K), model.vocab_size))

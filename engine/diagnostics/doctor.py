@@ -5,9 +5,10 @@ import contextlib
 
 import msgspec
 
+from engine import known_issues
 from engine.background import in_thread
 from engine.case import Finding, Outcome
-from engine.diagnostics import known_issues, versions, wording
+from engine.diagnostics import versions, wording
 from engine.diagnostics.probe import probe
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case

@@ -5,9 +5,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from engine import codes
+from engine import codes, known_issues
 from engine.case import Case, Finding, Outcome
-from engine.diagnostics import known_issues, packages
+from engine.diagnostics import packages
 from engine.errors import UserError
 from engine.files import read_limited
 from engine.models.folder import open_folder
@@ -52,8 +52,8 @@ def explain_log(text: str) -> Explanation:
 
 def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Finding]:
     """Reads the model's graph, so it belongs on a thread."""
-    if outcome.status == "ok":
-        return []
+    if outcome.status == "ok" or outcome.blocked:
+        return outcome.findings
     versions = {name: distribution.version for name, distribution in packages.installed().items()}
     facts = packages.facts(versions) | _model_facts(case, outcome, library)
     if outcome.device and outcome.device.provider == "dml":
@@ -74,18 +74,13 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Find
 def _model_facts(case: Case, outcome: Outcome, library: Library) -> dict[str, str]:
     from engine.models.graph_facts import graph_facts
 
-    facts: dict[str, str] = {}
     try:
         folder = open_folder(
             library.find(case.model.name).path_for(outcome.device.provider if outcome.device else "cpu")
         )
-        graph = graph_facts(folder)
+        facts = graph_facts(folder).facts()
     except (UserError, OSError):
-        return facts  # the runtime's own words then say what is wrong with the files
-    if graph.high_rank_matmuls:
-        facts["high-rank-matmul"] = f"The MatMul node {graph.high_rank_matmuls[0]} has more than four dimensions."
-    if not graph.suits_directml:
-        facts["not-built-for-directml"] = f"Its graph is laid out for the {graph.built_for.upper()} provider."
+        return {}  # the runtime's own words then say what is wrong with the files
     top_k, vocabulary = outcome.search.get("top_k", 0), folder.config.model.vocab_size
     if top_k > vocabulary:
         facts["top-k-above-vocabulary"] = f"top_k is {top_k:,}, and the vocabulary has {vocabulary:,} tokens."

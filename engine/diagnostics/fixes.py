@@ -18,6 +18,7 @@ class Fix:
     label: str
     device: str | None = None
     context: int | None = None
+    force: bool = False
     pull: str | None = None  # a repository, whose variant for the device is fetched
     add: Path | None = None  # a variant that is on the disk already
 
@@ -38,6 +39,8 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
         elif action == "variant" and outcome.model:
             with contextlib.suppress(UserError):
                 fixes += _variant(library.find(outcome.model), current.provider)
+    if outcome.blocked and all(finding.level != "problem" for finding in outcome.findings):
+        fixes.append(Fix("Load it anyway", force=True))
     return fixes
 
 

@@ -43,7 +43,7 @@ def clashes(versions: dict[str, str]) -> list[str]:
 
 
 def facts(versions: dict[str, str]) -> dict[str, str]:
-    """For engine.diagnostics.known_issues."""
+    """For engine.known_issues."""
     found = {f"{name} {version}": f"{name} {version} is installed." for name, version in versions.items()}
     if names := clashes(versions):
         found["mixed-flavours"] = f"Installed together: {', '.join(f'{name} {versions[name]}' for name in names)}."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from engine import protocol
 from engine.hardware.devices import Device
 from engine.supervisor.worker import Worker, WorkerError
 
@@ -18,7 +19,7 @@ async def probe(devices: list[Device]) -> Probe:
     luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
     worker = Worker(lambda _: None)
     try:
-        probed = await worker.probe(list(luids.values()))
+        probed = await worker.request(protocol.Probe(list(luids.values())), protocol.Probed)
     except WorkerError as error:
         return Probe(error=str(error.exit or error), libraries=worker.libraries)
     finally:

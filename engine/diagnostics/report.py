@@ -65,7 +65,8 @@ async def gather(
             pinning = group.create_task(pin(run.case, library, devices))
             rerun = None
             if repeat:
-                options = {"guarded": run.guarded, "capture": True}
+                # What the check stopped is run all the same: the runtime's own words are the point of a report.
+                options = {"guarded": run.guarded and not (run.outcome and run.outcome.blocked), "capture": True}
                 rerun = await run_afresh(
                     _bounded(run), library, devices, listener, minidump=dump if minidump else None, **options
                 )
@@ -114,7 +115,7 @@ def signature(outcome: Outcome) -> tuple[object, ...]:
 def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
     if rerun is None or (rerun.status == "error" and rerun.device is None):  # refused before it ran
         return "not repeated"
-    if original is None or original.status == "ok":
+    if original is None or original.status == "ok" or original.blocked:
         return "succeeded" if rerun.status == "ok" else "failed"
     if rerun.status == "ok":
         return "not reproduced"
@@ -128,6 +129,6 @@ def _describe_model(
     rows, config = [], None
     with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong
         model = library.find(case.model.name)
-        rows = versions.model_rows(model, provider, None)
+        rows = versions.model_rows(model, provider, case.adapter)
         config = open_folder(model.path_for(provider)).raw_config()
     return rows, config

@@ -26,7 +26,7 @@ async def run_afresh(
     runner = Runner(library, devices, listener)
     runner.capture, runner.minidump = capture, minidump
     try:
-        outcome = await runner.run(case, guarded=guarded)
+        outcome = await runner.run(case, guarded=guarded, force=True)
     except (UserError, OSError) as error:
         return Outcome(status="error", model=case.model.name, error=describe(error))
     finally:

@@ -12,12 +12,14 @@ import msgspec
 import psutil
 
 import engine
+from engine import known_issues, paths
 from engine.case import Finding
-from engine.diagnostics import known_issues, packages
+from engine.diagnostics import packages
 from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, Verdict, bad, judge, judge_pair
 from engine.diagnostics.probe import Probe
+from engine.errors import UserError
 from engine.hardware.devices import Device, cpu_name
-from engine.models.folder import open_folder
+from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Model
 from engine.units import format_bytes
 
@@ -155,8 +157,8 @@ def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
     entry, on_directml = model.entry, provider == "dml"
     yield "Name", model.name, UNKNOWN
     yield "Source", f"{entry.source} at {entry.revision}" if entry.source else "a local folder", UNKNOWN
-    yield "LoRA adapter", adapter or "none", UNKNOWN if adapter else FINE
     folder = open_folder(model.path_for(provider))
+    yield "LoRA adapter", *(_adapter(adapter, model, folder) if adapter else ("none", FINE))
     yield "Type", f"{folder.config.model.type}, context {folder.config.model.context_length}", UNKNOWN
     graph = graph_facts(folder)
     yield "Opset", f"{graph.opset}, IR {graph.ir_version}, from {graph.producer}", judge("opset", str(graph.opset))
@@ -166,3 +168,17 @@ def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
     if graph.high_rank_matmuls:
         refused = bad("DirectML takes four dimensions at most.", "tensor-rank-unsupported")
         yield "MatMul above 4-D", ", ".join(graph.high_rank_matmuls[:5]), refused if on_directml else FINE
+
+
+def _adapter(name: str, model: Model, folder: GenaiFolder) -> tuple[str, Judgement]:
+    from engine.adapters.base import open_base
+    from engine.adapters.mounting import fit
+    from engine.adapters.store import AdapterStore
+
+    try:
+        adapter = AdapterStore(paths.adapters()).open(name)
+        fit(adapter, model, open_base(folder))
+    except UserError as error:
+        return name, bad(str(error), "adapter-key-mismatch")
+    entry = adapter.entry
+    return f"{adapter.name}, rank {entry.rank}, on {' '.join(entry.modules)}, for {entry.base_model}", FINE

@@ -7,6 +7,7 @@ _STAGES = {
     "start": "while starting",
     "import": "while loading the runtime",
     "load": "while loading the model",
+    "adapter": "while switching the adapter on",
     "generator": "while setting up the reply",
     "prefill": "while reading the prompt",
     "decode": "while writing the reply",
@@ -18,6 +19,8 @@ _EVENTS = {"error": "The model failed", "crash": "The worker crashed", "hang": "
 def headline(outcome: Outcome) -> str:
     if outcome.status == "ok":
         return "The run succeeded"
+    if outcome.blocked:
+        return "The model was not loaded"
     event = "The GPU was lost" if outcome.device_lost else _EVENTS[outcome.status]
     return f"{event} {_STAGES.get(outcome.stage, outcome.stage)}"
 
@@ -28,7 +31,7 @@ def facts(outcome: Outcome) -> dict[str, str]:
         rows["Device"] = f"{outcome.device.name} ({outcome.device.id})"
     if outcome.exit:
         rows["Exit status"] = str(outcome.exit)
-    elif outcome.error:
+    elif outcome.error and not outcome.blocked:
         rows["Error"] = outcome.error
     if outcome.crash and outcome.crash.code:
         rows["Fault"] = f"{outcome.crash.code} at {outcome.crash.module or 'no module'}+{outcome.crash.offset}"
@@ -48,7 +51,7 @@ def summary(outcome: Outcome) -> list[str]:
     device, speed, wait_s = outcome.device, outcome.tokens_per_second, outcome.first_token_seconds
     parts = [
         ending(outcome),
-        outcome.model,
+        outcome.model and outcome.model + (f" + {outcome.adapter}" if outcome.adapter else ""),
         device and f"{device.name} ({PROVIDER_NAMES.get(device.provider, device.provider)})",
         speed and f"{speed:.1f} tok/s",
         wait_s and f"first token {wait_s:.2f} s",

@@ -1,6 +1,10 @@
-"""What a process takes from the machine. No GPU is asked anything here."""
+"""What a process takes from the machine, and what a device has to give."""
+
+import sys
 
 import psutil
+
+from engine.hardware.devices import Device
 
 _MOST_THREADS = 16
 
@@ -10,6 +14,18 @@ def memory_bytes(pid: int) -> int | None:
         return psutil.Process(pid).memory_info().rss
     except psutil.Error:
         return None
+
+
+def budget_bytes(device: Device, own_pid: int | None = None) -> int | None:
+    """What a worker could use on `device` right now. Ask only about the chosen GPU, and only when the user acts."""
+    if device.luid_value is None:
+        return psutil.virtual_memory().available + ((own_pid and memory_bytes(own_pid)) or 0)
+    budget = None
+    if sys.platform == "win32":
+        from engine.windows import dxgi
+
+        budget = dxgi.budget(device.luid_value, with_shared=device.kind == "integrated")
+    return budget
 
 
 def cpu_seconds(pid: int) -> float:

@@ -22,7 +22,15 @@ class SessionOptions(msgspec.Struct):
 
 class Decoder(msgspec.Struct):
     filename: str = ""
+    num_hidden_layers: int = 0
+    num_attention_heads: int = 0
+    num_key_value_heads: int = 0
+    head_size: int = 0
     session_options: SessionOptions = msgspec.field(default_factory=SessionOptions)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
 
 
 class ModelSection(msgspec.Struct):
@@ -50,6 +58,11 @@ class Config(msgspec.Struct):
 class GenaiFolder:
     path: Path
     config: Config
+    stamp: object  # changes when any of its files does
+
+    @property
+    def graph_path(self) -> Path:
+        return self.path / self.config.model.decoder.filename
 
     @property
     def end_tokens(self) -> list[int]:
@@ -68,7 +81,12 @@ class GenaiFolder:
 def open_folder(path: Path) -> GenaiFolder:
     if not (path / CONFIG_NAME).is_file():
         raise UserError(_why_not_a_model(path))
-    return GenaiFolder(path, read_json(path / CONFIG_NAME, Config))
+    return GenaiFolder(path, read_json(path / CONFIG_NAME, Config), stamp_of(path))
+
+
+def stamp_of(path: Path) -> object:
+    files = sorted(file for file in path.glob("[!.]*") if file.is_file())
+    return str(path), hash(tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
 
 
 def variants_in(path: Path) -> list[Path]:
@@ -103,6 +121,8 @@ def _why_not_a_model(path: Path) -> str:
         return f"{path} is a file. Choose the folder that holds {CONFIG_NAME}."
     if is_checkpoint(path):
         return f'{path} is a Hugging Face checkpoint. Convert it first, with: dmlchat models add "{path}"'
+    if (path / "config.json").is_file() and any(path.glob("*.bin")):
+        return f"{path} is a PyTorch checkpoint in .bin files. Get its safetensors version, which we can convert."
     if variants := variants_in(path):
         return f"{path} holds models in subfolders. Choose one of them: {', '.join(map(str, variants[:8]))}"
     return f"{path} has no {CONFIG_NAME}. Choose a GenAI model folder, or a checkpoint with .safetensors weights."

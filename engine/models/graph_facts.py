@@ -1,5 +1,6 @@
 """What a model's graph says about itself. The weights are not read."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,20 +32,44 @@ class GraphFacts:
     built_for: str  # "cpu", "cuda", "dml" and so on, or "any"
     suits_directml: bool
     high_rank_matmuls: list[str]  # the names of the nodes above DirectML's limit
+    value_bytes: int  # of one activation
+    lookup_bytes: int  # of embedding tables, of which a run reads only a few rows
+
+    def facts(self) -> dict[str, str]:
+        """For engine.known_issues."""
+        facts = {}
+        if self.high_rank_matmuls:
+            facts["high-rank-matmul"] = f"The MatMul node {self.high_rank_matmuls[0]} has more than four dimensions."
+        if not self.suits_directml:
+            facts["not-built-for-directml"] = f"Its graph is laid out for the {self.built_for.upper()} provider."
+        return facts
 
 
 def load_graph(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.output:
+            raise DecodeError
     except DecodeError as error:
-        raise UserError(f"{path} is not an ONNX model: it is damaged or incomplete. Download it again.") from error
+        raise UserError(f"{path} is not an ONNX model: it is damaged or incomplete.") from error
+    return model
+
+
+def external_files(path: Path) -> dict[str, int]:
+    """The files that hold the graph's weights, and how long each must be."""
+    ends: dict[str, int] = {}
+    for tensor in load_graph(path).graph.initializer:
+        if place := {entry.key: entry.value for entry in tensor.external_data}:
+            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            ends[place["location"]] = max(end, ends.get(place["location"], 1))
+    return ends
 
 
 def graph_facts(folder: GenaiFolder) -> GraphFacts:
     decoder = folder.config.model.decoder
-    model = load_graph(folder.path / decoder.filename)
+    model = load_graph(folder.graph_path)
     graph = model.graph
-    float_type = helper.tensor_dtype_to_np_dtype(graph.output[-1].type.tensor_type.elem_type) if graph.output else "?"
+    float_type = helper.tensor_dtype_to_np_dtype(graph.output[-1].type.tensor_type.elem_type)
     blocks = Counter(
         f"{attributes(node).get('bits', 4)}-bit in blocks of {attributes(node).get('block_size')}"
         for node in graph.node
@@ -61,6 +86,8 @@ def graph_facts(folder: GenaiFolder) -> GraphFacts:
     else:
         built_for = next((name for name in named if name != "dml"), "cuda" if float_type == "float16" else "cpu")
     ranks = _ranks(graph)
+    computed = {name for node in graph.node for name in node.input[node.op_type == "Gather" :]}
+    tables = [tensor for tensor in graph.initializer if tensor.external_data and tensor.name not in computed]
     return GraphFacts(
         ir_version=model.ir_version,
         opset=next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0),
@@ -68,6 +95,8 @@ def graph_facts(folder: GenaiFolder) -> GraphFacts:
         quantisation=", ".join([*(kind for kind, _ in blocks.most_common()), f"{float_type} activations"]),
         built_for=built_for,
         suits_directml=suits_directml,
+        value_bytes=float_type.itemsize,
+        lookup_bytes=sum(math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in tables),
         high_rank_matmuls=[
             node.name or node.output[0]
             for node in graph.node

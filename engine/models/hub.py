@@ -1,6 +1,7 @@
 """List and download files of a Hugging Face repository."""
 
 import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -68,6 +69,11 @@ class Repository:
             for entry in entries
             if isinstance(entry, hf.RepoFile) and all(_PART.fullmatch(part) for part in entry.path.split("/"))
         ]
+
+    @property
+    def key(self) -> str:
+        """A name for the folder of unfinished downloads."""
+        return hashlib.sha256(f"{self.address}@{self.revision}".encode()).hexdigest()[:16]
 
     def files_in(self, subfolder: str) -> list[RemoteFile]:
         return [file for file in self.files if file.path.parent == PurePosixPath(subfolder)]

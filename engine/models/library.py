@@ -9,7 +9,6 @@ A model is built under .partial and appears in one rename. A folder of the user'
 """
 
 import contextlib
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -19,15 +18,22 @@ from pathlib import Path
 import msgspec
 
 from engine.case import ModelRef
-from engine.errors import UsageError, UserError
+from engine.errors import UserError
 from engine.events import Progress, Reporter
 from engine.files import read_json, write_json
-from engine.models.folder import CONFIG_NAME, GenaiFolder, file_hashes, is_checkpoint, open_folder
-from engine.models.names import DEFAULT_PRECISION, Precision
+from engine.models.folder import (
+    CONFIG_NAME,
+    choose_variant,
+    file_hashes,
+    is_checkpoint,
+    open_folder,
+    variants_in,
+)
+from engine.models.names import DEFAULT_PRECISION, Precision, cached_repository, legal_name, natural_name, require_name
+from engine.units import format_bytes
 
 LIBRARY_VERSION = 1
 ENTRY_NAME = "model.json"
-_NAME = re.compile(r"(?!(?i:con|prn|aux|nul|com\d|lpt\d)(\.|$))\w([\w.+ ()-]{0,98}[\w)])?")  # legal on Windows too
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,8 +62,11 @@ class Model:
         return sum(file.stat().st_size for file in self.path.glob("*") if file.is_file())
 
     @property
-    def is_users_folder(self) -> bool:
-        return Path(self.entry.folder).is_absolute()
+    def repository(self) -> str | None:
+        """OWNER/NAME of the weights, where that is known."""
+        if self.entry.source:
+            return "/".join(self.entry.source.split("/")[:2])
+        return cached_repository(self.home / (self.entry.checkpoint or self.entry.folder))
 
     def path_for(self, provider: str) -> Path:
         return self.home / provider if self.entry.checkpoint else self.path
@@ -101,26 +110,32 @@ class Library:
             raise UserError(f"There is no model named '{name_or_path}', and no such folder. {self._offer()}")
         return Model(str(path), path, Entry(folder=str(path)))
 
-    def prepare(self, model: Model, provider: str, report: Reporter) -> GenaiFolder:
+    def prepare(self, model: Model, provider: str, report: Reporter) -> Path:
         """The model's folder for `provider`, converted now if this is the first time."""
         path = model.path_for(provider)
         if model.entry.checkpoint and not path.exists():
             with self.workspace(model.name, report) as workspace:
                 if not path.exists():  # another process may have been quicker
                     _convert(model.home / model.entry.checkpoint, workspace, provider, model.entry, report).rename(path)
-        return open_folder(path)
+        return path
 
     def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
-        """Use a GenAI folder where it is, or convert a checkpoint."""
+        """Use a GenAI folder where it is, or convert a checkpoint. Of several variants, take the device's."""
         path = _as_folder(path)
         if not path.exists():
             raise UserError(f"There is no folder {path}. Check the path.")
+        natural = natural_name(path)
+        if not is_checkpoint(path) and not (path / CONFIG_NAME).exists():
+            variants = [variant.relative_to(path).as_posix() for variant in variants_in(path)]
+            if chosen := variants[0] if len(variants) == 1 else choose_variant(variants, provider):
+                path = path / chosen
+                natural = f"{natural}-{path.name}"
         if is_checkpoint(path):
             entry = Entry(folder=provider, checkpoint=str(path), precision=precision or DEFAULT_PRECISION)
         else:
             open_folder(path)
             entry = Entry(folder=str(path))
-        name, existing = self.choose_name(name, path.name, entry)
+        name, existing = self.choose_name(name, natural, entry)
         if existing:
             return existing
         with self.workspace(name, report) as workspace:
@@ -139,12 +154,33 @@ class Library:
                 raise UserError(f"{home.name} is in use. Eject it in every DML Chat window, then try again.") from error
         return home
 
+    def copy_to(self, root: Path, report: Reporter) -> list[Path]:
+        """The first half of a move. Returns our folders here, which are the caller's to delete once it has switched."""
+        homes = [path.parent for path in self.root.glob(f"*/{ENTRY_NAME}")]
+        if root.resolve().is_relative_to(self.root.resolve()):
+            raise UserError(f"{root} is the library's own folder, or inside it. Choose another one.")
+        if taken := [home.name for home in homes if (root / home.name).exists()]:
+            raise UserError(f"{root} already holds something named {taken[0]}. Choose an empty folder.")
+        total, done = sum(file.stat().st_size for home in homes for file in home.rglob("*") if file.is_file()), 0
+        root.mkdir(parents=True, exist_ok=True)
+        if total > (free := shutil.disk_usage(root).free):
+            raise UserError(f"The library needs {format_bytes(total)}, and {root} has {format_bytes(free)} free.")
+
+        def copy(source: str, target: str) -> None:
+            nonlocal done
+            report(Progress("Moving the library", done, total, "bytes"))
+            done += Path(shutil.copy2(source, target)).stat().st_size
+
+        with tempfile.TemporaryDirectory(prefix=".moving-", dir=root) as scratch:
+            copies = [shutil.copytree(home, Path(scratch, home.name), copy_function=copy) for home in homes]
+            report(Progress("Moving the library", total, total, "bytes"))
+            for folder in copies:
+                folder.rename(root / folder.name)
+        return homes
+
     def choose_name(self, wanted: str | None, natural: str, entry: Entry) -> tuple[str, Model | None]:
         """A free name for `entry`, or the model that already is this entry."""
-        if wanted is not None and not _NAME.fullmatch(wanted):
-            raise UsageError(f"'{wanted}' cannot be a name. Use up to 100 letters, digits, spaces and . + - ( ).")
-        base = re.sub(r"[^\w.+ ()-]+", "-", natural)[:80].strip(".+ (-")
-        base = base if _NAME.fullmatch(base) else f"model-{base}".rstrip("-")
+        base = legal_name(natural) if wanted is None else require_name(wanted)
         names = [wanted] if wanted else [base, *([f"{base}-{entry.precision}"] if entry.precision else [])]
         for name in names if wanted else [*names, *(f"{base}-{number}" for number in range(2, 100))]:
             other = self.get(name)
@@ -195,8 +231,8 @@ class Library:
 
 
 def _as_folder(path: Path) -> Path:
-    path = path.expanduser().resolve()
-    return path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path
+    path = path.expanduser()
+    return (path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path).resolve()
 
 
 def _origin(entry: Entry) -> tuple[str, str | None]:

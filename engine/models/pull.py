@@ -1,6 +1,5 @@
 """Bring a model from the hub into the library: a ready GenAI folder as it is, a checkpoint through the converter."""
 
-import hashlib
 import shutil
 from pathlib import PurePosixPath
 
@@ -22,7 +21,7 @@ def pull(
     address = parse_address(text)
     report(Progress(f"Looking up {address.repository}"))
     repository = Repository(address)
-    address = Address(address.repository, _choose_subfolder(repository, provider))
+    repository.address = address = Address(address.repository, _choose_subfolder(repository, provider))
     files = repository.files_in(address.subfolder)
     natural = address.repository.split("/")[1]
     if address.subfolder:
@@ -38,8 +37,7 @@ def pull(
             source=str(address),
             revision=repository.revision,
         )
-    key = hashlib.sha256(f"{address}@{repository.revision}".encode()).hexdigest()[:16]
-    with library.workspace(key, report) as workspace:
+    with library.workspace(repository.key, report) as workspace:
         name, existing = library.choose_name(name, natural, entry)
         if existing:
             return existing

@@ -5,8 +5,9 @@ or device is a new worker. The caller makes one call at a time.
 """
 
 import asyncio
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,8 @@ class Supervisor:
         self.worker: Worker | None = None  # the latest, even when dead: it holds the log and the stage
         self.in_use: DeviceInUse | None = None  # what that worker was seen to use
         self._placement: Placement | None = None
-        self._generating = False
+        self._in_request = False
+        self._adapter_file: str | None = None
         self._restarts = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -53,7 +55,7 @@ class Supervisor:
     async def load(self, placement: Placement, devices: list[Device]) -> None:
         await self.eject()
         self.worker = worker = Worker(self._listener, capture=placement.request.capture, minidump=placement.minidump)
-        self.in_use = None
+        self.in_use = self._adapter_file = None
         try:
             loaded = await worker.load(placement.request)
             self.in_use = evidence.confirm(placement.device, loaded, devices)
@@ -65,24 +67,23 @@ class Supervisor:
         worker.exited.add_done_callback(lambda _: self._on_exit(worker))
         self._listener(ModelLoaded(placement.model, self.in_use, loaded.runtime, worker.pid))
 
+    async def activate(self, request: protocol.Activate) -> None:
+        assert self.worker
+        if request.file == self._adapter_file:
+            return
+        with self._busy():
+            self.worker.generators += 2 * request.confirm
+            try:
+                await self.worker.request(request, protocol.Activated)
+            except asyncio.CancelledError:
+                self.worker.kill()
+                raise
+        self._adapter_file = request.file
+
     async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
         assert self.worker
-        self.cancel_reload()
-        self._generating = True
-        try:
+        with self._busy():
             finished = await self.worker.generate(request, on_reply)
-        except WorkerError as error:
-            error.device_lost = error.device_lost or bool(_DEVICE_LOST.search(str(error)))
-            self._unload()  # after any failure, the runtime's state is unknown
-            if error.status != "error" or error.device_lost:
-                self._restart_later(error)
-            raise
-        finally:
-            self._generating = False
-            if not self.worker.alive and self._placement:
-                self._unload()
-            elif self._has_leaked(RENEW_AFTER_GENERATORS):
-                self._later(RENEW_DELAY_S, self._renew)
         self._restarts = 0
         return finished
 
@@ -95,6 +96,26 @@ class Supervisor:
     def cancel_reload(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        assert self.worker
+        self.cancel_reload()
+        self._in_request = True
+        try:
+            yield
+        except WorkerError as error:
+            error.device_lost = error.device_lost or bool(_DEVICE_LOST.search(str(error)))
+            self._unload()  # after any failure, the runtime's state is unknown
+            if error.status != "error" or error.device_lost:
+                self._restart_later(error)
+            raise
+        finally:
+            self._in_request = False
+            if not self.worker.alive and self._placement:
+                self._unload()
+            elif self._has_leaked(RENEW_AFTER_GENERATORS):
+                self._later(RENEW_DELAY_S, self._renew)
 
     def _has_leaked(self, generators: int) -> bool:
         on_directml = self._placement is not None and self._placement.request.provider == "dml"
@@ -113,7 +134,7 @@ class Supervisor:
             self._listener(ModelUnloaded())
 
     def _on_exit(self, worker: Worker) -> None:
-        if worker is self.worker and self._placement and not self._generating:
+        if worker is self.worker and self._placement and not self._in_request:
             worker.stage = "idle"
             error = worker.crash_error()
             self._unload()

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from engine import codes, protocol
 from engine.case import Crash, ExitStatus, Outcome, Status
@@ -19,6 +20,7 @@ from engine.supervisor.process import WorkerProcess
 STOP_GRACE_S = 0.3  # how long a worker may take to answer a Stop before it is killed
 _EXIT_WAIT_S = 10.0  # a process stuck in a driver call can outlast its kill
 
+Answer = TypeVar("Answer", bound=protocol.Result)
 OnReply = Callable[[protocol.Reply], None]
 
 
@@ -37,7 +39,7 @@ class Worker:
         self.generators = 0
         self.killed = False  # by us
         self._listener, self._capture, self._minidump = listener, capture, minidump
-        self._on_gpu = False
+        self._on_gpu = self._greeted = False
         self._layers: dict[str, bool] = {}
         self._ids = itertools.count(1)
         environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
@@ -56,17 +58,15 @@ class Worker:
         self._on_gpu = request.provider != "cpu"
         await self._greet()
         self.note("app", "info", f"Worker {self.pid} loads {request.folder} on {request.provider}")
-        self._process.send(dataclasses.replace(request, id=next(self._ids)))
-        loaded = await self._until_done(lambda _: None)
-        assert isinstance(loaded, protocol.Loaded)
-        return loaded
+        return await self.request(request, protocol.Loaded)
 
-    async def probe(self, luids: list[int]) -> protocol.Probed:
+    async def request(self, request: protocol.Work, kind: type[Answer]) -> Answer:
+        """Cancelling this leaves the worker busy, so the caller must then kill it."""
         await self._greet()
-        self._process.send(protocol.Probe(luids, next(self._ids)))
-        probed = await self._until_done(lambda _: None)
-        assert isinstance(probed, protocol.Probed)
-        return probed
+        self._process.send(dataclasses.replace(request, id=next(self._ids)))
+        result = await self._until_done(lambda _: None)
+        assert isinstance(result, kind)
+        return result
 
     async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
         """Cancelling the caller is Stop. The worker survives it if it answers within STOP_GRACE_S."""
@@ -112,6 +112,9 @@ class Worker:
                 outcome.crash = Crash(stack)
 
     async def _greet(self) -> None:
+        if self._greeted:
+            return
+        self._greeted = True
         hello = await self._next_reply()
         if not isinstance(hello, protocol.Hello) or hello.protocol != protocol.PROTOCOL_VERSION:
             raise WorkerError("error", "DML Chat was updated while it was running. Close it and open it again.")
@@ -144,9 +147,10 @@ class Worker:
 
     async def _until_done(self, on_reply: OnReply) -> protocol.Result:
         while True:
-            match reply := await self._next_reply():
-                case protocol.Loaded() | protocol.Finished() | protocol.Probed():
-                    return reply
+            reply = await self._next_reply()
+            if isinstance(reply, protocol.Result):
+                return reply
+            match reply:
                 case protocol.Failed(_, message, removed_reason):
                     if removed_reason:
                         message += "\nDevice removed reason: {}: {}".format(*codes.windows_code(removed_reason))

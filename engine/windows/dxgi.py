@@ -4,6 +4,7 @@ import sys
 
 assert sys.platform == "win32"
 
+import contextlib
 import ctypes
 import itertools
 from collections.abc import Iterator
@@ -122,11 +123,27 @@ class Factory:
 
 def video_memory(adapter: Interface) -> tuple[int, int] | None:
     """This process's use of both segment groups, and its budget in the GPU's own (local) one."""
-    local, other = (c_uint64 * 4)(), (c_uint64 * 4)()  # budget, usage, and two figures about reservations
-    if failed(adapter.call(_QUERY_VIDEO_MEMORY, 0, 0, local)):
+    (own_budget, own_use), (_, shared_use) = _segment_groups(adapter)
+    return (own_use + shared_use, own_budget) if own_budget else None
+
+
+def budget(luid: int, *, with_shared: bool) -> int | None:
+    """What Windows would let a process use, given what all the others hold."""
+    with contextlib.closing(Factory()) as factory:
+        adapter = factory.open(luid)
+    if adapter is None:
         return None
-    adapter.call(_QUERY_VIDEO_MEMORY, 0, 1, other)
-    return local[1] + other[1], local[0]
+    with adapter:
+        (own, _), (shared, _) = _segment_groups(adapter)
+    return (own + shared if with_shared else own) or None
+
+
+def _segment_groups(adapter: Interface) -> list[tuple[int, int]]:
+    """The budget and the use of the GPU's own memory, then of shared memory. Zeros if the call fails."""
+    groups = [(c_uint64 * 4)(), (c_uint64 * 4)()]  # two figures about reservations follow
+    for index, group in enumerate(groups):
+        adapter.call(_QUERY_VIDEO_MEMORY, 0, index, group)
+    return [(group[0], group[1]) for group in groups]
 
 
 def _driver_version(adapter: Interface) -> str | None:

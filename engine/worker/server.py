@@ -26,6 +26,10 @@ def serve(parent_pid: int) -> None:
             match request:
                 case protocol.Load():
                     channel.send(session.load(request))
+                case protocol.Activate():
+                    channel.send(session.activate(request))
+                case protocol.ParseConfig():
+                    channel.send(session.parse_config(request))
                 case protocol.Generate():
                     channel.send(session.generate(request))
                 case protocol.Probe():

@@ -1,21 +1,17 @@
 """Load one model and generate with it, through the calls that every pinned release of the runtime shares."""
 
-import contextlib
-import ctypes
-import json
 import math
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 from engine import protocol
 from engine.protocol import Entered, Finished
-from engine.worker import machine
+from engine.worker import loading, machine
 from engine.worker.channel import Channel
 
 _POLL_INTERVAL_S = 0.5
+_PROBE_TOKENS = [40, 77, 120, 33, 90, 61]
 
 
 class Session:
@@ -23,6 +19,10 @@ class Session:
         self._channel = channel
         self._og: Any = None
         self._model: Any = None
+        self._adapters: Any = None
+        self._loaded_adapters: set[str] = set()
+        self._active: str | None = None
+        self._base_logits: Any = None
         self._watch: Any = None  # a DeviceWatch, on DirectML
         self._polled_at = -math.inf
 
@@ -49,11 +49,26 @@ class Session:
                 self._channel.send(protocol.Layers(request.id, came_on))
 
             self._watch = DeviceWatch(on_layers if request.capture else None)
-        self._model = self._open(request)
+        self._model = loading.open_model(self._og, request)
         print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
         self.send_libraries(request.id)
         self._poll_gpu(request.id)
         return protocol.Loaded(request.id, self._model.device_type, self._watch.luid if self._watch else None, runtime)
+
+    def activate(self, request: protocol.Activate) -> protocol.Activated:
+        self._channel.send(Entered(request.id, "adapter"))
+        if request.file and request.file not in self._loaded_adapters:
+            if request.confirm and self._base_logits is None:
+                self._base_logits = self._logits(request.baseline and self._load_adapter(request.baseline))
+            self._load_adapter(request.file)
+            if request.confirm and (self._logits(request.file) == self._base_logits).all():
+                raise RuntimeError("The runtime took the adapter, but it has no effect.")
+        self._active = request.file
+        return protocol.Activated(request.id)
+
+    def parse_config(self, request: protocol.ParseConfig) -> protocol.ConfigParsed:
+        self.import_runtime(request.id)
+        return protocol.ConfigParsed(request.id, loading.unknown_keys(self._og, request.config))
 
     def generate(self, request: protocol.Generate) -> Finished:
         """Each reply gets a new generator. On DirectML a rewound one gives wrong tokens without an error."""
@@ -61,9 +76,7 @@ class Session:
         self._channel.send(Entered(request.id, "generator"))
         if self.removed_reason():
             raise RuntimeError("The GPU was removed or reset since the model was loaded.")
-        params = self._og.GeneratorParams(self._model)
-        params.set_search_options(**request.search)
-        generator = self._og.Generator(self._model, params)
+        generator = self._new_generator(request.search, self._active)
         try:
             self._prefill(generator, request)
             return self._decode(generator, request, started)
@@ -84,26 +97,25 @@ class Session:
         for text in self._watch.read_dred() if self._watch else []:
             self._channel.send(protocol.Note(request_id, "dred", "error", text))
 
-    def _open(self, request: protocol.Load) -> Any:
-        if request.config is None:
-            return self._og.Model(self._configure(request.folder, request))
-        # The runtime parses the file when the Config is made, and resolves its relative path only at the load.
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            Path("genai_config.json").write_text(json.dumps(request.config, ensure_ascii=False), encoding="utf-8")
-            config = self._configure(".", request)
-        with contextlib.chdir(request.folder):
-            return self._og.Model(config)
+    def _new_generator(self, search: dict[str, Any], adapter: str | None) -> Any:
+        params = self._og.GeneratorParams(self._model)
+        params.set_search_options(**search)
+        generator = self._og.Generator(self._model, params)
+        if adapter:
+            generator.set_active_adapter(self._adapters, adapter)
+        return generator
 
-    def _configure(self, folder: str, request: protocol.Load) -> Any:
-        config = self._og.Config(folder)
-        config.overlay(json.dumps(request.overlay))
-        config.clear_providers()  # this alone means the CPU: 0.13 refuses "cpu" as a name
-        if request.luid is not None:
-            # In capitals: 0.13 takes options for "dml" without complaint, ignores them, and uses the first GPU.
-            high, low = (ctypes.c_int32(half).value for half in (request.luid >> 32, request.luid))
-            config.append_provider("DML")
-            config.set_provider_option("DML", "luid", f"{high}:{low}")  # parsed as signed numbers
-        return config
+    def _load_adapter(self, file: str) -> str:
+        self._adapters = self._adapters or self._og.Adapters(self._model)
+        if file not in self._loaded_adapters:
+            self._adapters.load(file, file)
+            self._loaded_adapters.add(file)
+        return file
+
+    def _logits(self, adapter: str | None) -> Any:
+        generator = self._new_generator({"max_length": 16, "past_present_share_buffer": True}, adapter)
+        generator.append_tokens(_PROBE_TOKENS)
+        return generator.get_logits().copy()
 
     def _prefill(self, generator: Any, request: protocol.Generate) -> None:
         import numpy as np

@@ -43,7 +43,7 @@ async def test_a_newcomer_gets_the_starter_with_one_click_and_chats(open_window,
     window.controller.device = "cpu"
     window.controller.transfer_changed.connect(lambda _: labels.append(window.chat.welcome.activity.label.text()))
 
-    window.chat.welcome.starter.click()
+    window.chat.welcome.starter.button.click()
     await until(lambda: window.side.loaded)
 
     assert {"Downloading SmolLM2-360M-Instruct", "Converting for the CPU"} <= set(labels)
@@ -53,7 +53,7 @@ async def test_a_newcomer_gets_the_starter_with_one_click_and_chats(open_window,
 async def test_offline_the_starter_button_explains_and_stays(open_window):
     window = open_window()
 
-    window.chat.welcome.starter.click()
+    window.chat.welcome.starter.button.click()
     await until(window.notice.isVisible)
 
     assert "offline" in window.notice.label.text() and window.chat.welcome.starter.isVisible()

@@ -5,12 +5,10 @@ import pytest
 from PySide6.QtGui import QGuiApplication
 
 from engine.case import DeviceInUse, Outcome
-from engine.diagnostics import known_issues
 from engine.diagnostics.last_run import Run
 from engine.models.library import Library
-from engine.models.tiny import write_tiny_checkpoint
 from tests.support import case, until
-from tests.support.models import write_scripted_checkpoint
+from tests.support.models import make_too_new, write_scripted_checkpoint
 from tests.support.window import cards, choose, reply_to, text_of
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 
@@ -31,9 +29,9 @@ async def finished_report(window):
 
 
 async def test_one_click_on_a_failure_card_makes_a_report_that_can_be_read_first(window, home):
-    (home / "models" / "scripted" / "cpu" / "model.onnx").write_bytes(b"\xff" * 10)
+    make_too_new(home / "models" / "scripted" / "cpu")
     await reply_to(window, "My private question")
-    assert "One of the model's files is damaged" in text_of(cards(window)[0])
+    assert "ONNX format is newer" in text_of(cards(window)[0])
 
     cards(window)[0].buttons[-1].click()
     dialog = await finished_report(window)
@@ -90,16 +88,15 @@ async def test_the_check_up_shows_the_self_test_and_the_versions(window):
     assert {"passed", "Loaded in the worker", "numpy"} <= set(text_of(window.diagnostics.system).splitlines())
 
 
-async def test_a_shorter_context_is_one_click_away(window, home, tmp_path, monkeypatch):
-    """No test may really exhaust the memory, so the failure is real and its finding is swapped."""
-    write_tiny_checkpoint(tmp_path / "broken", max_position_embeddings=1024)
-    model = Library(home / "models").add(tmp_path / "broken", None, None, "cpu", lambda _: None)
-    (model.path / "model.onnx").write_bytes(b"\xff")
-    monkeypatch.setattr("engine.service.explain_outcome", lambda *_: known_issues.match("bad allocation", {}))
-    window.controller.model = model.name
+async def test_a_shorter_context_and_an_override_are_one_click_away(window, monkeypatch):
+    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 1)
     await reply_to(window, "Hello")
+    assert "will not fit" in text_of(cards(window)[0])
 
-    next(button for button in cards(window)[0].buttons if button.text() == "Use a context of 512").click()
-    await until(lambda: window.chat.streaming is None)
+    for label in "Use a context of 256", "Load it anyway":
+        next(button for button in cards(window)[0].buttons if button.text() == label).click()
+        await until(lambda: window.chat.streaming is None)
 
-    assert [turn.outcome.context for turn in window.chat.conversation.turns] == [512]
+    assert [(turn.outcome.context, turn.outcome.text) for turn in window.chat.conversation.turns] == [
+        (256, "Fine, thanks")
+    ]

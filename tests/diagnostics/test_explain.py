@@ -5,7 +5,8 @@ import textwrap
 
 import pytest
 
-from engine.diagnostics import compatibility, known_issues
+from engine import known_issues
+from engine.diagnostics import compatibility
 from engine.diagnostics.explain import explain_log, read_log
 from engine.errors import UserError
 from tests.support import SHARED, dmlchat, dmlchat_json, needs_shared

@@ -1,7 +1,7 @@
 import shutil
 
+from engine import known_issues
 from engine.case import DeviceInUse, Outcome
-from engine.diagnostics import known_issues
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.hardware.devices import Device
 from engine.models.library import Library

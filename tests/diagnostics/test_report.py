@@ -18,6 +18,7 @@ from engine.diagnostics.last_run import Run, write_last_run
 from engine.diagnostics.redaction import Redactor
 from engine.events import ModelLoaded, ReplyGrew
 from tests.support import case, dmlchat, dmlchat_json, is_gone, until
+from tests.support.models import make_too_new
 
 
 def unzip(path):
@@ -32,7 +33,7 @@ def make_report(tmp_path, *arguments):
 @pytest.fixture
 def damaged(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "damaged")
-    (folder / "model.onnx").write_bytes(b"\xff" * 100)
+    make_too_new(folder)
     return folder
 
 
@@ -53,10 +54,19 @@ def test_a_failure_is_explained_repeated_and_kept_with_both_logs(damaged, tmp_pa
     files = make_report(tmp_path)
 
     report = json.loads(files["report.json"])
-    assert asked["findings"][0]["id"] == report["findings"][0]["id"] == "model-file-damaged"
+    assert asked["findings"][0]["id"] == report["findings"][0]["id"] == "ir-opset-too-new"
     assert report["repeat"] == "reproduced" and "came back" in files["summary.md"]
-    assert "Protobuf parsing failed" in files["logs/original.log"] and "Protobuf" in files["logs/rerun.log"]
-    assert any(row["section"] == "Packages" for row in report["versions"])  # although the Model section broke off
+    assert "IR version" in files["logs/original.log"] and "IR version" in files["logs/rerun.log"]
+
+
+async def test_what_the_check_stopped_is_run_for_the_report_and_a_broken_section_spares_the_rest(service, damaged):
+    (damaged / "model.onnx").write_bytes(b"\xff" * 100)
+    assert (await service.ask(case(damaged))).blocked
+
+    report = await service.report(service.run_to_report(), lambda _: None)
+
+    assert report.repeat == "failed" and "Protobuf parsing failed" in report.rerun.error
+    assert report.versions[-1].name == "Could not be read" and report.versions[0].name == "DML Chat"
 
 
 def test_nothing_private_is_in_a_default_report(tiny, tmp_path, monkeypatch):

@@ -4,8 +4,10 @@ import shutil
 import pytest
 
 from engine.errors import UsageError, UserError
-from engine.models.folder import file_hashes
+from engine.models.discovery import discover
+from engine.models.folder import file_hashes, open_folder
 from engine.models.library import Library
+from tests.support import dmlchat_json
 from tests.support.models import edit_json
 
 
@@ -32,20 +34,12 @@ def test_a_genai_folder_is_used_in_place_and_never_deleted(library, tiny):
 def test_a_checkpoint_is_converted_again_only_when_another_provider_needs_it(library, checkpoint):
     model, progress = library.add(checkpoint, None, None, "cpu", quietly), []
 
-    assert library.prepare(model, "cpu", progress.append).path == model.path and not progress
-    converted = library.prepare(model, "dml", progress.append)
+    assert library.prepare(model, "cpu", progress.append) == model.path and not progress
+    converted = open_folder(library.prepare(model, "dml", progress.append))
 
     assert converted.config.model.decoder.session_options.provider_options == [{"dml": {}}]
     assert progress[0].label == "Converting for DirectML"
     assert not any(path.is_dir() for path in model.path.iterdir())
-
-
-def test_the_library_can_be_moved(library, checkpoint, tmp_path):
-    library.add(checkpoint, None, None, "cpu", quietly)
-
-    moved = Library(library.root.rename(tmp_path / "elsewhere"))
-
-    assert (moved.find("tiny").path / "model.onnx").exists()
 
 
 def test_adding_twice_is_harmless_and_names_never_collide(library, checkpoint, tiny):
@@ -104,3 +98,47 @@ def test_an_entry_from_a_newer_release_is_reported_and_spares_the_rest(library, 
 
     assert [model.name for model in models] == ["good"]
     assert "newer DML Chat" in problems[0]
+
+
+@pytest.mark.parametrize(("provider", "variant"), [("cpu", "cpu_and_mobile/cpu-int4"), ("dml", "directml/int4")])
+def test_of_a_clone_with_several_variants_the_devices_is_taken(library, tiny, tmp_path, provider, variant):
+    for subfolder in "cuda/cuda-int4", "cpu_and_mobile/cpu-int4", "directml/int4":
+        shutil.copytree(tiny, tmp_path / "clone" / subfolder)
+
+    assert (
+        library.add(tmp_path / "clone", None, None, provider, quietly).path == (tmp_path / "clone" / variant).resolve()
+    )
+
+
+def test_models_in_other_programs_caches_are_found_and_used_in_place(library, tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    for place in (
+        "hf/hub/models--acme--phi-onnx/snapshots/abc123/cpu/int4",
+        ".foundry/cache/models/Microsoft/qwen-generic-cpu/v3",
+        ".aitk/models/microsoft/mistral/directml",
+    ):
+        shutil.copytree(tiny, tmp_path / place)
+
+    found = discover(library)
+    model = library.add(found[0].path, None, None, "cpu", quietly)
+
+    assert [each.name for each in found] == ["phi-onnx-int4", "qwen-generic-cpu", "directml"]
+    assert (model.name, model.repository, model.path) == ("phi-onnx-int4", "acme/phi-onnx", found[0].path.resolve())
+    assert discover(library) == found[1:]
+
+
+def test_the_library_moves_to_another_folder_and_takes_only_its_own_files(library, checkpoint, tiny, tmp_path):
+    library.add(checkpoint, "ours", None, "cpu", quietly)
+    library.add(tiny, "theirs", None, "cpu", quietly)
+    (library.root / "notes.txt").touch()
+
+    assert "inside it" in dmlchat_json("models", "move", library.root / "deeper", status=1)["error"]
+    dmlchat_json("models", "move", tmp_path / "drive")
+
+    paths = [model["path"] for model in dmlchat_json("models", "list")["models"]]
+    assert paths == [str(tmp_path / "drive" / "ours" / "cpu"), str(tiny.resolve())]
+    assert library.models() == [] and (library.root / "notes.txt").exists()
+    (tmp_path / "drive").rename(tmp_path / "unplugged")
+    assert "Connect its drive" in dmlchat_json("models", "list")["problems"][0]

@@ -17,10 +17,10 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the outside
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
 
-def case(model, prompt="Hello", device="cpu", **options):
+def case(model, prompt="Hello", device="cpu", adapter=None, **options):
     messages = [Message("user", prompt)] if isinstance(prompt, str) else prompt
     options = Options(**{"max_tokens": 8, **options})
-    return Case(model=ModelRef(str(model)), device=device, messages=messages, options=options)
+    return Case(model=ModelRef(str(model)), device=device, adapter=adapter, messages=messages, options=options)
 
 
 async def until(condition, timeout_s=60):

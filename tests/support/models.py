@@ -8,7 +8,10 @@ import onnx
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
+from engine import planning, protocol
 from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
+from engine.worker.loading import open_model
+from tests.reference import cases
 
 
 def _byte_alphabet():
@@ -48,21 +51,31 @@ def edit_json(path, change):
     path.write_text(json.dumps(document), encoding="utf-8")
 
 
-def cpu_generator(folder, tokens):
-    """The bare runtime, in the test's own process, after reading `tokens`."""
+def cpu_generator(folder, tokens, mount=None):
+    """The runtime in the test's own process, after reading `tokens`."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai as og
 
-    model = og.Model(str(folder))
+    overlay = {"model": {"decoder": {"session_options": planning.WITHOUT_FP16_FUSION}}}
+    graph = mount and mount.graph and str(mount.graph)
+    model = open_model(og, protocol.Load(str(folder), "cpu", overlay=overlay, graph=graph))
     params = og.GeneratorParams(model)
-    params.set_search_options(max_length=len(tokens) + 64)
+    params.set_search_options(max_length=len(tokens) + 16)
     generator = og.Generator(model, params)
+    if mount and mount.file:
+        adapters = og.Adapters(model)
+        adapters.load(str(mount.file), "adapter")
+        generator.set_active_adapter(adapters, "adapter")
     generator.append_tokens(tokens)
     return generator
 
 
-def smallest_margin(folder, tokens, steps):
-    generator, margins = cpu_generator(folder, tokens), []
+def last_logits(folder, mount=None):
+    return cpu_generator(folder, cases.TOKENS, mount).get_output("logits")[0, -1, cases.KEPT].astype(np.float32)
+
+
+def smallest_margin(folder, tokens, steps, mount=None):
+    generator, margins = cpu_generator(folder, tokens, mount), []
     for _ in range(steps):
         generator.generate_next_token()
         second, first = np.sort(generator.get_output("logits")[0, -1])[-2:]
@@ -87,3 +100,14 @@ def add_five_dimensional_matmul(folder):
         ]
     )
     (folder / "model.onnx").write_bytes(model.SerializeToString())
+
+
+def edit_graph(folder, change):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    change(model)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+
+
+def make_too_new(folder):
+    """A fault that the check leaves to the runtime."""
+    edit_graph(folder, lambda model: setattr(model, "ir_version", 99))

@@ -58,7 +58,7 @@ def layer_place():
 def test_a_five_dimensional_matmul_gives_directmls_own_trail_and_the_right_finding(checkpoint, tmp_path):
     convert(checkpoint, tmp_path / "deep", "dml", "fp32")
     add_five_dimensional_matmul(tmp_path / "deep")
-    asked = dmlchat_json("ask", "Hello", "--model", tmp_path / "deep", "--context", 64, status=1)
+    asked = dmlchat_json("ask", "Hello", "--model", tmp_path / "deep", "--context", 64, "--force", status=1)
 
     archive = zipfile.ZipFile(dmlchat_json("report", "--out", tmp_path / "report.zip")["path"])
 
@@ -73,9 +73,11 @@ def test_a_five_dimensional_matmul_gives_directmls_own_trail_and_the_right_findi
     assert dmlchat_json("explain", tmp_path / "rerun.log", status=1)["findings"][0]["id"] == "tensor-rank-unsupported"
 
 
-async def test_a_model_built_for_the_cpu_is_named_as_such(service, tiny):
-    outcome = await service.ask(case(tiny, device="gpu:0", context=64))
+@pytest.mark.parametrize("force", [False, True])
+async def test_a_model_built_for_the_cpu_is_named_as_such_before_and_after_it_fails(service, tiny, force):
+    outcome = await service.ask(case(tiny, device="gpu:0", context=64), force=force)
 
+    assert outcome.blocked != force and (force or outcome.log == [])
     assert "built for the CPU" in outcome.findings[0].title and "CPU provider" in outcome.findings[0].evidence
 
 

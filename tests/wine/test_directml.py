@@ -92,7 +92,7 @@ async def test_the_shared_buffer_is_forced_on(service, checkpoint, tmp_path):
 
 
 async def test_a_model_built_for_the_cpu_fails_on_the_gpu_instead_of_moving(laptop, service, tiny):
-    outcome = await service.ask(case(tiny, device="auto", context=64))
+    outcome = await service.ask(case(tiny, device="auto", context=64), force=True)
 
     assert (outcome.status, outcome.device.name, outcome.text) == ("error", DISCRETE.name, "")
     assert "80070057" in outcome.error

@@ -11,7 +11,7 @@ import click
 
 import engine
 from engine.errors import UsageError, UserError, describe
-from ui.cli import ask, debug_layer, devices, diagnose, models
+from ui.cli import adapters, ask, debug_layer, devices, diagnose, models
 from ui.cli.output import print_json, warn
 
 
@@ -25,6 +25,8 @@ for _command in (
     ask.ask,
     devices.devices,
     models.models,
+    models.check,
+    adapters.adapters,
     diagnose.explain,
     diagnose.doctor,
     diagnose.report,

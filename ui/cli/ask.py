@@ -24,6 +24,7 @@ PROMPT_LIMIT_BYTES = 8 * 2**20
 @click.argument("prompt")
 @click.option("--model", metavar="NAME|PATH", help="Default: the window's choice, or else the starter is fetched.")
 @device_option
+@click.option("--adapter", metavar="NAME|PATH", help="A LoRA adapter: see 'dmlchat adapters'.")
 @click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds.")
 @click.option("--max-tokens", type=int, help="Cut the reply after this many tokens.")
 @click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most.")
@@ -32,13 +33,16 @@ PROMPT_LIMIT_BYTES = 8 * 2**20
 @click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
 @click.option("--seed", type=int, help="Default: a random one, which the Case records.")
 @click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
+@click.option("--force", is_flag=True, help="Load the model in spite of the check's warnings.")
 @click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
 @json_option
 def ask(
     prompt: str,
     model: str | None,
     device: str,
+    adapter: str | None,
     system: str | None,
+    force: bool,
     save_case: Path | None,
     capture: bool,
     as_json: bool,
@@ -56,14 +60,18 @@ def ask(
         service.runner.capture = capture
         name = model if model is not None else service.default_model()
         case = Case(
-            model=ModelRef(STARTER if name is None else name), device=device, options=options, messages=messages
+            model=ModelRef(STARTER if name is None else name),
+            device=device,
+            adapter=adapter,
+            options=options,
+            messages=messages,
         )
         try:
             validate(options)
             if name is None:
                 warn(f"There is no model yet, so the starter is fetched: {STARTER}")
                 await service.pull(STARTER, device, report)
-            return await _ask_until_interrupted(service, case)
+            return await _ask_until_interrupted(service, case, force)
         finally:
             if save_case:  # last, because the run may first have to make the files that the Case names
                 write_json(save_case, await service.pin(case))
@@ -93,18 +101,20 @@ def print_outcome(outcome: "Outcome") -> None:
         for name, value in wording.facts(outcome).items():
             warn(f"  {name}: {value}")
         warn(format_findings(outcome.findings) or "The cause is unknown.")
+        if outcome.blocked and all(finding.level != "problem" for finding in outcome.findings):
+            warn("To load it all the same, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
         warn(f"[{' · '.join(wording.summary(outcome))}]\n[{outcome.device.evidence}]")
 
 
-async def _ask_until_interrupted(service: "Service", case: "Case") -> "Outcome":
+async def _ask_until_interrupted(service: "Service", case: "Case", force: bool) -> "Outcome":
     import asyncio
 
     loop = asyncio.get_running_loop()
     previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(service.runner.stop))
     try:
-        return await service.ask(case)
+        return await service.ask(case, force=force)
     finally:
         signal.signal(signal.SIGINT, previous)
 

@@ -1,4 +1,4 @@
-"""dmlchat models"""
+"""dmlchat models, and dmlchat check"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
-from ui.cli.output import device_option, json_option, print_json, print_table, warn, write
+from engine.units import format_bytes
+from ui.cli.output import (
+    device_option,
+    format_findings,
+    json_option,
+    list_by_default,
+    print_json,
+    print_table,
+    warn,
+    write,
+)
 from ui.cli.session import with_service
 
 if TYPE_CHECKING:
@@ -18,11 +28,8 @@ if TYPE_CHECKING:
 @json_option
 @click.pass_context
 def models(context: click.Context, as_json: bool) -> None:
-    """List, fetch, add and remove models."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_models, as_json=as_json)
-    elif as_json:
-        context.default_map = {context.invoked_subcommand: {"as_json": True}}
+    """List, fetch, add, move and remove models."""
+    list_by_default(context, list_models, as_json)
 
 
 def _install_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -39,11 +46,10 @@ def _install_options(command: Callable[..., None]) -> Callable[..., None]:
 @json_option
 def list_models(as_json: bool) -> None:
     """List the models in the library."""
-    from engine import paths
-    from engine.models.library import Library
-    from engine.units import format_bytes
+    from engine.service import Service
 
-    found, problems = Library(paths.models()).scan()
+    service = Service()
+    found, problems = service.library.models(), service.problems()
     for problem in problems:
         warn(problem)
     if as_json:
@@ -83,6 +89,75 @@ def remove(name: str, as_json: bool) -> None:
         print_json({"name": path.name, "path": path})
     else:
         write(f"Removed {path.name}\n")
+
+
+@models.command()
+@device_option
+@click.option("--context", type=click.IntRange(min=2), help="Default: 4096.")
+@json_option
+def catalog(device: str, context: int | None, as_json: bool) -> None:
+    """List models that can be pulled, and whether each fits the device's memory right now."""
+    from engine.models.catalog import offers
+    from engine.service import Service
+
+    service = Service()
+    found = offers(service.devices.resolve(device).provider, context, budget := service.budget_bytes(device))
+    if as_json:
+        print_json({"catalog": found, "budget_bytes": budget})
+        return
+    words = {True: "fits", False: "too large", None: "unknown"}
+    rows = (
+        (o.name, format_bytes(o.download_bytes), format_bytes(o.needs_bytes), words[o.fits], o.licence, o.address)
+        for o in found
+    )
+    print_table(("Name", "Download", "Memory", "", "Licence", "Repository"), rows)
+
+
+@models.command()
+@json_option
+def scan(as_json: bool) -> None:
+    """Find GenAI models in the caches of Hugging Face, Foundry Local and AI Toolkit. 'add' uses one where it is."""
+    from engine.models.discovery import discover
+    from engine.service import Service
+
+    found = discover(Service().library)
+    if as_json:
+        print_json({"found": found})
+    elif found:
+        print_table(("Name", "From", "Path"), ((each.name, each.owner, str(each.path)) for each in found))
+    else:
+        warn("Those caches hold no GenAI model that is not in the library.")
+
+
+@models.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@json_option
+def move(folder: Path, as_json: bool) -> None:
+    """Move the library to FOLDER, which may be on another drive."""
+    path = with_service(lambda service, report: service.move_library(folder, report))
+    if as_json:
+        print_json({"path": path})
+    else:
+        write(f"The library is now in {path}\n")
+
+
+@click.command()
+@click.argument("model")
+@device_option
+@click.option("--context", type=click.IntRange(min=2), help="Default: 4096 at most.")
+@json_option
+def check(model: str, device: str, context: int | None, as_json: bool) -> int:
+    """Say from MODEL's files whether it will load on the device. Exits with 1 unless all is well or corrected."""
+    clearance = with_service(lambda service, report: service.check(model, device, context, report))
+    estimate = clearance.estimate
+    if as_json:
+        memory = estimate and {name: getattr(estimate, name) for name in (*estimate.__struct_fields__, "total_bytes")}
+        print_json({"findings": clearance.findings, "memory": memory, "budget_bytes": clearance.budget_bytes})
+    else:
+        write(f"{format_findings(clearance.findings) or 'No problem was found.'}\n")
+        if estimate:
+            write(f"\nAt a context of {clearance.context:,} it needs about {estimate}.\n")
+    return int(clearance.blocks(force=False))
 
 
 def _document(model: "Model") -> dict[str, Any]:

@@ -22,6 +22,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_INTERVAL_S = 2.0
 
 
+def list_by_default(context: click.Context, list_command: click.Command, as_json: bool) -> None:
+    """The body of a group of commands, whose --json may also come before the command's name."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_command, as_json=as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
+
+
 def write(text: str, stream: TextIO | None = None) -> None:
     """A terminal would obey control characters in a model's text or a log, so it never gets them."""
     stream = stream or sys.stdout
@@ -61,6 +69,7 @@ def format_findings(findings: Iterable["Finding"]) -> str:
             "Affects": finding.affects,
             "See": finding.link,
         }
+        level = "" if finding.level == "problem" else f", {finding.level}"
         lines = (
             textwrap.fill(
                 text.strip(),
@@ -73,7 +82,7 @@ def format_findings(findings: Iterable["Finding"]) -> str:
             for name, text in parts.items()
             if text
         )
-        return "\n".join([f"{finding.title} [{finding.id}]", *lines])
+        return "\n".join([f"{finding.title} [{finding.id}{level}]", *lines])
 
     return "\n\n".join(map(paragraph, findings))
 

@@ -31,8 +31,8 @@ def with_service(
                     on_text(text)
 
         async with Service(on_event) as service:
-            if service.settings.problem:
-                warn(service.settings.problem)
+            for problem in service.problems():
+                warn(problem)
             return await work(service, line.show)
 
     with ProgressLine() as line:

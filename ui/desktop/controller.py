@@ -1,27 +1,32 @@
 """Connect the widgets to the engine: hold what is selected, run intents as tasks, and relay events as signals."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
-from engine.case import Case, Message, ModelRef, Options
+from engine.adapters.store import is_adapter
+from engine.case import Case, Message, ModelRef, Options, Outcome
 from engine.diagnostics.fixes import Fix
 from engine.errors import UserError, describe
 from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
 from engine.models.library import Model
-from engine.models.names import Precision
+from engine.models.names import DEFAULT_CONTEXT, Precision
+from engine.planning import Choice
 from engine.service import Service
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
 class Controller(QObject):
     happened = Signal(object)  # an engine Event
     selection_changed = Signal()
+    adapters_changed = Signal()
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
     problem = Signal(str)
     report_requested = Signal(object)  # the Run to report, or None for the last one
@@ -29,20 +34,20 @@ class Controller(QObject):
     def __init__(self) -> None:
         super().__init__()
         self.service = Service(self._on_event)
-        self.model = self.service.default_model()
-        self.device = "auto"
-        self.context: int | None = None  # shortened by a fix, until another model is chosen
-        self.service.runner.capture = self.service.settings.values.capture
+        settings = self.service.settings.values
+        self.service.runner.capture = settings.capture
+        self.model, self.device, self.context = self.service.default_model(), settings.device, settings.context
+        self.adapter = settings.adapter if self.model == settings.model else None
+        self.adapters: list[str] = []  # those that fit the model
+        self._force = False  # until another model or device is chosen
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfer: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         """Call once the widgets listen."""
-        self.device = self.service.settings.values.device
-        for problem in (self.service.settings.problem, self.service.devices.problem, *self.service.library.scan()[1]):
-            if problem:
-                self.problem.emit(problem)
-        self.selection_changed.emit()
+        if problems := self.service.problems():
+            self.problem.emit("\n".join(problems))
+        self._announce()
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -69,12 +74,39 @@ class Controller(QObject):
 
     def case(self, messages: list[Message]) -> Case:
         assert self.model
-        options = Options(context=self.context)
-        return Case(model=ModelRef(self.model), device=self.device, options=options, messages=messages)
+        model, options = ModelRef(self.model), Options(context=self.context)
+        return Case(model=model, device=self.device, adapter=self.adapter, options=options, messages=messages)
+
+    async def ask(self, case: Case) -> Outcome:
+        return await self.service.ask(case, force=self._force)
+
+    def select(self, *, model: str | None = None, device: str | None = None) -> None:
+        model, device = model or self.model, device or self.device
+        self._force = self._force and (model, device) == (self.model, self.device)
+        self.adapter = self.adapter if model == self.model else None
+        self.model, self.device = model, device
+        self._announce()
+        self.load()
+        self.remember(model=model, device=device, adapter=self.adapter)
+
+    def select_adapter(self, name: str | None) -> None:
+        self.adapter = name
+        self.select()
+
+    def set_context(self, tokens: int) -> None:
+        self.context = None if tokens == DEFAULT_CONTEXT else tokens
+        self.selection_changed.emit()
+        self.remember(context=self.context)
+
+    def set_capture(self, on: bool) -> None:
+        self.service.runner.capture = on
+        self.remember(capture=on)
 
     def apply(self, fix: Fix, then: Callable[[], None]) -> None:
         """`then` is called once the fix is in place, which for a download is later, or never."""
-        self.context = fix.context or self.context
+        self._force = self._force or fix.force
+        if fix.context:
+            self.set_context(fix.context)
         if fix.pull:
             self.pull(fix.pull, then=then)
         elif fix.add:
@@ -82,18 +114,6 @@ class Controller(QObject):
         else:
             self.select(device=fix.device)
             then()
-
-    def set_capture(self, on: bool) -> None:
-        self.service.runner.capture = on
-        self.remember(capture=on)
-
-    def select(self, *, model: str | None = None, device: str | None = None) -> None:
-        if model and model != self.model:
-            self.context = None
-        self.model, self.device = model or self.model, device or self.device
-        self.selection_changed.emit()
-        self.load()
-        self.remember(model=self.model, device=self.device)
 
     def remember(self, **settings: object) -> None:
         try:
@@ -103,39 +123,74 @@ class Controller(QObject):
 
     def load(self) -> None:
         if self.model:
-            self.service.runner.preload(self.model, self.device)
+            self.service.runner.preload(Choice(self.model, self.device, self.adapter, self.context, self._force))
 
     def eject(self) -> None:
         self.spawn(self.service.runner.eject())
 
     def pull(self, address: str, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
-        self._begin_transfer(lambda report: self.service.pull(address, self.device, report, precision=precision), then)
+        self._get_model(lambda report: self.service.pull(address, self.device, report, precision=precision), then)
 
     def add(self, path: Path, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
-        self._begin_transfer(lambda report: self.service.add(path, self.device, report, precision=precision), then)
+        if is_adapter(path):
+            self.add_adapter(str(path))
+        else:
+            self._get_model(lambda report: self.service.add(path, self.device, report, precision=precision), then)
+
+    def add_adapter(self, source: str) -> None:
+        self._begin_transfer(lambda report: self.service.add_adapter(source, self.model, report), self.select_adapter)
+
+    def remove_adapter(self, name: str) -> None:
+        async def remove() -> None:
+            self.service.remove_adapter(name)
+
+        self.spawn(remove())
+
+    def move_library(self, folder: Path) -> None:
+        self._begin_transfer(lambda report: self.service.move_library(folder, report), lambda _: None)
 
     def cancel_transfer(self) -> None:
         if self._transfer:
             self._transfer.cancel()
 
-    def _begin_transfer(self, work: Callable[[Reporter], Awaitable[Model]], then: Callable[[], None]) -> None:
-        async def transfer() -> None:
-            self.transfer_changed.emit(Progress("Starting"))
-            try:
-                model = await work(self.transfer_changed.emit)
-            finally:
-                self.transfer_changed.emit(None)
+    def _get_model(self, work: Callable[[Reporter], Awaitable[Model]], then: Callable[[], None]) -> None:
+        def use(model: Model) -> None:
             self.select(model=model.name)
             then()
 
+        self._begin_transfer(work, use)
+
+    def _begin_transfer(self, work: Callable[[Reporter], Awaitable[T]], on_done: Callable[[T], None]) -> None:
+        async def transfer() -> None:
+            self.transfer_changed.emit(Progress("Starting"))
+            try:
+                result = await work(self.transfer_changed.emit)
+            finally:
+                self.transfer_changed.emit(None)
+            on_done(result)
+
         if self._transfer and not self._transfer.done():
-            self.problem.emit("Another model is being fetched or converted. Wait for it, or cancel it.")
+            self.problem.emit("Something else is being fetched or converted. Wait for it, or cancel it.")
         else:
             self._transfer = self.spawn(transfer())
 
+    def _announce(self) -> None:
+        self.selection_changed.emit()
+        self.spawn(self._list_adapters())
+
+    async def _list_adapters(self) -> None:
+        model, fitting = self.model, []
+        with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
+            fitting = await self.service.adapters_for(model) if model else []
+        if model == self.model:
+            self.adapters = fitting
+            if self.adapter and self.adapter not in self.service.adapters.names():
+                self.adapter = None
+            self.adapters_changed.emit()
+
     def _on_event(self, event: Event) -> None:
         if isinstance(event, LibraryChanged) and not (self.model and self.service.library.get(self.model)):
-            self.model = self.service.default_model()
+            self.model, self.adapter = self.service.default_model(), None
         if isinstance(event, LibraryChanged | DevicesChanged):
-            self.selection_changed.emit()
+            self._announce()
         self.happened.emit(event)

@@ -9,7 +9,7 @@ from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
 from PySide6.QtWidgets import QFrame, QWidget
 
 from engine.case import Outcome
-from engine.events import Event, GpuMemory, ModelLoaded, ModelUnloaded, ReplyGrew
+from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, ReplyGrew
 from engine.hardware import usage
 from engine.hardware.devices import PROVIDER_NAMES
 from engine.units import format_bytes
@@ -18,6 +18,7 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import Bar, Button, Icon, Label, column, frame, row, set_role, set_tooltip
 
 NOTHING = "–"
+_SPILL = "The model spills out of GPU memory, which is slow. Use a shorter context or a smaller model."
 _SAMPLE_S = 0.25
 
 
@@ -78,20 +79,21 @@ class SidePanel(QFrame):
         self.loaded: ModelLoaded | None = None
         self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
         self._badge, self.verdict, self.evidence = Icon("sleep"), Label(), Label(role="small", wrap=True)
+        self.adapter, self.spill = Label(role="muted", wrap=True), Label(_SPILL, "warning", wrap=True)
         self._worker = Label(role="small", wrap=True)
         self.speed, self._history, self.first_token = Reading("Speed"), Sparkline(), Reading("First token")
         self.context, self.gpu_memory = Reading("Context", meter=True), Reading("GPU memory", meter=True)
         self.memory = Reading("Worker RAM", meter=True)
         self.eject = Button("Load", self._on_eject_clicked)
         in_use = column(
-            self.device, self.provider, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
+            self.device, self.provider, self.adapter, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
             spacing=3, margins=12,
         )  # fmt: skip
         self.setLayout(
             column(
                 Label("IN USE", "caption"), frame(in_use, "card"), 8,
                 Label("LIVE", "caption"), column(self.speed, self._history, spacing=2), self.first_token, 2,
-                self.context, 2, self.gpu_memory, 2, self.memory, None, self._worker, self.eject,
+                self.context, 2, self.gpu_memory, self.spill, 2, self.memory, None, self._worker, self.eject,
                 spacing=9, margins=(16, 14, 16, 16),
             )
         )  # fmt: skip
@@ -109,12 +111,16 @@ class SidePanel(QFrame):
         match event:
             case ModelLoaded():
                 self._show_loaded(event)
+            case AdapterInUse(name, as_constants):
+                self.adapter.setText(f"Adapter: {name or 'none'}{' (as constants)' if name and as_constants else ''}")
+                self.adapter.show()
             case ModelUnloaded():
                 self._show_unloaded()
             case ReplyGrew(_, outcome):
                 self._show_reply(outcome)
             case GpuMemory(used, budget):
                 self.gpu_memory.show_value(f"{format_bytes(used)} / {format_bytes(budget)}", used, budget)
+                self.spill.setVisible(used > budget)
                 set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that Windows gives it")
 
     def _show_loaded(self, event: ModelLoaded) -> None:
@@ -140,6 +146,8 @@ class SidePanel(QFrame):
         self._show_verdict("No worker is running", "sleep", "muted")
         self.evidence.setText("The model loads with your next message.")
         self._worker.clear()
+        self.adapter.hide()
+        self.spill.hide()
         self.gpu_memory.show_value()
         self.memory.show_value()
         self.eject.present("Load model", "play-outline")

@@ -1,4 +1,4 @@
-"""The dropdowns for the model and the GPU, and the Report button."""
+"""The dropdowns for the model, the GPU and the LoRA adapter, and the Report button."""
 
 from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QFrame
@@ -14,18 +14,28 @@ class Toolbar(QFrame):
         super().__init__()
         self.setObjectName("toolbar")
         self._controller = controller
-        self.models, self.devices = Dropdown("Model"), Dropdown("GPU")
+        self.models, self.devices, self.adapters = Dropdown("Model", 8), Dropdown("GPU", 8), Dropdown("LoRA adapter", 6)
         self.models.setPlaceholderText("No model yet")
         self.report = Button("Report", lambda: controller.report_requested.emit(None), "bug-outline")
         set_tooltip(self.report, "Run the last message again with debug logs, and pack a zip. Nothing is uploaded.")
         layout = row(spacing=12, margins=(16, 8, 16, 10))
-        for dropdown, share in (self.models, 4), (self.devices, 5):
+        for dropdown, share in (self.models, 5), (self.devices, 5), (self.adapters, 3):
             layout.addLayout(column(Label(dropdown.accessibleName(), "caption"), dropdown, spacing=3), share)
         layout.addLayout(column(None, self.report))
         self.setLayout(layout)
         self.models.activated.connect(lambda: controller.select(model=self.models.currentData()))
         self.devices.activated.connect(lambda: controller.select(device=self.devices.currentData()))
+        self.adapters.activated.connect(lambda: controller.select_adapter(self.adapters.currentData()))
         controller.selection_changed.connect(self._on_selection_changed)
+        controller.adapters_changed.connect(self._on_adapters_changed)
+
+    def _on_adapters_changed(self) -> None:
+        controller = self._controller
+        self.adapters.clear()
+        self.adapters.addItem("None", None)
+        for name in dict.fromkeys(filter(None, (*controller.adapters, controller.adapter))):
+            self.adapters.addItem(name, name)
+        self.adapters.setCurrentIndex(self.adapters.findData(controller.adapter) if controller.adapter else 0)
 
     def _on_selection_changed(self) -> None:
         controller, devices = self._controller, self._controller.service.devices

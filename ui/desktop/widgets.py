@@ -28,6 +28,7 @@ Box = TypeVar("Box", bound=QBoxLayout)
 Item = QWidget | QLayout | int | None  # a number is a gap; None is a stretch
 Margins = int | tuple[int, int, int, int]
 PAGE_WIDTH = 820
+PANE_MARGINS = (24, 12, 24, 20)
 
 
 def _fill(box: Box, items: tuple[Item, ...], spacing: int, margins: Margins) -> Box:

@@ -1,9 +1,10 @@
 """The main window: the rail, the dropdowns, the current view and the side panel."""
 
 import asyncio
+from pathlib import Path
 
 from PySide6.QtCore import QSize
-from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QKeySequence, QShortcut
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
 from engine.diagnostics.last_run import Run
@@ -26,6 +27,7 @@ class Window(QMainWindow):
         self.controller = controller = Controller()
         theme().choose(controller.service.settings.values.theme)
         self.setWindowTitle("DML Chat")
+        self.setAcceptDrops(True)
         self.setWindowIcon(app_icon())
         self.toolbar, self.notice, self.side = Toolbar(controller), Notice(), SidePanel(controller)
         self.chat, self.models = ChatView(controller), ModelsView(controller)
@@ -52,7 +54,7 @@ class Window(QMainWindow):
         controller.report_requested.connect(self._on_report_requested)
         self.chat.turn_started.connect(self.notice.hide)
         self.chat.cleared.connect(self.side.forget_reply)
-        self.chat.welcome.models_requested.connect(lambda: self.show_view(self.models))
+        self.chat.welcome.models_requested.connect(self._on_models_requested)
         controller.start()
         self.show_view(self.chat)
 
@@ -61,9 +63,25 @@ class Window(QMainWindow):
         self._views.setCurrentWidget(view)
         view.setFocus()
 
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        path = next(Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile())
+        if self._views.currentWidget() is self.diagnostics and path.is_file():
+            self.diagnostics.setCurrentWidget(self.diagnostics.explain)
+            self.diagnostics.explain.open(path)
+        else:
+            self.controller.add(path)
+
     def closeEvent(self, event: QCloseEvent) -> None:
         self.closed.set()
         super().closeEvent(event)
+
+    def _on_models_requested(self) -> None:
+        self.models.tabs.setCurrentWidget(self.models.catalog)
+        self.show_view(self.models)
 
     def _on_report_requested(self, run: Run | None) -> None:
         from ui.desktop.diagnostics.report_dialog import ReportDialog

@@ -1,6 +1,6 @@
 """Where a message is typed. Enter sends, and Shift+Enter breaks a line."""
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import QMimeData, Qt, Signal
 from PySide6.QtGui import QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
@@ -27,6 +27,10 @@ class _Editor(QPlainTextEdit):
             self.ensureCursorVisible()
         else:
             self.submitted.emit()
+
+    def canInsertFromMimeData(self, source: QMimeData) -> bool:
+        """A dropped file is the window's to handle."""
+        return not any(url.isLocalFile() for url in source.urls()) and super().canInsertFromMimeData(source)
 
     def _fit(self) -> None:
         lines = max(1, min(_MOST_LINES, int(self.document().size().height())))  # this layout counts in lines

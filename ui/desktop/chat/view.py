@@ -77,7 +77,7 @@ class ChatView(QWidget):
     async def _reply(self, turn: Turn, view: TurnView) -> None:
         case = self._controller.case(self.conversation.messages())
         try:
-            turn.outcome = await self._controller.service.ask(case)
+            turn.outcome = await self._controller.ask(case)
         except Exception:  # refused before it ran
             self._take_back(view)
             self.composer.put_back(turn.prompt)
@@ -95,16 +95,20 @@ class ChatView(QWidget):
         controller = self._controller
 
         def send_again() -> None:
-            if view is None or self._retry_buttons is not buttons:  # the chat has moved on during a download
+            if self._retry_buttons is not buttons:  # the chat has moved on during a download
                 return
-            if outcome.text:
+            if view is None:  # only a load had failed, and it is under way again
+                self._retire_retry_buttons()
+                self.transcript.remove(card)
+                self._refresh()
+            elif outcome.text:
                 self.send(self.conversation.turns[-1].prompt)
             else:  # nothing to keep, so the turn is simply run again
                 self.transcript.remove(card)
                 self.send(self._take_back(view))
 
         fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)
-        if outcome.stage != "idle":
+        if outcome.stage != "idle" and not any(fix.force for fix in fixes):
             fixes.append(Fix("Try again"))
         self._retire_retry_buttons()
         buttons = [Button(fix.label, functools.partial(controller.apply, fix, send_again)) for fix in fixes]

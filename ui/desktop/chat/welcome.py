@@ -1,14 +1,36 @@
 """What an empty chat shows: the way to a first model, or an invitation to type."""
 
+import contextlib
+
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QLabel, QWidget
 
+from engine.errors import UserError
 from engine.events import Progress
+from engine.models.catalog import Offer, offers, recommended
 from engine.models.names import STARTER
+from engine.units import format_bytes
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.theme import app_icon
 from ui.desktop.widgets import Button, Label, centred, column, frame, row
+
+
+class OfferCard(QWidget):
+    def __init__(self, controller: Controller, caption: str, action: str, role: str = "") -> None:
+        super().__init__()
+        self._address = ""
+        self.name, self._details = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
+        self.button = Button(action, lambda: controller.pull(self._address), "download", role)
+        content = column(
+            Label(caption, "caption"), self.name, self._details, None, 6, self.button, spacing=4, margins=16
+        )
+        self.setLayout(column(frame(content, "card")))
+
+    def show_offer(self, offer: Offer) -> None:
+        self._address = offer.address
+        self.name.setText(offer.name)
+        self._details.setText(f"{offer.about}.\n{format_bytes(offer.download_bytes)} from Hugging Face.")
 
 
 class Welcome(QWidget):
@@ -17,30 +39,34 @@ class Welcome(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
-        logo, self._title, self._text = QLabel(), Label(role="title"), Label(role="muted", wrap=True)
+        logo, self._title = QLabel(), Label(role="title")
+        text = Label("The model runs on this computer, and nothing you write leaves it.", "muted", wrap=True)
         logo.setPixmap(app_icon().pixmap(56, 56))
-        for label in logo, self._title, self._text:
+        for label in logo, self._title, text:
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        self.starter = Button("Get the starter model", lambda: controller.pull(STARTER), "download", "primary")
-        other = Button("Use another model", self.models_requested.emit)
-        self._buttons = frame(row(None, self.starter, other, None))
+        self.starter = OfferCard(controller, "QUICK START", "Get the starter", "primary")
+        self.starter.show_offer(next(offer for offer in offers("cpu", None, None) if offer.address == STARTER))
+        self.best = OfferCard(controller, "THE BEST THAT FITS", "Get this model")
+        other = row(None, Button("See all models", self.models_requested.emit, role="flat"), None)
+        self._choices = frame(column(row(self.starter, self.best, spacing=12), other))
         self.activity = ActivityBar(controller.cancel_transfer)
-        content = column(logo, self._title, self._text, 8, self._buttons, self.activity, spacing=10, margins=20)
-        self.setLayout(column(None, centred(content, 560), None))
+        content = column(logo, self._title, text, 8, self._choices, self.activity, spacing=10, margins=20)
+        self.setLayout(column(None, centred(content, 600), None))
         controller.selection_changed.connect(self._on_selection_changed)
         controller.transfer_changed.connect(self._on_transfer_changed)
 
     def _on_selection_changed(self) -> None:
-        has_model = self._controller.model is not None
-        self._title.setText("What shall we talk about?" if has_model else "Welcome to DML Chat")
-        self._text.setText(
-            "The model runs on this computer, and nothing you write leaves it."
-            if has_model
-            else f"Start with {STARTER.split('/')[1]}, a small and quick model. It is a download of about 700 MB "
-            "from Hugging Face, and is converted for your device here."
-        )
-        self._buttons.setVisible(not has_model)
+        controller, best = self._controller, None
+        self._title.setText("What shall we talk about?" if controller.model else "Welcome to DML Chat")
+        self._choices.setVisible(controller.model is None)
+        if controller.model is None:
+            with contextlib.suppress(UserError):  # the chosen GPU is not connected
+                provider = controller.service.devices.resolve(controller.device).provider
+                best = recommended(provider, controller.service.budget_bytes(controller.device))
+        if best:
+            self.best.show_offer(best)
+        self.best.setVisible(best is not None and best.address != STARTER)
 
     def _on_transfer_changed(self, progress: Progress | None) -> None:
         self.activity.show_progress(progress)
-        self._buttons.setVisible(progress is None and self._controller.model is None)
+        self._choices.setVisible(progress is None and self._controller.model is None)

@@ -11,7 +11,7 @@ from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, Page, clear, column, row
+from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, row
 
 _SHOWN_CHARACTERS = 200_000
 
@@ -26,7 +26,7 @@ class ExplainPane(Page):
         self._results = column()
         hint = Label("The text is read here, and sent nowhere.", "small", wrap=True)
         open_file = Button("Open a log…", lambda: choose_file(self, "Open a log", self.open), "file-document-outline")
-        super().__init__(column(self.box, row(hint, open_file), self._results, None, margins=(24, 12, 24, 20)))
+        super().__init__(column(self.box, row(hint, open_file), self._results, None, margins=PANE_MARGINS))
         self._controller = controller
         self._text = ""
         self._pause = QTimer(self, singleShot=True, interval=250)

@@ -12,7 +12,7 @@ from engine.protocol import Severity
 from engine.supervisor.logs import TAIL_LINES, Log
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
-from ui.desktop.widgets import CopyButton, Dropdown, Label, column, row
+from ui.desktop.widgets import PANE_MARGINS, CopyButton, Dropdown, Label, column, row
 
 _SEVERITIES = get_args(Severity)
 _SEVERITY_COLOURS = {"error": "danger", "warning": "warning", "verbose": "muted"}
@@ -47,7 +47,7 @@ class LogPane(QWidget):
         )
         filters = row(self.source, self.severity, self.search, CopyButton(self.text.toPlainText, role=""))
         self.setLayout(
-            column(column(self.capture, hint, spacing=2), filters, self.text, spacing=10, margins=(24, 12, 24, 20))
+            column(column(self.capture, hint, spacing=2), filters, self.text, spacing=10, margins=PANE_MARGINS)
         )
         self._frame = QTimer(self, singleShot=True, interval=100)
         self._frame.timeout.connect(self._draw)

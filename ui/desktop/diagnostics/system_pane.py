@@ -17,7 +17,7 @@ from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file, confirm
-from ui.desktop.widgets import Button, CopyButton, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
 
 if TYPE_CHECKING:
     from engine.diagnostics.doctor import Checkup
@@ -42,7 +42,7 @@ class SystemPane(Page):
                 self._results,
                 None,
                 spacing=12,
-                margins=(24, 12, 24, 20),
+                margins=PANE_MARGINS,
             )
         )
         self._controller = controller

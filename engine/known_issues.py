@@ -37,7 +37,9 @@ class Issue(msgspec.Struct, forbid_unknown_fields=True):
     actions: list[str] = []
 
     def finding(self, evidence: str) -> Finding:
-        return Finding(self.id, self.title, self.cause, self.fix, self.affects, self.link, evidence, self.actions)
+        return Finding(
+            self.id, self.title, self.cause, self.fix, self.affects, self.link, evidence, actions=self.actions
+        )
 
 
 class _Table(msgspec.Struct):

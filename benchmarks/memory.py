@@ -1,0 +1,29 @@
+"""The estimate of memory against the worker's peak, on the CPU, on Linux:  python -m benchmarks.memory MODEL..."""
+
+import asyncio
+import re
+import sys
+from pathlib import Path
+
+from benchmarks import STORY, case
+from engine.service import Service
+
+
+async def main(*models: str) -> None:
+    async with Service() as service:
+        for model in models:
+            for context, repeats in (1024, 1), (1024, 70), (4096, 1), (4096, 150):
+                await service.runner.eject()
+                estimate = (await service.check(model, "cpu", context, lambda _: None)).estimate
+                outcome = await service.ask(case(model, STORY * repeats, context=context, max_tokens=8))
+                peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{service.runner.worker_pid}/status").read_text())
+                assert estimate and peak
+                print(
+                    f"{model}, context {context}, prompt {outcome.prompt_tokens}: peak {int(peak[1]) >> 10} MB, "
+                    f"estimate {estimate}, ratio {estimate.total_bytes / (int(peak[1]) << 10):.2f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,41 @@
+"""How long Stop takes, in each stage:  python -m benchmarks.stop MODEL [DEVICE]"""
+
+import asyncio
+import random
+import sys
+import time
+
+from benchmarks import STORY, case
+from engine.events import Event, Progress, ReplyGrew
+from engine.service import Service
+
+ROUNDS = 8
+
+
+async def main(model: str, device: str = "cpu") -> None:
+    reached = {stage: asyncio.Event() for stage in ("load", "prefill", "decode")}
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, ReplyGrew):
+            reached["decode"].set()
+        elif isinstance(event, Progress):
+            reached["prefill" if event.label == "Reading the prompt" else "load"].set()
+
+    async with Service(on_event) as service:
+        for stage, prompt in ("load", STORY), ("prefill", STORY * 200), ("decode", STORY):
+            waits_s = []
+            for _ in range(ROUNDS):
+                await service.runner.eject()
+                reached[stage].clear()
+                turn = asyncio.ensure_future(service.ask(case(model, prompt, device=device)))
+                await reached[stage].wait()
+                await asyncio.sleep(random.uniform(0.1, 0.5))
+                started_s = time.perf_counter()
+                service.runner.stop()
+                assert (await turn).finish_reason == "stopped"
+                waits_s.append(time.perf_counter() - started_s)
+            print(f"{stage}: at most {max(waits_s):.3f} s in {ROUNDS} rounds")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

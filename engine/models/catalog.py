@@ -1,0 +1,58 @@
+"""The models that we offer, and whether each fits a device."""
+
+import functools
+import tomllib
+
+import msgspec
+
+import resources
+from engine.models import memory
+from engine.models.names import DEFAULT_CONTEXT
+
+_INT8_SHARE = 0.6  # of a 16-bit checkpoint's size, with the blocks' scales
+_ROOM_TO_RECOMMEND = 0.9
+_LARGEST_FOR_A_CPU_BYTES = 3 * 2**30  # a larger one may fit, but answers too slowly to recommend
+
+
+class _Listed(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    about: str
+    licence: str
+    shape: tuple[int, int, int, int, int]
+    context: int
+    variants: dict[str, tuple[str, int]] = {}
+    checkpoint: tuple[str, int] | None = None
+
+
+class Offer(msgspec.Struct, frozen=True):
+    name: str
+    about: str
+    licence: str
+    address: str
+    download_bytes: int
+    needs_bytes: int
+    fits: bool | None  # None where the budget is not known
+
+
+@functools.cache
+def _listed() -> list[_Listed]:
+    return msgspec.convert(tomllib.loads(resources.read_text("catalog.toml"))["model"], list[_Listed])
+
+
+def offers(provider: str, context: int | None, budget_bytes: int | None) -> list[Offer]:
+    """The most capable first."""
+    found = []
+    for model in _listed():
+        if source := model.checkpoint or model.variants.get(provider):
+            address, size = source
+            weights_bytes = int(size * _INT8_SHARE) if model.checkpoint else size
+            length = min(context or DEFAULT_CONTEXT, model.context)
+            needs = memory.estimate(weights_bytes, memory.Shape(*model.shape), length, provider).total_bytes
+            fits = needs <= budget_bytes if budget_bytes else None
+            found.append(Offer(model.name, model.about, model.licence, address, size, needs, fits))
+    return found
+
+
+def recommended(provider: str, budget_bytes: int | None) -> Offer | None:
+    roomy = (offer for offer in offers(provider, None, int((budget_bytes or 0) * _ROOM_TO_RECOMMEND)) if offer.fits)
+    return next((o for o in roomy if provider != "cpu" or o.download_bytes <= _LARGEST_FOR_A_CPU_BYTES), None)

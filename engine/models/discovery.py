@@ -1,0 +1,43 @@
+"""Find GenAI models that other programs have already downloaded, so that they can be used where they are."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from engine.models.folder import CONFIG_NAME
+from engine.models.library import Library
+from engine.models.names import natural_name
+
+_DEEPEST = 7
+
+
+class Found(msgspec.Struct, frozen=True):
+    name: str
+    path: Path
+    owner: str
+
+
+def caches() -> dict[str, Path]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub")
+    return {
+        "Hugging Face": Path(hub),
+        "Foundry Local": Path.home() / ".foundry" / "cache" / "models",
+        "AI Toolkit": Path.home() / ".aitk" / "models",
+    }
+
+
+def discover(library: Library) -> list[Found]:
+    """Those that are not in the library yet."""
+    known, found = {model.path for model in library.models()}, []
+    for owner, root in caches().items():
+        for folder, children, files in os.walk(root):
+            path = Path(folder)
+            if CONFIG_NAME in files and path.resolve() not in known:
+                found.append(Found(natural_name(path), path, owner))
+            is_deep = len(path.relative_to(root).parts) >= _DEEPEST
+            children[:] = (
+                [] if is_deep else sorted(c for c in children if not c.startswith(("blobs", "datasets--", ".")))
+            )
+    return found

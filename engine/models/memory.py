@@ -1,0 +1,49 @@
+"""Estimate what a model needs at a context length. docs/performance.md compares it with measured peaks."""
+
+import msgspec
+
+from engine.models.folder import GenaiFolder
+from engine.units import format_bytes
+
+_RUNTIME_BYTES = 110 * 2**20  # Python, the runtime and the session
+_CPU_PIECE_TOKENS = 128
+
+
+class Shape(msgspec.Struct, frozen=True):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    weights_bytes: int
+    cache_bytes: int
+    working_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.cache_bytes + self.working_bytes
+
+    def __str__(self) -> str:
+        parts = (
+            format_bytes(size) for size in (self.total_bytes, self.weights_bytes, self.cache_bytes, self.working_bytes)
+        )
+        return "{} (weights {}, KV cache {}, working memory {})".format(*parts)
+
+
+def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, value_bytes: int | None = None) -> Estimate:
+    value_bytes = value_bytes or (4 if provider == "cpu" else 2)
+    cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * context * value_bytes
+    # A prompt is read in pieces on the CPU, and whole on DirectML, where we assume a quarter of the context.
+    tokens = min(context, _CPU_PIECE_TOKENS) if provider == "cpu" else context // 4
+    logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
+    return Estimate(weights_bytes, cache_bytes, _RUNTIME_BYTES + 2 * logits_and_scores)
+
+
+def shape_of(folder: GenaiFolder) -> Shape:
+    model, decoder = folder.config.model, folder.config.model.decoder
+    return Shape(
+        decoder.num_hidden_layers, decoder.num_attention_heads, decoder.kv_heads, decoder.head_size, model.vocab_size
+    )

@@ -1,0 +1,88 @@
+import pytest
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDropEvent
+from PySide6.QtWidgets import QMessageBox, QPushButton
+
+from engine.chat import options
+from engine.events import GpuMemory
+from tests.reference import cases
+from tests.support import until
+from tests.support.window import choose, reply_to, text_of
+
+
+def drop(window, path):
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(path)])
+    window.dropEvent(
+        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
+    )
+
+
+async def click(widget, text):
+    (await until(lambda: [b for b in widget.findChildren(QPushButton) if b.text() == text and b.isVisible()]))[
+        0
+    ].click()
+
+
+@pytest.fixture
+async def window(open_window, tiny, monkeypatch):
+    monkeypatch.setattr(options, "DEFAULT_CONTEXT", 150)  # which ends the tiny model's replies
+    window = open_window()
+    window.controller.device = "cpu"
+    drop(window, tiny)
+    await until(lambda: window.side.loaded)
+    return window
+
+
+async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_conversation(
+    window, open_window, tmp_path
+):
+    drop(window, cases.write_adapter(tmp_path / "poet", "q-and-v"))
+    await until(lambda: window.side.adapter.text() == "Adapter: poet" and window.toolbar.adapters.count() == 2)
+    worker = window.side.loaded.pid
+
+    with_adapter = await reply_to(window, "Hello")
+    assert open_window().controller.adapter == "poet"
+    choose(window.toolbar.adapters, "None")
+    without = await reply_to(window, "Hello")
+
+    assert "tiny + poet" in with_adapter.footer.text() and "poet" not in without.footer.text()
+    assert (window.side.adapter.text(), window.side.loaded.pid) == ("Adapter: none", worker)
+    assert with_adapter.reply.text != without.reply.text
+
+
+async def test_an_adapter_that_cannot_be_applied_is_refused_in_the_window(window, tmp_path):
+    drop(window, cases.write_adapter(tmp_path / "dora", "q-and-v", use_dora=True))
+
+    await until(lambda: "DoRA" in window.notice.label.text())
+    assert window.controller.adapter is None
+
+
+async def test_removing_the_chosen_model_asks_ejects_and_leaves_the_users_folder(window, tiny):
+    window.show_view(window.models)
+
+    await click(window.models.library, "Remove")
+    await click(window.findChild(QMessageBox), "Remove")
+    await until(lambda: window.controller.model is None)
+
+    assert window.side.loaded is None and (tiny / "model.onnx").exists()
+
+
+async def test_the_catalog_follows_the_context_and_the_first_run_recommends(open_window, monkeypatch):
+    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 7 * 2**30)
+    window = open_window()
+    assert window.chat.welcome.best.name.text().startswith("Phi")
+
+    await click(window.chat.welcome, "See all models")
+    before = text_of(window.models.catalog).count("Too large")
+    choose(window.models.catalog.context, "32,768")
+
+    await until(lambda: text_of(window.models.catalog).count("Too large") > before)
+    assert window.controller.service.settings.values.context == 32768
+
+
+async def test_the_panel_warns_when_the_model_spills(window):
+    for used, spills in (3, True), (1, False):
+        window.controller.happened.emit(GpuMemory(used * 2**30, 2 * 2**30))
+
+        assert window.side.spill.isVisible() == spills

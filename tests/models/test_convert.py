@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from engine.models.convert import checkpoint as checkpoint_module
+from engine.models.convert import convert, decoder
+from engine.models.folder import file_hashes, open_folder
+from tests.reference import cases
+from tests.support.models import last_logits
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+@pytest.mark.parametrize(("provider", "tolerance"), [("cpu", 1e-3), ("dml", 0.03)])
+def test_each_family_gives_transformers_logits(tmp_path, name, provider, tolerance):
+    """DirectML's layout runs on the CPU here, and on DirectML in the Wine lane."""
+    convert(cases.write_model(tmp_path / "source", name), tmp_path / "model", provider, "fp32")
+
+    np.testing.assert_allclose(last_logits(tmp_path / "model"), cases.expected(name), atol=tolerance)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("int8", 0.995), ("int4", 0.8)])
+def test_quantised_weights_stay_close(tmp_path, precision, least):
+    convert(cases.write_model(tmp_path / "source", "llama"), tmp_path / "model", "cpu", precision)
+
+    assert np.corrcoef(last_logits(tmp_path / "model"), cases.expected("llama"))[0, 1] > least
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_reading_in_small_slices_gives_the_same_files(checkpoint, tmp_path, monkeypatch, precision):
+    convert(checkpoint, tmp_path / "whole", "cpu", precision)
+    monkeypatch.setattr(checkpoint_module, "_SLICE_VALUES", 3000)
+    monkeypatch.setattr(decoder, "_TRANSPOSE_VALUES", 3000)
+    convert(checkpoint, tmp_path / "sliced", "cpu", precision)
+
+    assert file_hashes(tmp_path / "sliced") == file_hashes(tmp_path / "whole")
+
+
+def test_the_context_ends_where_a_sliding_window_would_begin_to_matter(tmp_path):
+    convert(cases.write_model(tmp_path / "source", "mistral"), tmp_path / "model", "dml", "fp32")
+
+    assert open_folder(tmp_path / "model").config.model.context_length == 256

@@ -1,0 +1,68 @@
+"""dmlchat adapters"""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ui.cli.output import json_option, list_by_default, print_json, print_table, warn, write
+from ui.cli.session import with_service
+
+if TYPE_CHECKING:
+    from engine.service import Service
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def adapters(context: click.Context, as_json: bool) -> None:
+    """List, add and remove LoRA adapters."""
+    list_by_default(context, list_adapters, as_json)
+
+
+@adapters.command("list")
+@click.option("--model", metavar="NAME|PATH", help="List only those that fit this model.")
+@json_option
+def list_adapters(model: str | None, as_json: bool) -> None:
+    """List the stored adapters."""
+
+    async def work(service: "Service", _: object) -> list[dict[str, Any]]:
+        import msgspec
+
+        names = service.adapters.names() if model is None else await service.adapters_for(model)
+        return [{"name": name, **msgspec.structs.asdict(service.adapters.entry(name))} for name in names]
+
+    found = with_service(work)
+    if as_json:
+        print_json({"adapters": found})
+    elif found:
+        rows = ((a["name"], str(a["rank"]), " ".join(a["modules"]), a["base_model"] or "not stated") for a in found)
+        print_table(("Name", "Rank", "Projections", "Base model"), rows)
+    else:
+        warn("There is none. Add one with: dmlchat adapters add PATH_OR_REPO --model MODEL")
+
+
+@adapters.command()
+@click.argument("source", metavar="PATH_OR_REPO")
+@click.option("--model", metavar="NAME|PATH", help="Refuse the adapter unless it fits this model.")
+@click.option("--name", help="Its name in the library. Default: the folder's or the repository's.")
+@json_option
+def add(source: str, model: str | None, name: str | None, as_json: bool) -> None:
+    """Add a PEFT folder, a Hugging Face repository or an .onnx_adapter file."""
+    _print(with_service(lambda service, report: service.add_adapter(source, model, report, name)), "Added", as_json)
+
+
+@adapters.command()
+@click.argument("name")
+@json_option
+def remove(name: str, as_json: bool) -> None:
+    """Remove our copy of an adapter. Your own files stay."""
+    from engine.service import Service
+
+    _print(Service().remove_adapter(name), "Removed", as_json)
+
+
+def _print(name: str, verb: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"name": name})
+    else:
+        write(f"{verb} {name}\n")

@@ -1,0 +1,62 @@
+"""The stored LoRA adapters, and the ways to add one."""
+
+from PySide6.QtWidgets import QFrame, QLineEdit
+
+from engine.errors import UserError
+from ui.desktop.controller import Controller
+from ui.desktop.dialogs import choose_file, confirm
+from ui.desktop.models.cards import card
+from ui.desktop.widgets import PANE_MARGINS, Button, Icon, Label, Page, clear, column, frame, row
+
+
+class AdaptersPane(Page):
+    def __init__(self, controller: Controller) -> None:
+        self._list = column()
+        self.source = QLineEdit(placeholderText="OWNER/NAME on Hugging Face, or a path")
+        self.source.setAccessibleName("Adapter's repository or path")
+        hint = Label("Or drop a PEFT folder or an .onnx_adapter file on the window.", "small", wrap=True)
+        title = "Choose adapter_config.json, or an .onnx_adapter"
+        browse = Button(
+            "Choose a file…", lambda: choose_file(self, title, lambda path: controller.add_adapter(str(path)))
+        )
+        get = column(row(self.source, Button("Add", self._on_add, "plus", "primary")), row(hint, browse), margins=14)
+        stored = column(Label("YOUR ADAPTERS", "caption"), self._list)
+        super().__init__(column(frame(get, "card"), stored, None, spacing=18, margins=PANE_MARGINS))
+        self._controller = controller
+        self.source.returnPressed.connect(self._on_add)
+        controller.adapters_changed.connect(self._refresh)
+
+    def _refresh(self) -> None:
+        clear(self._list)
+        for widget in [*map(self._card, self._controller.service.adapters.names())] or [Label("None yet.", "muted")]:
+            self._list.addWidget(widget)
+
+    def _card(self, name: str) -> QFrame:
+        controller = self._controller
+        try:
+            entry = controller.service.adapters.entry(name)
+            facts = [f"rank {entry.rank}", ", ".join(entry.modules), entry.base_model and f"for {entry.base_model}"]
+        except UserError as error:
+            facts = [str(error)]
+        selected, question = name == controller.adapter, f"Remove {name}? Your own files stay."
+        use = Button("Use", lambda: controller.select_adapter(name))
+        return card(
+            Icon("puzzle-outline", "accent" if selected else "muted", 24),
+            name,
+            facts,
+            Label("Selected", "ok")
+            if selected
+            else use
+            if name in controller.adapters
+            else Label("For another model", "muted"),
+            Button(
+                "Remove",
+                lambda: confirm(self, "Remove adapter", question, "Remove", lambda: controller.remove_adapter(name)),
+                "trash-can-outline",
+                "flat",
+            ),
+        )
+
+    def _on_add(self) -> None:
+        if source := self.source.text().strip().strip('"'):  # Windows' "Copy as path" adds the quotes
+            self._controller.add_adapter(source)
