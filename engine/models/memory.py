@@ -5,7 +5,8 @@ import msgspec
 from engine.models.folder import GenaiFolder
 from engine.units import format_bytes
 
-_RUNTIME_BYTES = 110 * 2**20  # Python, the runtime and the session
+_RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
+_REPACKING_SHARE = 0.08  # of the weights: left over from laying them out for the device
 _CPU_PIECE_TOKENS = 128
 
 
@@ -39,7 +40,7 @@ def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, valu
     # A prompt is read in pieces on the CPU, and whole on DirectML, where we assume a quarter of the context.
     tokens = min(context, _CPU_PIECE_TOKENS) if provider == "cpu" else context // 4
     logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
-    return Estimate(weights_bytes, cache_bytes, _RUNTIME_BYTES + 2 * logits_and_scores)
+    return Estimate(weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores)
 
 
 def shape_of(folder: GenaiFolder) -> Shape:
