@@ -112,8 +112,10 @@ def _fence(text: str) -> str:
 
 
 def _excerpt(outcome: Outcome) -> str:
-    """The errors that are not our own traceback: what a maintainer looks for first."""
+    """What a maintainer looks for first: the errors, without our own traceback and the trail's repetitions."""
     errors = dict.fromkeys(
-        f"[{line.source}] {line.text}" for line in outcome.log if line.severity == "error" and line.source != "python"
+        f"[{line.source}] {line.text}"
+        for line in outcome.log
+        if line.severity == "error" and line.source != "python" and not line.text.lstrip().startswith("Msg:[")
     )
     return "\n".join(list(errors)[-_EXCERPT_LINES:])

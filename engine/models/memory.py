@@ -40,7 +40,9 @@ def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, valu
     # A prompt is read in pieces on the CPU, and whole on DirectML, where we assume a quarter of the context.
     tokens = min(context, _CPU_PIECE_TOKENS) if provider == "cpu" else context // 4
     logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
-    return Estimate(weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores)
+    return Estimate(
+        weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores
+    )
 
 
 def shape_of(folder: GenaiFolder) -> Shape:

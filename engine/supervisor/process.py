@@ -11,6 +11,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -24,6 +25,7 @@ from engine.supervisor.logs import MixedDecoder
 
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
 _DRAIN_S = 2.0
+_TRICKLE_BYTES, _GATHER_S = 1024, 0.005
 
 
 class WorkerProcess:
@@ -121,7 +123,10 @@ class WorkerProcess:
         decoder = MixedDecoder()
         with pipe:
             while data := os.read(pipe.fileno(), 65536):
-                self._deliver(decoder.feed(data))
+                if lines := decoder.feed(data):
+                    self._deliver(lines)
+                if len(data) < _TRICKLE_BYTES:  # on Windows, ONNX Runtime writes its log a character at a time
+                    time.sleep(_GATHER_S)
         self._deliver(decoder.flush())
 
     def _deliver(self, lines: list[str]) -> None:

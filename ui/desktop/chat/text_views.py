@@ -25,7 +25,7 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import CopyButton, Label, column, row, set_tooltip
 
 _HEADER_HEIGHT = 30
-_FRAME_MS = 33
+_FRAME_MS = 50
 
 
 class TextView(QTextBrowser):
@@ -80,6 +80,7 @@ class MarkdownPage(TextView):
         self.headers: list[CodeHeader] = []
         super().__init__("Reply")
         self._source = ""
+        self.document().setIndentWidth(26)
         self.anchorClicked.connect(self._on_link_clicked)
         self.highlighted.connect(self._on_link_hovered)
         self.horizontalScrollBar().valueChanged.connect(self._place_headers)
@@ -187,15 +188,17 @@ def _style_sheet() -> str:
     return f"""
         p, li {{ line-height: 125%; }}
         p {{ margin: 0 0 8px 0; }}
-        ul, ol {{ margin: 0 0 8px 0; -qt-list-indent: 1; }}
+        ul, ol {{ margin: 0 0 8px 0; }}
         h1, h2, h3, h4, h5, h6 {{ margin: 10px 0 6px 0; font-weight: 600; }}
         h1 {{ font-size: x-large; }} h2 {{ font-size: large; }} h3, h4, h5, h6 {{ font-size: medium; }}
         a {{ color: {colours.accent}; }}
         blockquote {{ color: {colours.muted}; margin-left: 18px; font-style: italic; }}
         code {{ {monospace}; background-color: {colours.bubble}; }}
-        pre {{ {monospace}; white-space: pre-wrap; margin: 0; }}
+        pre {{ {monospace}; white-space: pre-wrap; margin: 0; line-height: 110%; }}
         table.code {{ margin-top: 4px; margin-bottom: 12px; }}
         td.code {{ padding: {_HEADER_HEIGHT + 2}px 12px 10px 12px; }}
         table.data {{ border-collapse: collapse; border-color: {colours.border_strong}; margin: 4px 0 12px 0; }}
+        table.data td, table.data th {{ border: 1px solid {colours.border_strong}; }}
+        hr {{ background-color: {colours.border_strong}; }}
         th {{ background-color: {colours.code}; font-weight: 600; }}
     """
