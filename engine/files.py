@@ -1,6 +1,8 @@
 """Read files from outside with a size limit and a clear error, and write our own without a torn state."""
 
 import json
+import math
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,13 +30,14 @@ def read_limited(stream: BinaryIO, limit_bytes: int, name: object) -> bytes:
 
 
 def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
-    """Read a user's text in whatever encoding it was saved."""
+    """Read a user's text in any form of Unicode. Guessing at code pages would misread some short UTF-8 with emoji."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(read_limited(stream, limit_bytes, name)).best()
+    data = read_limited(stream, limit_bytes, name)
+    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf).best()
     if match is None:
-        raise UserError(f"{name} is not text. Save it as UTF-8 text and try again.")
-    return str(match)
+        raise UserError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8 and try again.")
+    return re.sub(r"\r\n?", "\n", str(match))
 
 
 def read_json(path: Path, kind: type[T], *, version: int | None = None) -> T:

@@ -63,7 +63,7 @@ def general_issue(issue_id: str) -> Issue:
 
 def normalise(text: str) -> str:
     """Without colours and addresses, and with decimal status codes in hex. Lines keep their numbers."""
-    text = _NOISE.sub("", text.replace("\0", ""))
+    text = _NOISE.sub("", re.sub(r"\r+\n?", "\n", text.replace("\0", "")))
     return _DECIMAL_CODE.sub(lambda match: f"0x{int(match[0]) & 0xFFFFFFFF:08X}", text)
 
 

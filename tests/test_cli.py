@@ -32,9 +32,13 @@ def test_ask_prints_only_the_reply_and_json_holds_the_contract(tiny):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_on_standard_input_is_read_in_any_encoding(tiny, tmp_path, encoding):
-    ask(tiny, "-", "--save-case", tmp_path / "case.json", stdin="Grüße,\r\n世界\r\n".encode(encoding))
+    ask(tiny, "-", "--save-case", tmp_path / "case.json", stdin="Grüße,\r\n世界 👨‍🔧\r\n".encode(encoding))
 
-    assert read_case(tmp_path / "case.json").messages[0].content == "Grüße,\n世界"
+    assert read_case(tmp_path / "case.json").messages[0].content == "Grüße,\n世界 👨‍🔧"
+
+
+def test_a_prompt_in_a_code_page_is_refused_rather_than_guessed_at(tiny):
+    assert "Save it as UTF-8" in ask(tiny, "-", stdin="Grüße aus Köln".encode("cp1252"), status=1)["error"]
 
 
 def test_a_prompt_is_never_expanded(tiny, tmp_path):

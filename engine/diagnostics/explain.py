@@ -18,6 +18,7 @@ _MOST_CODES = 10
 _CODE = re.compile(
     r"(?:0x|tid\(\w+\) |(?<!\w)(?=8007|8000400|887A|C0000))([8C][0-9A-F]{7}|E06D7363)(?!\w)", re.IGNORECASE
 )
+_KILLS = ("SIGKILL", "SIGTERM", "exit code 1", "exit code 15")  # Task Manager gives 1
 _SIGNAL = re.compile(r"\bSIG(?:ABRT|BUS|FPE|ILL|KILL|SEGV|TERM|TRAP)\b")
 
 
@@ -60,11 +61,7 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Find
         facts["on-directml"] = ""
     if outcome.status == "hang":
         facts["hung"] = ""
-    if (
-        outcome.exit
-        and outcome.exit.name in ("SIGKILL", "SIGTERM", "exit code 1", "exit code 15")
-        and not outcome.crash
-    ):
+    if outcome.exit and outcome.exit.name in _KILLS and outcome.stage != "start":  # there, 1 is Python failing
         facts["killed"] = ""
     # Python's lines repeat the error, and on Windows also tell of exceptions that a driver went on to handle.
     errors = [line.text for line in outcome.log if line.severity == "error" and line.source != "python"]

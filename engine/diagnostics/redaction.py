@@ -21,7 +21,22 @@ _ALWAYS = (
 )
 _TOKEN_ID = re.compile(r"(?<=\bidx=)-?\d+")  # in the runtime's message about an index out of range
 # These hold our own fixed words, which a user named "user" or "error" must not damage.
-_FIXED_FIELDS = frozenset(("role", "status", "stage", "severity", "verdict", "provider", "kind", "id", "finish_reason"))
+_FIXED_FIELDS = frozenset(
+    (
+        "role",
+        "status",
+        "stage",
+        "severity",
+        "verdict",
+        "provider",
+        "kind",
+        "id",
+        "finish_reason",
+        "state",
+        "level",
+        "repeat",
+    )
+)
 
 
 class Redactor:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent
@@ -7,7 +9,7 @@ from engine.chat import options
 from engine.events import GpuMemory
 from tests.reference import cases
 from tests.support import until
-from tests.support.window import choose, reply_to, text_of
+from tests.support.window import cards, choose, reply_to, text_of
 
 
 def drop(window, path):
@@ -86,3 +88,13 @@ async def test_the_panel_warns_when_the_model_spills(window):
         window.controller.happened.emit(GpuMemory(used * 2**30, 2 * 2**30))
 
         assert window.side.spill.isVisible() == spills
+
+
+async def test_a_model_that_cannot_load_is_mentioned_outside_the_chat_too(window, tiny, tmp_path):
+    (shutil.copytree(tiny, tmp_path / "broken") / "model.onnx.data").unlink()
+    window.show_view(window.models)
+
+    drop(window, tmp_path / "broken")
+
+    await until(lambda: "was not loaded" in window.notice.label.text())
+    assert "model.onnx.data does not exist" in text_of(cards(window)[0]) and window.side.loaded is None

@@ -54,6 +54,7 @@ def test_the_compatibility_data_names_only_known_issues():
         ("HResult -2005270523", "device-lost"),
         ("RuntimeError: Continuous decoding is not supported on the selected device type", "continuous-decoding"),
         ("onnxruntime-directml  1.20.1\nort-nightly-directml  1.18.0.dev20240427", "provider-not-in-build"),
+        ("Package  Version\ronnxruntime  1.20.1\ronnxruntime-gpu  1.20.1", "provider-not-in-build"),
         ("onnxruntime_genai==0.5.2\nonnxruntime-genai-directml==0.5.2", "provider-not-in-build"),
         ("onnxruntime   1.20.1\nonnxruntime-genai-directml   0.5.2", "provider-not-in-build"),
     ],

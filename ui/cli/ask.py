@@ -123,7 +123,7 @@ def _read_prompt(prompt: str) -> str:
     from engine.files import read_text
 
     if prompt == "-":
-        prompt = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").replace("\r\n", "\n").rstrip("\n")
+        prompt = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip()
     if not prompt.strip():
         raise UsageError('The prompt is empty. Give one, as in: dmlchat ask "What is the capital of France?"')
     return _checked(prompt)

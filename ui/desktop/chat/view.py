@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from engine.case import Outcome
 from engine.chat.conversation import Conversation, Turn
+from engine.diagnostics import wording
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.diagnostics.last_run import Run
 from engine.events import BackgroundFailure, Event, Idle, Progress, ReplyGrew
@@ -153,4 +154,12 @@ class ChatView(QWidget):
             case Idle():
                 self.activity.show_progress(None)
             case BackgroundFailure(outcome) if not self.streaming:  # a waiting turn reports its own failure
-                self._show_failure(outcome, self._controller.service.run_to_report(), None)
+                self._on_background_failure(outcome)
+
+    def _on_background_failure(self, outcome: Outcome) -> None:
+        if outcome.stage == "start" and outcome.exit is None:  # refused, in words that say it all
+            self._controller.problem.emit(outcome.error)
+            return
+        self._show_failure(outcome, self._controller.service.run_to_report(), None)
+        if not self.isVisible():
+            self._controller.problem.emit(f"{wording.headline(outcome)}. The Chat view has the details.")
