@@ -139,6 +139,10 @@ class Outcome(msgspec.Struct, kw_only=True):
     nodes: dict[str, int] = {}  # with capture on: how many each execution provider got
     log: list[LogLine] = []
 
+    @property
+    def can_be_forced(self) -> bool:
+        return self.blocked and all(finding.level != "problem" for finding in self.findings)
+
     def reset(self, notice: str) -> None:
         """Start over, for a second attempt."""
         fresh = Outcome(model=self.model, notices=[notice])

@@ -115,6 +115,8 @@ class Service:
         if not self.settings.is_writable:
             raise UserError(f"{self.settings.problem}")
         folder = folder.expanduser().absolute()
+        if any(folder.glob("[!.]*")) and folder.resolve() != self.library.root.resolve():
+            folder /= "dmlchat-models"  # the library deletes folders of its own, so it never shares one
         await self.runner.eject()
         old_homes = await in_thread(lambda report: self.library.copy_to(folder, report), report)
         self.settings.update(library=str(folder))
@@ -179,7 +181,7 @@ class Service:
         self, run: Run | None, report: Reporter, *, device: str = "auto", repeat: bool = True, minidump: bool = False
     ) -> "Report":
         """Without a run, the self-test runs on `device`."""
-        from engine.diagnostics.report import gather
+        from engine.diagnostics.report import gather, risk_of_repeating
         from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
 
         def relay(event: Event) -> None:
@@ -197,7 +199,11 @@ class Service:
             if run is None:
                 library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
                 run = Run(case=self_test_case(device))
-            return await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+            gathered = await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+        repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
+        if risk_of_repeating(repeated):  # so that the next report asks first
+            self._remember(repeated)
+        return gathered
 
     async def check_up(self, report: Reporter) -> "Checkup":
         from engine.diagnostics.doctor import check_up
@@ -219,11 +225,15 @@ class Service:
     async def _conclude(self, case: Case, outcome: Outcome) -> None:
         if outcome.status != "ok":
             outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library))
-        self._last_run = Run(case=case, outcome=outcome)
+        self._remember(Run(case=case, outcome=outcome))
+
+    def _remember(self, run: Run) -> None:
+        self._last_run = run
         try:
-            write_last_run(self.home, self._last_run)
+            write_last_run(self.home, run)
         except OSError as error:  # a full disk must not cost the reply
-            outcome.notices.append(f"This run could not be saved for a later report. {describe(error)}")
+            assert run.outcome
+            run.outcome.notices.append(f"This run could not be saved for a later report. {describe(error)}")
 
     def _on_event(self, event: Event) -> None:
         if not isinstance(event, BackgroundFailure):

@@ -39,7 +39,7 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
         elif action == "variant" and outcome.model:
             with contextlib.suppress(UserError):
                 fixes += _variant(library.find(outcome.model), current.provider)
-    if outcome.blocked and all(finding.level != "problem" for finding in outcome.findings):
+    if outcome.can_be_forced:
         fixes.append(Fix("Load it anyway", force=True))
     return fixes
 

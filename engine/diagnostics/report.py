@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from engine.background import in_thread
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
+from engine.diagnostics.explain import explain_log
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.probe import probe
@@ -45,12 +46,16 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     minidump: bytes | None = None
 
 
-def hung_the_gpu(run: Run | None) -> bool:
-    """Repeating such a run can freeze the screen, and Windows stops after five GPU resets in a minute."""
+def risk_of_repeating(run: Run | None) -> str | None:
+    """Why the user must agree first. Windows stops altogether after five GPU resets in a minute."""
     outcome = run and run.outcome
-    if not outcome or not outcome.device or outcome.device.provider == "cpu":
-        return False
-    return outcome.status == "hang" or outcome.device_lost
+    if not outcome or not outcome.device:
+        return None
+    if outcome.device.provider != "cpu" and (outcome.status == "hang" or outcome.device_lost):
+        return "That run hung the GPU. Running it again may freeze the screen for a while."
+    if outcome.blocked and any(finding.id == "out-of-memory" for finding in outcome.findings):
+        return "That model does not fit into memory. Running it may make the computer unresponsive."
+    return None
 
 
 async def gather(
@@ -65,10 +70,14 @@ async def gather(
             pinning = group.create_task(pin(run.case, library, devices))
             rerun = None
             if repeat:
-                # What the check stopped is run all the same: the runtime's own words are the point of a report.
-                options = {"guarded": run.guarded and not (run.outcome and run.outcome.blocked), "capture": True}
                 rerun = await run_afresh(
-                    _bounded(run), library, devices, listener, minidump=dump if minidump else None, **options
+                    _bounded(run),
+                    library,
+                    devices,
+                    listener,
+                    guarded=run.guarded and not _cannot_load(run),
+                    capture=True,
+                    minidump=dump if minidump else None,
                 )
             listener(Progress("Gathering versions"))
         dump_bytes = dump.read_bytes() if dump.exists() else None
@@ -95,6 +104,11 @@ async def gather(
     )
 
 
+def _cannot_load(run: Run) -> bool:
+    """The check would stop it again, but the runtime's own words are the point of a report."""
+    return bool(run.outcome and run.outcome.blocked and not run.outcome.can_be_forced)
+
+
 def _bounded(run: Run) -> Case:
     """A reply that was stopped, or died, might otherwise run on to the end of the context this time."""
     original, options = run.outcome, run.case.options
@@ -106,8 +120,6 @@ def _bounded(run: Run) -> Case:
 
 def signature(outcome: Outcome) -> tuple[object, ...]:
     """What two failures must share to be the same one. Addresses, thread ids and wording differ between runs."""
-    from engine.diagnostics.explain import explain_log
-
     codes = [code.name for code in explain_log(outcome.error or "").codes[:1]]
     return outcome.status, outcome.stage, outcome.exit and outcome.exit.name, codes
 

@@ -159,8 +159,8 @@ class Library:
         homes = [path.parent for path in self.root.glob(f"*/{ENTRY_NAME}")]
         if root.resolve().is_relative_to(self.root.resolve()):
             raise UserError(f"{root} is the library's own folder, or inside it. Choose another one.")
-        if taken := [home.name for home in homes if (root / home.name).exists()]:
-            raise UserError(f"{root} already holds something named {taken[0]}. Choose an empty folder.")
+        if any(root.glob("[!.]*")):
+            raise UserError(f"{root} is not empty. Choose an empty folder.")
         total, done = sum(file.stat().st_size for home in homes for file in home.rglob("*") if file.is_file()), 0
         root.mkdir(parents=True, exist_ok=True)
         if total > (free := shutil.disk_usage(root).free):

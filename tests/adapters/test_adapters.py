@@ -208,7 +208,7 @@ def test_a_cut_off_onnx_adapter_is_refused_wherever_it_is_cut(tmp_path):
 
 
 def test_the_base_model_is_compared_only_where_both_name_a_repository():
-    for trained_on in "unsloth/Phi-3-mini-4k-instruct-bnb-4bit", "/scratch/base", "./out/base", None:
+    for trained_on in "unsloth/Phi-3-mini-4k-instruct-bnb-4bit", "/data/base", "./out/base", None:
         require_same_base("a", trained_on, "microsoft/Phi-3-mini-4k-instruct-onnx")
     with pytest.raises(AdapterError, match="trained on microsoft/Phi-3-mini-128k-instruct"):
         require_same_base("a", "microsoft/Phi-3-mini-128k-instruct", "microsoft/Phi-3-mini-4k-instruct-onnx")

@@ -16,6 +16,7 @@ from engine.case import DeviceInUse, LogLine, Outcome
 from engine.diagnostics import report_files
 from engine.diagnostics.last_run import Run, write_last_run
 from engine.diagnostics.redaction import Redactor
+from engine.diagnostics.report import risk_of_repeating
 from engine.events import ModelLoaded, ReplyGrew
 from tests.support import case, dmlchat, dmlchat_json, is_gone, until
 from tests.support.models import make_too_new
@@ -131,6 +132,14 @@ def test_a_run_that_hung_the_gpu_is_repeated_only_when_asked(home, tiny, tmp_pat
 
     assert "--rerun" in cautious.stderr and "logs/rerun.log" not in unzip(tmp_path / "a.zip")
     assert json.loads(make_report(tmp_path, "--rerun")["report.json"])["repeat"] == "not reproduced"
+
+
+async def test_a_model_that_will_not_fit_is_a_risk_to_repeat_too(service, tiny, monkeypatch):
+    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 1)
+
+    await service.ask(case(tiny))
+
+    assert "does not fit" in risk_of_repeating(service.run_to_report())
 
 
 async def test_a_kill_does_not_come_back_and_its_repeat_is_bounded(service, events, tiny):

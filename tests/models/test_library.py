@@ -133,12 +133,13 @@ def test_the_library_moves_to_another_folder_and_takes_only_its_own_files(librar
     library.add(checkpoint, "ours", None, "cpu", quietly)
     library.add(tiny, "theirs", None, "cpu", quietly)
     (library.root / "notes.txt").touch()
+    (tmp_path / "drive" / "photos").mkdir(parents=True)
 
     assert "inside it" in dmlchat_json("models", "move", library.root / "deeper", status=1)["error"]
     dmlchat_json("models", "move", tmp_path / "drive")
 
     paths = [model["path"] for model in dmlchat_json("models", "list")["models"]]
-    assert paths == [str(tmp_path / "drive" / "ours" / "cpu"), str(tiny.resolve())]
+    assert paths == [str(tmp_path / "drive" / "dmlchat-models" / "ours" / "cpu"), str(tiny.resolve())]
     assert library.models() == [] and (library.root / "notes.txt").exists()
     (tmp_path / "drive").rename(tmp_path / "unplugged")
     assert "Connect its drive" in dmlchat_json("models", "list")["problems"][0]

@@ -14,7 +14,7 @@ from engine.case import Case, Message, ModelRef, Options
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the outside test data in ../shared")
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals or symbolic links")
 
 
 def case(model, prompt="Hello", device="cpu", adapter=None, **options):

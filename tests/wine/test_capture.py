@@ -16,6 +16,7 @@ import pytest
 
 from engine.diagnostics import debug_layer, report_files
 from engine.diagnostics.last_run import Run
+from engine.diagnostics.report import risk_of_repeating
 from engine.errors import UserError
 from engine.events import Logged
 from engine.models.convert import convert
@@ -113,6 +114,7 @@ async def test_a_removed_device_gives_its_reason_and_dred(laptop, service, event
         "Command list 1 stopped after 2 of 3 operations, at a dispatch",
         "Page fault at GPU address 0xBAD0000",
     ]
+    assert risk_of_repeating(service.run_to_report())
     assert any(DISCRETE.name in row.value and "driver 32.0.15.6576" in row.value for row in report.versions)
 
 

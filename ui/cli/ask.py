@@ -101,7 +101,7 @@ def print_outcome(outcome: "Outcome") -> None:
         for name, value in wording.facts(outcome).items():
             warn(f"  {name}: {value}")
         warn(format_findings(outcome.findings) or "The cause is unknown.")
-        if outcome.blocked and all(finding.level != "problem" for finding in outcome.findings):
+        if outcome.can_be_forced:
             warn("To load it all the same, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:

@@ -61,13 +61,13 @@ def report(
     """Run the last Case (or a self-test) again with debug capture on, and pack a zip. Nothing is uploaded."""
     from engine.case import read_case
     from engine.diagnostics import report_files
-    from engine.diagnostics.report import hung_the_gpu
+    from engine.diagnostics.report import risk_of_repeating
 
     case = read_case(case_path) if case_path else None
 
     async def work(service: "Service", progress: "Reporter") -> "Report":
         run = service.run_to_report(case)
-        repeat = rerun if rerun is not None else not hung_the_gpu(run) or _ask_to_repeat()
+        repeat = rerun if rerun is not None else not (risk := risk_of_repeating(run)) or _ask_to_repeat(risk)
         return await service.report(run, progress, repeat=repeat, minidump=minidump)
 
     gathered = with_service(work)
@@ -88,8 +88,8 @@ def report(
     write("\n\n".join(filter(None, notes)) + "\n")
 
 
-def _ask_to_repeat() -> bool:
-    warn("That run hung the GPU. Repeating it may freeze the screen for a while.")
+def _ask_to_repeat(risk: str) -> bool:
+    warn(risk)
     if sys.stdin.isatty():
         return click.confirm("Run it again?", err=True)
     warn("It is not repeated. Pass --rerun to allow that.")

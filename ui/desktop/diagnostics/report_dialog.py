@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QCheckBox, QDialog, QListWidget, QPlainTextEdit, Q
 from engine.background import in_thread
 from engine.diagnostics import report_files
 from engine.diagnostics.last_run import Run
-from engine.diagnostics.report import Report, hung_the_gpu
+from engine.diagnostics.report import Report, risk_of_repeating
 from engine.errors import UserError, describe
 from engine.units import format_bytes
 from ui.desktop.activity import ActivityBar
@@ -65,10 +65,8 @@ class ReportDialog(QDialog):
         self.finished.connect(self._on_finished)
         self.minidump.hide()
         self._set_ready(False)
-        if hung_the_gpu(run):
-            self.status.setText(
-                "That run hung the GPU. Running it again gives the debug layers' logs, but may freeze the screen."
-            )
+        if risk := risk_of_repeating(run):
+            self.status.setText(f"{risk} Only a repeat gives the debug layers' logs.")
         else:
             self._gather(repeat=True)
 
