@@ -12,6 +12,7 @@ from engine.diagnostics import versions, wording
 from engine.diagnostics.probe import probe
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
+from engine.diagnostics.versions import Row
 from engine.events import Progress, Reporter
 from engine.hardware.devices import Device, DeviceList
 
@@ -25,7 +26,7 @@ class SelfTest(msgspec.Struct, frozen=True):
 
 class Checkup(msgspec.Struct, frozen=True):
     findings: list[Finding]
-    versions: list[versions.Row]
+    versions: list[Row]
     self_tests: list[SelfTest]
 
 

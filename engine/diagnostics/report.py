@@ -18,6 +18,7 @@ from engine.diagnostics.last_run import Run
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.probe import probe
 from engine.diagnostics.rerun import run_afresh
+from engine.diagnostics.versions import Row
 from engine.errors import UserError
 from engine.events import Listener, Progress
 from engine.hardware.devices import Device, DeviceList
@@ -39,7 +40,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     original: Outcome | None
     rerun: Outcome | None
     layer_steps: dict[str, str]  # how to get each debug layer that was not available
-    versions: list[versions.Row]
+    versions: list[Row]
     devices: list[Device]
     genai_config: dict[str, Any] | None
     includes_prompts: bool = True
@@ -134,9 +135,7 @@ def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
     return "reproduced" if signature(original) == signature(rerun) else "different failure"
 
 
-def _describe_model(
-    case: Case, outcomes: list[Outcome], library: Library
-) -> tuple[list[versions.Row], dict[str, Any] | None]:
+def _describe_model(case: Case, outcomes: list[Outcome], library: Library) -> tuple[list[Row], dict[str, Any] | None]:
     provider = next((outcome.device.provider for outcome in outcomes if outcome.device), "cpu")
     rows, config = [], None
     with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong

@@ -93,6 +93,9 @@ class ReportDialog(QDialog):
                 await work
             except (UserError, OSError) as error:
                 self.status.setText(describe(error))
+            except Exception as error:
+                self.status.setText(f"The report failed through a bug in DML Chat: {error!r}")
+                raise
             self.activity.show_progress(None)
             self._set_ready(bool(self.files))
 
