@@ -94,6 +94,7 @@ def _append(download: Download, part: Path, meter: Meter, check: StatusCheck) ->
         with part.open("ab" if response.status_code == httpx2.codes.PARTIAL_CONTENT else "wb") as out:
             for chunk in response.iter_bytes():
                 out.write(chunk)
+                out.flush()  # so that a killed app resumes from here
                 if out.tell() > download.size:
                     return  # the hash check reports it
                 meter.show(out.tell())

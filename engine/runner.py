@@ -81,12 +81,12 @@ class Runner:
             self._listener(DevicesChanged())
 
     async def _preload(self, choice: Choice) -> None:
-        outcome = Outcome(model=choice.model)
+        outcome, turn = Outcome(model=choice.model), self._turn
         try:
             await self._run(choice, None, True, outcome)
         except (UserError, OSError) as error:
             outcome.status, outcome.error = "error", describe(error)
-        if outcome.status != "ok":
+        if outcome.status != "ok" and self._turn is turn:  # a message sent meanwhile reports the failure itself
             self._listener(BackgroundFailure(outcome))
 
     async def _run(self, choice: Choice, case: Case | None, guarded: bool, outcome: Outcome) -> None:
