@@ -9,11 +9,12 @@ import msgspec
 from engine.files import read_json
 from engine.protocol import FinishReason, Severity
 
-CASE_VERSION = 1
+CASE_VERSION = 2  # 2 added options, so a file of format 1 reads as it is
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Status = Literal["ok", "error", "crash", "hang"]
 Level = Literal["problem", "warning", "corrected"]  # a warning can be overridden
+Optimization = Literal["none", "basic", "extended", "all"]
 LayerState = Literal[
     "not used", "not reached", "not available", "on, and silent", "on, with messages", "on, but unreadable"
 ]
@@ -33,6 +34,10 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_k: int | None = None
     top_p: float | None = None
     seed: int = msgspec.field(default_factory=lambda: random.randrange(SEED_LIMIT))
+    repetition_penalty: float | None = None
+    stop: tuple[str, ...] = ()
+    optimization: Optimization | None = None  # of the graph
+    share_buffer: bool | None = None  # one buffer for the past and the present KV cache
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,7 +50,7 @@ class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: int = CASE_VERSION
-    runtime: str | None = None  # the onnxruntime-genai release that the Case was saved on
+    runtime: str | None = None  # the onnxruntime-genai release: see engine.runtimes
     device: str = "auto"
     model: ModelRef
     adapter: str | None = None  # a library name or a path
@@ -119,11 +124,13 @@ class Outcome(msgspec.Struct, kw_only=True):
     text: str = ""
     finish_reason: FinishReason | None = None
     model: str | None = None
+    runtime: str | None = None
     device: DeviceInUse | None = None
     adapter: str | None = None
     context: int | None = None
     search: dict[str, Any] = {}  # the options as the runtime got them
     prompt_tokens: int = 0
+    left_out: int = 0  # how many of the oldest messages did not fit the context
     output_tokens: int = 0
     first_token_seconds: float | None = None
     tokens_per_second: float | None = None

@@ -12,7 +12,7 @@ PROTOCOL_VERSION = 1
 
 Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
-FinishReason = Literal["end", "max_tokens", "context", "stopped"]
+FinishReason = Literal["end", "max_tokens", "context", "stop_string", "stopped"]
 
 
 @dataclass(frozen=True)

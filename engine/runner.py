@@ -13,6 +13,7 @@ from engine import protocol
 from engine.background import in_thread
 from engine.case import Case, Outcome
 from engine.chat.options import make_safe, search_options, validate
+from engine.chat.stops import StopFilter
 from engine.errors import UserError, describe
 from engine.events import AdapterInUse, BackgroundFailure, DevicesChanged, Idle, Listener, Progress, ReplyGrew
 from engine.hardware import evidence
@@ -132,8 +133,8 @@ class Runner:
             await self._supervisor.activate(plan.activation)
             outcome.adapter = plan.mount.adapter
             self._listener(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
-            if request:
-                await self._generate(request, plan, outcome)
+            if case and request:
+                await self._generate(request, plan, case.options.stop, outcome)
         return plan
 
     async def _request(self, case: Case, plan: Plan, guarded: bool, outcome: Outcome) -> protocol.Generate:
@@ -144,16 +145,17 @@ class Runner:
             outcome.notices += make_safe(search, plan.folder.config)
         context = search["max_length"]
         tokens, left_out = await in_thread(lambda _: prompt_for(case, plan.prompter, context if guarded else None))
+        outcome.left_out = left_out
         if left_out:
             outcome.notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
         outcome.context, outcome.search, outcome.prompt_tokens = context, search, len(tokens)
         end_tokens = [*plan.folder.end_tokens, *plan.prompter.end_tokens]
         return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, plan.chunk_tokens(len(tokens)))
 
-    async def _generate(self, request: protocol.Generate, plan: Plan, outcome: Outcome) -> None:
+    async def _generate(self, request: protocol.Generate, plan: Plan, stops: tuple[str, ...], outcome: Outcome) -> None:
         from engine.chat.prompt import TextStream
 
-        stream, total = TextStream(plan.prompter), len(request.tokens)
+        stream, stopper, total = TextStream(plan.prompter), StopFilter(stops), len(request.tokens)
 
         def grow(text: str) -> None:
             outcome.text += text
@@ -163,19 +165,25 @@ class Runner:
             match reply:
                 case protocol.Prefilled(_, done):
                     self._listener(Progress("Reading the prompt", done, total, "tokens"))
-                case protocol.Token(_, token, seconds):
+                case protocol.Token(_, token, seconds) if not stopper.reached:
                     outcome.output_tokens += 1
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = seconds
                         self._listener(Idle())
                     elif (decoding_s := seconds - outcome.first_token_seconds) > 0:
                         outcome.tokens_per_second = (outcome.output_tokens - 1) / decoding_s
-                    grow(stream.push(token))
+                    grow(stopper.push(stream.push(token)))
+                    if stopper.reached and self._supervisor.worker:
+                        self._supervisor.worker.wind_up(reply.id)
 
         self._listener(Progress("Reading the prompt", 0, total if request.chunk_tokens else 0, "tokens"))
-        outcome.finish_reason = (await self._supervisor.generate(request, on_reply)).reason
-        if outcome.finish_reason == "end" and (rest := stream.finish()):
-            grow(rest)  # a reply that was cut short drops its half character instead
+        try:
+            reason = (await self._supervisor.generate(request, on_reply)).reason
+            outcome.finish_reason = "stop_string" if stopper.reached else reason
+        finally:
+            # A reply that was cut short drops its half character.
+            if rest := stopper.push(stream.finish() if outcome.finish_reason == "end" else "") + stopper.finish():
+                grow(rest)
 
     @contextlib.asynccontextmanager
     async def _recording(self, outcome: Outcome) -> AsyncIterator[None]:

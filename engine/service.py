@@ -166,6 +166,9 @@ class Service:
 
         return await in_thread(work) if self.adapters.names() else []
 
+    async def add_runtime(self, name: str, report: Reporter) -> None:
+        raise NotImplementedError
+
     def run_to_report(self, case: Case | None = None) -> Run | None:
         """A Case from a file runs as written. Without one, it is the last run, if there was any."""
         try:

@@ -23,6 +23,7 @@ class Settings(msgspec.Struct):
     adapter: str | None = None
     context: int | None = None
     library: str | None = None  # the models' folder, once it has been moved
+    runtime: str | None = None  # a release that is installed side by side, instead of the app's own
 
 
 class SettingsFile:

@@ -9,6 +9,7 @@ from engine.models.folder import Config
 from engine.models.names import DEFAULT_CONTEXT
 
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
+MOST_STOPS, LONGEST_STOP = 16, 200
 _COLDEST = 1e-4  # below this, dividing the logits overflows
 
 
@@ -19,11 +20,14 @@ def validate(options: Options) -> None:
         ("temperature", options.temperature, 0, 100, "from 0 (greedy) to 100"),
         ("top-k", options.top_k, 0, math.inf, "0 (no limit) or more"),
         ("top-p", options.top_p, 0, 1, "from 0 to 1"),
+        ("repetition-penalty", options.repetition_penalty, 0.1, 10, "from 0.1 to 10, where 1 is none"),
         ("seed", options.seed, 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
     )
     for name, value, low, high, allowed in rules:
         if value is not None and not low <= value <= high:
             raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
+    if len(options.stop) > MOST_STOPS or any(not 0 < len(stop) <= LONGEST_STOP for stop in options.stop):
+        raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
 
 
 def context_for(wanted: int | None, config: Config) -> int:
@@ -53,7 +57,11 @@ def search_options(options: Options, config: Config, provider: str) -> dict[str,
         "top_p": min(top_p, 1.0) if samples else 1.0,
         "random_seed": options.seed,
     }
-    if provider == "dml":
+    if options.repetition_penalty is not None:
+        search["repetition_penalty"] = options.repetition_penalty
+    if options.share_buffer is not None:
+        search["past_present_share_buffer"] = options.share_buffer
+    elif provider == "dml":
         search["past_present_share_buffer"] = True  # graph capture, which is always on there, needs it
     return search
 

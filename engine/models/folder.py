@@ -46,6 +46,7 @@ class Search(msgspec.Struct):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float = 1.0
     past_present_share_buffer: bool = False
 
 

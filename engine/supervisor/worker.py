@@ -83,6 +83,10 @@ class Worker:
         assert isinstance(finished, protocol.Finished)
         return finished
 
+    def wind_up(self, request_id: int) -> None:
+        """Have a reply finish after the token that is under way."""
+        self._process.send(protocol.Cancel(request_id))
+
     def kill(self) -> None:
         self.killed = self.killed or not self.exited.done()
         self._process.kill()

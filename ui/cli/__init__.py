@@ -11,7 +11,7 @@ import click
 
 import engine
 from engine.errors import UsageError, UserError, describe
-from ui.cli import adapters, ask, debug_layer, devices, diagnose, models
+from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, models
 from ui.cli.output import print_json, warn
 
 
@@ -23,6 +23,7 @@ def cli() -> None:
 
 for _command in (
     ask.ask,
+    *chats.COMMANDS,
     devices.devices,
     models.models,
     models.check,
@@ -31,6 +32,7 @@ for _command in (
     diagnose.doctor,
     diagnose.report,
     debug_layer.debug_layer,
+    *bench.COMMANDS,
 ):
     cli.add_command(_command)
 

@@ -9,7 +9,7 @@ import click
 
 from engine.errors import UsageError
 from engine.models.names import STARTER
-from ui.cli.output import device_option, format_findings, json_option, print_json, warn, write
+from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
 from ui.cli.session import with_service
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ PROMPT_LIMIT_BYTES = 8 * 2**20
 @click.option("--top-k", type=int, help="Sample among this many tokens; 0 is no limit.")
 @click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
 @click.option("--seed", type=int, help="Default: a random one, which the Case records.")
+@runtime_option
 @click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
 @click.option("--force", is_flag=True, help="Load the model in spite of the check's warnings.")
 @click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
@@ -42,6 +43,7 @@ def ask(
     device: str,
     adapter: str | None,
     system: str | None,
+    runtime: str | None,
     force: bool,
     save_case: Path | None,
     capture: bool,
@@ -60,6 +62,7 @@ def ask(
         service.runner.capture = capture
         name = model if model is not None else service.default_model()
         case = Case(
+            runtime=runtime,
             model=ModelRef(STARTER if name is None else name),
             device=device,
             adapter=adapter,
@@ -68,6 +71,8 @@ def ask(
         )
         try:
             validate(options)
+            if runtime:
+                await service.add_runtime(runtime, report)
             if name is None:
                 warn(f"There is no model yet, so the starter is fetched: {STARTER}")
                 await service.pull(STARTER, device, report)

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
 device_option = click.option("--device", default="auto", metavar="auto|cpu|gpu:N", help="See 'dmlchat devices'.")
+runtime_option = click.option(
+    "--runtime",
+    metavar="VERSION",
+    help="A release of the runtime, which is installed if need be: see 'dmlchat runtimes'.",
+)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_INTERVAL_S = 2.0

@@ -30,6 +30,7 @@ class Controller(QObject):
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
     problem = Signal(str)
     report_requested = Signal(object)  # the Run to report, or None for the last one
+    lab_requested = Signal(object)  # the Run to open there, or None to show the Lab as it is
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,6 +14,7 @@ from engine.hardware import usage
 from engine.hardware.devices import PROVIDER_NAMES
 from engine.units import format_bytes
 from ui.desktop.controller import Controller
+from ui.desktop.lab.verdict import VerdictRow
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Bar, Button, Icon, Label, column, frame, row, set_role, set_tooltip
 
@@ -84,10 +85,11 @@ class SidePanel(QFrame):
         self.speed, self._history, self.first_token = Reading("Speed"), Sparkline(), Reading("First token")
         self.context, self.gpu_memory = Reading("Context", meter=True), Reading("GPU memory", meter=True)
         self.memory = Reading("Worker RAM", meter=True)
+        self.comparison = VerdictRow(controller)
         self.eject = Button("Load", self._on_eject_clicked)
         in_use = column(
             self.device, self.provider, self.adapter, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
-            spacing=3, margins=12,
+            self.comparison, spacing=3, margins=12,
         )  # fmt: skip
         self.setLayout(
             column(

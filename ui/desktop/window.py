@@ -12,6 +12,7 @@ from ui.desktop import dialogs
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.view import DiagnosticsView
+from ui.desktop.lab.view import LabView
 from ui.desktop.models.view import ModelsView
 from ui.desktop.rail import Rail, RailButton
 from ui.desktop.side_panel import SidePanel
@@ -31,11 +32,12 @@ class Window(QMainWindow):
         self.setWindowIcon(app_icon())
         self.toolbar, self.notice, self.side = Toolbar(controller), Notice(), SidePanel(controller)
         self.chat, self.models = ChatView(controller), ModelsView(controller)
-        self.diagnostics = DiagnosticsView(controller)
+        self.diagnostics, self.lab = DiagnosticsView(controller), LabView(controller)
         self._buttons: dict[QWidget, RailButton] = {
             self.chat: RailButton("Chat", "message-text-outline"),
             self.models: RailButton("Models", "cube-outline"),
             self.diagnostics: RailButton("Diagnostics", "stethoscope"),
+            self.lab: RailButton("Lab", "flask-outline"),
         }
         self._views = QStackedWidget()
         for number, (view, button) in enumerate(self._buttons.items(), 1):
@@ -52,6 +54,7 @@ class Window(QMainWindow):
         controller.problem.connect(self.notice.show_text)
         controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
         controller.report_requested.connect(self._on_report_requested)
+        controller.lab_requested.connect(self._on_lab_requested)
         self.chat.turn_started.connect(self.notice.hide)
         self.chat.cleared.connect(self.side.forget_reply)
         self.chat.welcome.models_requested.connect(self._on_models_requested)
@@ -72,6 +75,8 @@ class Window(QMainWindow):
         if self._views.currentWidget() is self.diagnostics and path.is_file():
             self.diagnostics.setCurrentWidget(self.diagnostics.explain)
             self.diagnostics.explain.open(path)
+        elif self._views.currentWidget() is self.lab and path.is_file():
+            self.lab.open(path)
         else:
             self.controller.add(path)
 
@@ -82,6 +87,11 @@ class Window(QMainWindow):
     def _on_models_requested(self) -> None:
         self.models.tabs.setCurrentWidget(self.models.catalog)
         self.show_view(self.models)
+
+    def _on_lab_requested(self, run: Run | None) -> None:
+        if run:
+            self.lab.open_run(run)
+        self.show_view(self.lab)
 
     def _on_report_requested(self, run: Run | None) -> None:
         from ui.desktop.diagnostics.report_dialog import ReportDialog

@@ -1,0 +1,5 @@
+"""dmlchat bench"""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,5 @@
+"""dmlchat chat and chats"""
+
+import click
+
+COMMANDS: list[click.Command] = []
