@@ -13,3 +13,7 @@ def home() -> Path:
 
 def adapters() -> Path:
     return home() / "adapters"
+
+
+def runtimes() -> Path:
+    return home() / "runtimes"

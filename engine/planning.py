@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 from engine import paths, protocol
 from engine.adapters.store import AdapterStore
 from engine.background import in_thread
-from engine.case import Outcome
+from engine.case import Case, Optimization, Outcome
+from engine.chat.options import make_safe, search_options
 from engine.events import Listener, Progress
 from engine.hardware import evidence, usage
 from engine.hardware.devices import Device, DeviceList
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Library, Model
 from engine.preflight import Clearance, Preflight
+from engine.runtimes.store import Runtime, RuntimeStore
 
 if TYPE_CHECKING:
     from engine.adapters.mounting import Mount, Mounter
@@ -32,12 +34,22 @@ class Choice:
     adapter: str | None = None
     context: int | None = None
     force: bool = False  # load in spite of the check's warnings
+    runtime: str | None = None
+    optimization: Optimization | None = None
+
+    @classmethod
+    def of(cls, case: Case, force: bool = False) -> "Choice":
+        options = case.options
+        return cls(
+            case.model.name, case.device, case.adapter, options.context, force, case.runtime, options.optimization
+        )
 
 
 @dataclass(frozen=True)
 class Plan:
     model: str
     device: Device
+    runtime: Runtime
     folder: GenaiFolder
     prompter: "Prompter"
     load: protocol.Load
@@ -47,6 +59,21 @@ class Plan:
     def activation(self) -> protocol.Activate:
         file, baseline = (str(path) if path else None for path in (self.mount.file, self.mount.baseline))
         return protocol.Activate(file, self.device.provider != "cpu" and self.mount.adapter is not None, baseline)
+
+    async def request(self, case: Case, guarded: bool, outcome: Outcome) -> protocol.Generate:
+        from engine.chat.budget import prompt_for
+
+        search = search_options(case.options, self.folder.config, self.device.provider)
+        if guarded:
+            outcome.notices += make_safe(search, self.folder.config)
+        context = search["max_length"]
+        tokens, left_out = await in_thread(lambda _: prompt_for(case, self.prompter, context if guarded else None))
+        if left_out:
+            outcome.notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
+        outcome.context, outcome.search = context, search
+        outcome.prompt_tokens, outcome.left_out = len(tokens), left_out
+        end_tokens = [*self.folder.end_tokens, *self.prompter.end_tokens]
+        return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, self.chunk_tokens(len(tokens)))
 
     def chunk_tokens(self, prompt_tokens: int) -> int | None:
         """Reading the prompt in pieces gives progress, a quick Stop and a lower peak of memory."""
@@ -60,7 +87,7 @@ class Plan:
 class Planner:
     def __init__(self, library: Library, devices: DeviceList, listener: Listener) -> None:
         self._library, self._devices, self._listener = library, devices, listener
-        self._preflight = Preflight()
+        self._preflight, self._runtimes = Preflight(), RuntimeStore(paths.runtimes())
         self._adapters, self._cache = AdapterStore(paths.adapters()), paths.home() / "cache"
         self.needs_constants: set[tuple[str, str]] = set()  # each model and device that could not switch adapters
         self._mounter: Mounter | None = None
@@ -71,7 +98,8 @@ class Planner:
     ) -> Plan | None:
         """None if the check stopped it; `outcome` then says why. `pid` is the worker that runs now, if any."""
         device = self._devices.resolve(choice.device)
-        outcome.device = evidence.unconfirmed(device)
+        runtime = self._runtimes.find(choice.runtime)
+        outcome.device, outcome.runtime = evidence.unconfirmed(device), runtime.name
         if choice.device == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
             outcome.notices.append("No DirectX 12 GPU was found, so the CPU does the work.")
         model = self._library.find(choice.model)
@@ -79,7 +107,7 @@ class Planner:
         path = await in_thread(lambda report: self._library.prepare(model, device.provider, report), self._listener)
         if pid is None:
             self._listener(Progress("Loading the model"))
-        clearance = await self._preflight.check(path, device, choice.context, pid)
+        clearance = await self._preflight.check(path, device, choice.context, pid, runtime)
         if checked and clearance.blocks(choice.force):
             outcome.status, outcome.stage, outcome.blocked = "error", "load", True
             outcome.findings = clearance.findings
@@ -88,20 +116,31 @@ class Planner:
             return None
         outcome.notices += [f"{f.title}. {f.evidence}" for f in clearance.findings if f.level == "corrected"]
         folder = clearance.folder or open_folder(path)
-        mount, prompter = await in_thread(lambda _: self._read(model, folder, device, choice.adapter, clearance))
-        return Plan(
-            model.name, device, folder, prompter, _load_request(folder, device, clearance, mount, capture), mount
+        mount, prompter = await in_thread(
+            lambda _: self._read(model, folder, device, choice.adapter, clearance, runtime)
         )
+        load = _load_request(folder, device, clearance, mount, capture, choice.optimization)
+        if checked and runtime.site:
+            # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
+            load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
+        return Plan(model.name, device, runtime, folder, prompter, load, mount)
 
     def _read(
-        self, model: Model, folder: GenaiFolder, device: Device, adapter: str | None, clearance: Clearance
+        self,
+        model: Model,
+        folder: GenaiFolder,
+        device: Device,
+        adapter: str | None,
+        clearance: Clearance,
+        runtime: Runtime,
     ) -> tuple["Mount", "Prompter"]:
         from engine.adapters.mounting import Mount, Mounter
         from engine.chat.prompt import Prompter
 
         if self._prompter is None or self._prompter[0] != folder.stamp:
             self._prompter = folder.stamp, Prompter(folder.path)
-        if clearance.estimate is None and adapter is None:  # a graph that we could not read; the runtime may
+        # No branches are kept ready in a graph that we could not read, or for a release that may not take them.
+        if adapter is None and (clearance.estimate is None or runtime.site):
             return Mount(), self._prompter[1]
         self._mounter = self._mounter or Mounter(self._adapters, self._cache)
         constants = (model.name, device.key) in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
@@ -109,9 +148,16 @@ class Planner:
 
 
 def _load_request(
-    folder: GenaiFolder, device: Device, clearance: Clearance, mount: "Mount", capture: bool
+    folder: GenaiFolder,
+    device: Device,
+    clearance: Clearance,
+    mount: "Mount",
+    capture: bool,
+    optimization: Optimization | None,
 ) -> protocol.Load:
     session: dict[str, Any] = {"log_severity_level": 0} if capture else {}
+    if optimization:
+        session["graph_optimization_level"] = protocol.OPTIMIZATIONS[optimization]
     if device.provider == "cpu":
         threads = folder.config.model.decoder.session_options.intra_op_num_threads
         session["intra_op_num_threads"] = usage.inference_threads() if threads is None else threads

@@ -13,13 +13,14 @@ from engine.chat.options import context_for
 from engine.hardware import usage
 from engine.hardware.devices import Device
 from engine.models.folder import GenaiFolder, stamp_of
+from engine.runtimes.store import Runtime
 from engine.supervisor.worker import Worker, WorkerError
 
 if TYPE_CHECKING:
     from engine.models.check import Inspection
     from engine.models.memory import Estimate
 
-# Every pinned release knows these. For any other key, the runtime itself is asked.
+# Every release knows these. For any other key, the runtime itself is asked.
 _COMMON_KEYS = frozenset(
     """model search bos_token_id context_length decoder eos_token_id pad_token_id type vocab_size session_options
     filename head_size hidden_size inputs outputs num_attention_heads num_hidden_layers num_key_value_heads log_id
@@ -48,7 +49,14 @@ class Preflight:
         self._unknown_keys: dict[object, list[list[str]]] = {}
         self._fitted: object = None
 
-    async def check(self, path: Path, device: Device, context: int | None, own_pid: int | None = None) -> Clearance:
+    async def check(
+        self,
+        path: Path,
+        device: Device,
+        context: int | None,
+        own_pid: int | None = None,
+        runtime: Runtime | None = None,
+    ) -> Clearance:
         """`own_pid` is a worker whose memory would be free again."""
         inspection = await in_thread(lambda _: _inspect(path, device.provider, stamp_of(path)))
         from engine.models import check  # by now imported, off the event loop
@@ -57,7 +65,7 @@ class Preflight:
         if folder is None:
             return Clearance(findings, None)
         config = folder.config_for_runtime()
-        if unknown := await self._ask_runtime(folder):
+        if unknown := await self._ask_runtime(folder, runtime):
             config = _without(folder.raw_config(), unknown)
             # A key about the model may change what its graph means. One about the search cannot: we set those.
             level: Level = "warning" if any(keys[0] == "model" for keys in unknown) else "corrected"
@@ -73,19 +81,19 @@ class Preflight:
             sorted(findings, key=lambda f: f.level == "corrected"), folder, config, context, estimate, budget
         )
 
-    async def _ask_runtime(self, folder: GenaiFolder) -> list[list[str]]:
-        if folder.stamp not in self._unknown_keys:
+    async def _ask_runtime(self, folder: GenaiFolder, runtime: Runtime | None) -> list[list[str]]:
+        if (key := (folder.stamp, runtime)) not in self._unknown_keys:
             config, unknown = folder.raw_config(), []
             if not _keys(config) <= _COMMON_KEYS:
-                worker = Worker(lambda _: None)
+                worker = Worker(lambda _: None, runtime)
                 try:
                     unknown = (await worker.request(protocol.ParseConfig(config), protocol.ConfigParsed)).unknown_keys
                 except WorkerError:
                     pass  # the load will fail in the same way, and is the better place to explain it
                 finally:
                     worker.kill()
-            self._unknown_keys[folder.stamp] = unknown
-        return self._unknown_keys[folder.stamp]
+            self._unknown_keys[key] = unknown
+        return self._unknown_keys[key]
 
 
 @functools.lru_cache(maxsize=8)

@@ -8,10 +8,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
+OPTIMIZATIONS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
 FinishReason = Literal["end", "max_tokens", "context", "stop_string", "stopped"]
 
 
@@ -59,6 +65,33 @@ class Generate:
     end_tokens: list[int]
     max_tokens: int | None = None
     chunk_tokens: int | None = None  # read the prompt in pieces of this size
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Take `steps` greedy steps, and save the logits of each as one .npy file."""
+
+    tokens: list[int]
+    steps: int
+    search: dict[str, Any]
+    file: str
+    forced: list[int] | None = None  # follow these tokens instead of the model's own; not on DirectML
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class RunGraph:
+    """Run any ONNX graph once, without GenAI. `feeds` and `results` are .npz files, in the order of their names."""
+
+    graph: str
+    folder: str  # where its external weights are
+    provider: str
+    gpu_index: int
+    optimization: str
+    inputs: list[str]
+    feeds: str
+    results: str
     id: int = 0
 
 
@@ -115,6 +148,18 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Traced:
+    id: int
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class GraphRan:
+    id: int
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
 class Activated:
     id: int
 
@@ -160,9 +205,9 @@ class Failed:
     removed_reason: int = 0  # the device's HRESULT, if it has been removed
 
 
-Work = Load | Activate | Generate | Probe | ParseConfig
+Work = Load | Activate | Generate | Trace | RunGraph | Probe | ParseConfig
 Request = Work | Cancel
-Result = Loaded | Activated | Finished | Probed | ConfigParsed
+Result = Loaded | Activated | Finished | Traced | GraphRan | Probed | ConfigParsed
 Reply = Result | Failed | Hello | Entered | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
 MESSAGE_START = b'{"type":'

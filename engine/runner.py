@@ -6,13 +6,13 @@ name, an adapter that does not fit, a message that is too long) is a UserError.
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from engine import protocol
-from engine.background import in_thread
 from engine.case import Case, Outcome
-from engine.chat.options import make_safe, search_options, validate
+from engine.chat.options import validate
 from engine.chat.stops import StopFilter
 from engine.errors import UserError, describe
 from engine.events import AdapterInUse, BackgroundFailure, DevicesChanged, Idle, Listener, Progress, ReplyGrew
@@ -30,6 +30,7 @@ class Runner:
         self._planner = Planner(library, devices, listener)
         self._supervisor = Supervisor(listener, self._on_idle_crash, lambda: self.preload(self.choice))
         self.capture = False  # debug layers and verbose logs, from the next load on
+        self.runtime: str | None = None  # for a preload that names none
         self.minidump: Path | None = None
         self.choice = Choice("", "")  # as last asked for
         self._lock = asyncio.Lock()
@@ -44,7 +45,7 @@ class Runner:
     async def run(self, case: Case, *, guarded: bool = True, force: bool = False) -> Outcome:
         """`force` overrides the check's warnings. Unguarded, the Case runs as written, whatever that kills."""
         validate(case.options)
-        choice = Choice(case.model.name, case.device, case.adapter, case.options.context, force)
+        choice = Choice.of(case, force)
         if choice != self.choice and self._loading:
             self._loading.cancel()
         outcome = Outcome(model=case.model.name)
@@ -66,7 +67,7 @@ class Runner:
         """Load in the background, so that the next message starts at once. A failure arrives as an event."""
         if self._loading:
             self._loading.cancel()
-        self.choice = choice
+        self.choice = choice = dataclasses.replace(choice, runtime=choice.runtime or self.runtime)
         self._loading = asyncio.create_task(self._preload(choice))
 
     async def eject(self) -> None:
@@ -97,6 +98,8 @@ class Runner:
             self.choice = choice
             try:
                 plan = await self._attempt(choice, case, guarded, outcome)
+                if not guarded:
+                    return
                 if outcome.device_lost and outcome.stage == "generator":  # lost while idle, as after sleep
                     outcome.reset("The GPU had been reset, so the model was loaded again.")
                     await self._attempt(choice, case, guarded, outcome)
@@ -123,9 +126,9 @@ class Runner:
         if plan is None:
             await self._supervisor.eject()  # or else the panel would show a model that is no longer the chosen one
             return None
-        request = await self._request(case, plan, guarded, outcome) if case else None
+        request = await plan.request(case, guarded, outcome) if case else None
         async with self._recording(outcome):
-            placement = Placement(plan.model, plan.device, plan.load, self.minidump)
+            placement = Placement(plan.model, plan.device, plan.runtime, plan.load, self.minidump)
             if not self._supervisor.holds(placement):
                 self._listener(Progress("Loading the model"))
                 await self._supervisor.load(placement, self._devices.devices)
@@ -136,21 +139,6 @@ class Runner:
             if case and request:
                 await self._generate(request, plan, case.options.stop, outcome)
         return plan
-
-    async def _request(self, case: Case, plan: Plan, guarded: bool, outcome: Outcome) -> protocol.Generate:
-        from engine.chat.budget import prompt_for
-
-        search = search_options(case.options, plan.folder.config, plan.device.provider)
-        if guarded:
-            outcome.notices += make_safe(search, plan.folder.config)
-        context = search["max_length"]
-        tokens, left_out = await in_thread(lambda _: prompt_for(case, plan.prompter, context if guarded else None))
-        outcome.left_out = left_out
-        if left_out:
-            outcome.notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
-        outcome.context, outcome.search, outcome.prompt_tokens = context, search, len(tokens)
-        end_tokens = [*plan.folder.end_tokens, *plan.prompter.end_tokens]
-        return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, plan.chunk_tokens(len(tokens)))
 
     async def _generate(self, request: protocol.Generate, plan: Plan, stops: tuple[str, ...], outcome: Outcome) -> None:
         from engine.chat.prompt import TextStream
@@ -211,7 +199,7 @@ class Runner:
 
     def _on_idle_crash(self, error: WorkerError) -> None:
         assert self._supervisor.worker
-        outcome = Outcome(model=self.choice.model, device=self._supervisor.in_use)
+        outcome = Outcome(model=self.choice.model, runtime=self.choice.runtime, device=self._supervisor.in_use)
         self._record_failure(error, outcome)
         self._supervisor.worker.record(outcome)
         self._listener(BackgroundFailure(outcome))

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from msgspec.structs import replace
+
 from engine import paths
 from engine.adapters.store import AdapterStore, download_adapter, read_adapter
 from engine.background import in_thread
@@ -33,6 +35,7 @@ from engine.models.library import Library, Model
 from engine.models.names import Precision
 from engine.preflight import Clearance, Preflight
 from engine.runner import Runner
+from engine.runtimes.store import Runtime, RuntimeStore
 from engine.settings import SettingsFile
 
 if TYPE_CHECKING:
@@ -48,6 +51,8 @@ class Service:
         self.adapters = AdapterStore(paths.adapters())
         self.devices = DeviceList()
         self.runner = Runner(self.library, self.devices, self._on_event)
+        self.runtimes = RuntimeStore(paths.runtimes())
+        self.runner.runtime = self.settings.values.runtime
         self._listener = listener
         self._last_run: Run | None = None
         self._explaining: set[asyncio.Task[None]] = set()
@@ -70,12 +75,13 @@ class Service:
         return [*filter(None, problems), *self.library.scan()[1]]
 
     async def ask(self, case: Case, *, force: bool = False) -> Outcome:
+        case = self._on_chats_runtime(case)
         outcome = await self.runner.run(case, force=force)
         await self._conclude(case, outcome)
         return outcome
 
     async def pin(self, case: Case) -> Case:
-        return await pin(case, self.library, self.devices)
+        return await pin(self._on_chats_runtime(case), self.library, self.devices)
 
     async def pull(
         self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
@@ -105,7 +111,9 @@ class Service:
     async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
         chosen, found = self.devices.resolve(device), self.library.find(model)
         path = await in_thread(lambda report: self.library.prepare(found, chosen.provider, report), report)
-        return await Preflight().check(path, chosen, context, self.runner.worker_pid)
+        return await Preflight().check(
+            path, chosen, context, self.runner.worker_pid, self.runtimes.find(self.runner.runtime)
+        )
 
     def budget_bytes(self, device: str) -> int | None:
         return usage.budget_bytes(self.devices.resolve(device), self.runner.worker_pid)
@@ -166,8 +174,29 @@ class Service:
 
         return await in_thread(work) if self.adapters.names() else []
 
-    async def add_runtime(self, name: str, report: Reporter) -> None:
-        raise NotImplementedError
+    async def add_runtime(self, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
+        """Install a release, unless it is there."""
+
+        def work(report: Reporter) -> Runtime:
+            from engine.runtimes.install import install
+
+            return install(self.runtimes, name, report, fetch_python=fetch_python)
+
+        return self.runtimes.get(name) or await in_thread(work, report)
+
+    async def remove_runtime(self, name: str) -> str:
+        runtime = self.runtimes.get(name)
+        if runtime and runtime.site and runtime.name == self.runner.runtime:
+            await self.use_runtime(None)
+        return await in_thread(lambda _: self.runtimes.remove(name))
+
+    async def use_runtime(self, name: str | None) -> Runtime:
+        """Have chat use this release from now on."""
+        runtime = self.runtimes.find(name)
+        self.runner.runtime = runtime.name if runtime.site else None
+        self.settings.update(runtime=self.runner.runtime)
+        await self.runner.eject()
+        return runtime
 
     def run_to_report(self, case: Case | None = None) -> Run | None:
         """A Case from a file runs as written. Without one, it is the last run, if there was any."""
@@ -221,6 +250,9 @@ class Service:
             return await in_thread(lambda _: debug_layer.install_file(source))
         return await in_thread(lambda report: debug_layer.download(feed, self.home / "downloads", report), report)
 
+    def _on_chats_runtime(self, case: Case) -> Case:
+        return replace(case, runtime=case.runtime or self.runner.runtime)
+
     def _changed(self, model: Model) -> Model:
         self._listener(LibraryChanged())
         return model
@@ -244,6 +276,7 @@ class Service:
             return
         choice = self.runner.choice
         case = Case(
+            runtime=choice.runtime,
             model=ModelRef(choice.model),
             device=choice.device,
             adapter=choice.adapter,

@@ -5,13 +5,14 @@ from typing import BinaryIO
 
 import msgspec
 
-from engine import codes, known_issues
+from engine import codes, known_issues, paths
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import packages
 from engine.errors import UserError
 from engine.files import read_limited
 from engine.models.folder import open_folder
 from engine.models.library import Library
+from engine.runtimes.store import RuntimeStore
 
 LOG_LIMIT_BYTES = 16 * 2**20
 _MOST_CODES = 10
@@ -55,7 +56,8 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Find
     """Reads the model's graph, so it belongs on a thread."""
     if outcome.status == "ok" or outcome.blocked:
         return outcome.findings
-    versions = {name: distribution.version for name, distribution in packages.installed().items()}
+    runtime = RuntimeStore(paths.runtimes()).get(outcome.runtime)
+    versions = {name: found.version for name, found in packages.installed(runtime.site if runtime else None).items()}
     facts = packages.facts(versions) | _model_facts(case, outcome, library)
     if outcome.device and outcome.device.provider == "dml":
         facts["on-directml"] = ""

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 from importlib import metadata
+from pathlib import Path
 
 _ALL = re.compile(r"(onnxruntime|ort-nightly)(-[a-z0-9-]+)?")
 _ADD_ONS = re.compile(r"onnxruntime-(extensions|tools|ep-.*|web|node|common|easy)")
@@ -15,8 +16,10 @@ _LISTED = re.compile(
 _NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
 
 
-def installed() -> dict[str, metadata.Distribution]:
-    found = ((_canonical(distribution.name or ""), distribution) for distribution in metadata.distributions())
+def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
+    """In the app's own environment, or in the folder of a release beside it."""
+    distributions = metadata.distributions(path=[str(site)]) if site else metadata.distributions()
+    found = ((_canonical(distribution.name or ""), distribution) for distribution in distributions)
     return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
 
 

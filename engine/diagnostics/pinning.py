@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from engine.background import in_thread
 from engine.case import Case
-from engine.diagnostics import packages
 from engine.errors import UserError
 from engine.hardware.devices import DeviceList
 from engine.models.library import Library
+from engine.runtimes.store import OWN_NAME, own_runtime
 
 
 async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
@@ -19,5 +19,4 @@ async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
         model = library.find(case.model.name)
         reference = await in_thread(lambda _: model.reference(device.provider))
         case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
-    releases = (d.version for name, d in packages.installed().items() if packages.family(name) == "genai")
-    return replace(case, runtime=next(releases, None))
+    return replace(case, runtime=own_runtime().name) if case.runtime in (None, OWN_NAME) else case

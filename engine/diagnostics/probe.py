@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from engine import protocol
 from engine.hardware.devices import Device
+from engine.runtimes.store import Runtime
 from engine.supervisor.worker import Worker, WorkerError
 
 
@@ -15,9 +16,9 @@ class Probe:
     feature_levels: dict[str, str] = field(default_factory=dict)  # by device id
 
 
-async def probe(devices: list[Device]) -> Probe:
+async def probe(devices: list[Device], runtime: Runtime | None = None) -> Probe:
     luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
-    worker = Worker(lambda _: None)
+    worker = Worker(lambda _: None, runtime)
     try:
         probed = await worker.request(protocol.Probe(list(luids.values())), protocol.Probed)
     except WorkerError as error:

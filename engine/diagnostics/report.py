@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from engine import paths
 from engine.background import in_thread
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
@@ -24,6 +25,7 @@ from engine.events import Listener, Progress
 from engine.hardware.devices import Device, DeviceList
 from engine.models.folder import open_folder
 from engine.models.library import Library
+from engine.runtimes.store import RuntimeStore
 
 REPORT_VERSION = 1
 _TOKENS_PAST_THE_FAILURE = 32
@@ -63,11 +65,12 @@ async def gather(
     run: Run, library: Library, devices: DeviceList, listener: Listener, *, repeat: bool, minidump: bool
 ) -> Report:
     listener(Progress("Gathering versions"))
+    runtime = RuntimeStore(paths.runtimes()).find(run.case.runtime)
     with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
         dump = Path(scratch, "crash.dmp")
         async with asyncio.TaskGroup() as group:
-            installation = group.create_task(in_thread(lambda _: versions.installation_rows()))
-            probing = group.create_task(probe(devices.devices))
+            installation = group.create_task(in_thread(lambda _: versions.installation_rows(runtime)))
+            probing = group.create_task(probe(devices.devices, runtime))
             pinning = group.create_task(pin(run.case, library, devices))
             rerun = None
             if repeat:

@@ -7,8 +7,9 @@ from engine.case import Case, Message, ModelRef, Options
 from engine.models.library import Library
 
 NAME = "self-test"
-PROMPT = "Self-test 115"  # each of its greedy tokens wins by far more than fp16 can blur; a test holds it to that
+PROMPT = "Self-test 188"  # each of its greedy tokens wins by far more than fp16 can blur; a test holds it to that
 TOKENS = 6
+_FILLER = ["zz"]  # makes the vocabulary even: on DirectML, 0.3.0 and 0.4.0 cannot cast an odd number of fp16 logits
 
 
 def self_test_case(device: str) -> Case:
@@ -24,7 +25,7 @@ class SelfTestLibrary(Library):
 
         self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
         super().__init__(Path(self._scratch.name, "models"))
-        write_tiny_checkpoint(source := Path(self._scratch.name, NAME))
+        write_tiny_checkpoint(source := Path(self._scratch.name, NAME), extra_tokens=_FILLER)
         self.add(source, NAME, "fp32", "cpu", lambda _: None)
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ from engine.errors import UserError
 from engine.hardware.devices import Device, cpu_name
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Model
+from engine.runtimes.store import Runtime
 from engine.units import format_bytes
 
 Line = tuple[str, str, Judgement]
@@ -47,8 +48,8 @@ def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
     return rows
 
 
-def installation_rows() -> list[Row]:
-    return section("System", _system) + section("Packages", _packages)
+def installation_rows(runtime: Runtime | None = None) -> list[Row]:
+    return section("System", _system) + section("Packages", lambda: _packages(runtime))
 
 
 def worker_rows(devices: list[Device], probe: Probe, libraries: dict[str, str | None]) -> list[Row]:
@@ -103,8 +104,8 @@ def _system() -> Iterator[Line]:
     yield "RAM", ram, judge("memory-gb", str(round(memory.total / 2**30)))
 
 
-def _packages() -> Iterator[Line]:
-    installed = packages.installed()
+def _packages(runtime: Runtime | None) -> Iterator[Line]:
+    installed = packages.installed(runtime.site if runtime else None)
     versions = {name: distribution.version for name, distribution in installed.items()}
     clashing = packages.clashes(versions)
     genai = next((name for name in versions if packages.family(name) == "genai"), None)
@@ -120,7 +121,8 @@ def _packages() -> Iterator[Line]:
         yield name, versions[name], judgement
     if genai is None:
         yield "GenAI", "not installed", bad("No onnxruntime-genai package is installed.")
-    yield "numpy", metadata.version("numpy"), judge("numpy", metadata.version("numpy"))
+    numpy = runtime.packages["numpy"] if runtime and runtime.site else metadata.version("numpy")
+    yield "numpy", numpy, judge("numpy", numpy)
 
 
 def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:

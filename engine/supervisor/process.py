@@ -21,6 +21,7 @@ import psutil
 
 from engine import protocol
 from engine.background import post
+from engine.runtimes.store import Runtime
 from engine.supervisor.logs import MixedDecoder
 
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
@@ -31,7 +32,7 @@ _TRICKLE_BYTES, _GATHER_S = 1024, 0.005
 class WorkerProcess:
     """`replies` yields the worker's messages, then None. By then `exited` is done and all output is delivered."""
 
-    def __init__(self, on_output: Callable[[str], None], environment: dict[str, str]) -> None:
+    def __init__(self, on_output: Callable[[str], None], environment: dict[str, str], runtime: Runtime | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
         self.replies: asyncio.Queue[protocol.Reply | None] = asyncio.Queue()
@@ -39,9 +40,11 @@ class WorkerProcess:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.debugger: Any = None
         self._interpreter: psutil.Process | None = None
+        site = [str(runtime.site)] if runtime and runtime.site else []
+        python = [runtime.python if runtime else sys.executable, "-E", "-P", "-u", "-X", "utf8", *["-S"] * len(site)]
         # Started from the loop's thread on purpose: on Linux the worker dies with the thread that started it.
         self._popen = subprocess.Popen(
-            [sys.executable, "-E", "-P", "-u", "-X", "utf8", str(_BOOT), str(os.getpid())],
+            [*python, str(_BOOT), str(os.getpid()), *site],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -6,7 +6,6 @@ or device is a new worker. The caller makes one call at a time.
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from engine.case import DeviceInUse
 from engine.events import Listener, ModelLoaded, ModelUnloaded
 from engine.hardware import evidence
 from engine.hardware.devices import Device
+from engine.runtimes.store import Runtime
 from engine.supervisor.worker import OnReply, Worker, WorkerError
 
 MAX_RESTARTS = 3  # in a row, without a finished reply between them
@@ -24,13 +24,12 @@ RENEW_AT_THE_LATEST = 24  # for someone who never leaves the worker idle
 RENEW_DELAY_S = 3.0
 RESTART_DELAY_S = 0.5
 
-_DEVICE_LOST = re.compile(r"887A00(05|06|07|20)", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Placement:
     model: str
     device: Device
+    runtime: Runtime
     request: protocol.Load
     minidump: Path | None = None  # where to write one if the worker crashes with capture on
 
@@ -54,7 +53,9 @@ class Supervisor:
 
     async def load(self, placement: Placement, devices: list[Device]) -> None:
         await self.eject()
-        self.worker = worker = Worker(self._listener, capture=placement.request.capture, minidump=placement.minidump)
+        self.worker = worker = Worker(
+            self._listener, placement.runtime, capture=placement.request.capture, minidump=placement.minidump
+        )
         self.in_use = self._adapter_file = None
         try:
             loaded = await worker.load(placement.request)
@@ -105,7 +106,6 @@ class Supervisor:
         try:
             yield
         except WorkerError as error:
-            error.device_lost = error.device_lost or bool(_DEVICE_LOST.search(str(error)))
             self._unload()  # after any failure, the runtime's state is unknown
             if error.status != "error" or error.device_lost:
                 self._restart_later(error)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from engine import codes, protocol
 from engine.case import Crash, ExitStatus, Outcome, Status
 from engine.events import GpuMemory, Listener, Logged
 from engine.hardware import usage
+from engine.runtimes.store import Runtime
 from engine.supervisor import capture, watchdog
 from engine.supervisor.logs import Log, classify, classify_debug_output, is_our_own_doing
 from engine.supervisor.process import WorkerProcess
 
 STOP_GRACE_S = 0.3  # how long a worker may take to answer a Stop before it is killed
 _EXIT_WAIT_S = 10.0  # a process stuck in a driver call can outlast its kill
+_DEVICE_LOST = re.compile(r"887A00(05|06|07|20)", re.IGNORECASE)
 
 Answer = TypeVar("Answer", bound=protocol.Result)
 OnReply = Callable[[protocol.Reply], None]
@@ -27,12 +30,15 @@ OnReply = Callable[[protocol.Reply], None]
 class WorkerError(Exception):
     def __init__(self, status: Status, message: str, exit: ExitStatus | None = None, device_lost: bool = False) -> None:
         super().__init__(message)
-        self.status, self.exit, self.device_lost = status, exit, device_lost
+        self.status, self.exit = status, exit
+        self.device_lost = device_lost or bool(_DEVICE_LOST.search(message))
         self.restarts_exhausted = False
 
 
 class Worker:
-    def __init__(self, listener: Listener, *, capture: bool = False, minidump: Path | None = None) -> None:
+    def __init__(
+        self, listener: Listener, runtime: Runtime | None = None, *, capture: bool = False, minidump: Path | None = None
+    ) -> None:
         self.log = Log()
         self.stage: protocol.Stage = "start"
         self.libraries: dict[str, str | None] = {}
@@ -43,7 +49,7 @@ class Worker:
         self._layers: dict[str, bool] = {}
         self._ids = itertools.count(1)
         environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
-        self._process = WorkerProcess(lambda text: self.note(*classify(text)), environment)
+        self._process = WorkerProcess(lambda text: self.note(*classify(text)), environment, runtime)
         self.exited = self._process.exited
 
     @property
@@ -62,6 +68,8 @@ class Worker:
 
     async def request(self, request: protocol.Work, kind: type[Answer]) -> Answer:
         """Cancelling this leaves the worker busy, so the caller must then kill it."""
+        if isinstance(request, protocol.RunGraph):
+            self._on_gpu = request.provider != "cpu"
         await self._greet()
         self._process.send(dataclasses.replace(request, id=next(self._ids)))
         result = await self._until_done(lambda _: None)

@@ -1,7 +1,8 @@
-"""The script that the supervisor runs: python -E -P boot.py PARENT_PID
+"""The script that the supervisor runs: python -E -P boot.py PARENT_PID [SITE]
 
 It loads the `engine` package by its path. Putting the app's folder on sys.path instead would also expose whatever
 lies beside it, which in an installed app is a runtime that may not be the chosen one.
+With SITE, Python is started with -S too, and that folder holds the only packages.
 """
 
 import importlib.util
@@ -10,6 +11,7 @@ from pathlib import Path
 
 
 def main() -> None:
+    sys.path += sys.argv[2:]
     spec = importlib.util.spec_from_file_location("engine", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["engine"] = package = importlib.util.module_from_spec(spec)

@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import json
+import os
 import re
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,14 +18,15 @@ _GRAPH_NAME = "adapted.onnx"
 
 
 def open_model(og: Any, request: protocol.Load) -> Any:
+    if not hasattr(getattr(og, "Config", None), "overlay"):
+        return _open_from_files(og, request)
     config = og.Config(request.folder) if request.config is None else _parse(og, request.config)
     config.overlay(json.dumps(request.overlay))
     config.clear_providers()  # this alone means the CPU: 0.13 refuses "cpu" as a name
     if request.luid is not None:
         # In capitals: 0.13 takes options for "dml" without complaint, ignores them, and uses the first GPU.
-        high, low = (ctypes.c_int32(half).value for half in (request.luid >> 32, request.luid))
         config.append_provider("DML")
-        config.set_provider_option("DML", "luid", f"{high}:{low}")  # parsed as signed numbers
+        config.set_provider_option("DML", "luid", _spelled(request.luid))
     if request.graph:
         graph = Path(request.graph).read_bytes()  # the runtime keeps only a pointer to it, until the model is loaded
         config.overlay(json.dumps({"model": {"decoder": {"filename": _GRAPH_NAME}}}))
@@ -37,7 +41,7 @@ def unknown_keys(og: Any, config: dict[str, Any]) -> list[list[str]]:
     while True:
         try:
             _parse(og, config)
-        except RuntimeError as error:
+        except Exception as error:
             match = _UNKNOWN_KEY.search(str(error))
             if match and protocol.remove_key(config, path := [*filter(None, match[1].split(":")), match[2]]):
                 unknown.append(path)
@@ -45,8 +49,60 @@ def unknown_keys(og: Any, config: dict[str, Any]) -> list[list[str]]:
         return unknown
 
 
+def _open_from_files(og: Any, request: protocol.Load) -> Any:
+    """Before 0.9.0 a config cannot be changed in memory, so a changed one is written to a folder of its own."""
+    folder = Path(request.folder)
+    config = _merged(request.config or json.loads((folder / "genai_config.json").read_bytes()), request.overlay)
+    decoder = config["model"]["decoder"]
+    on_gpu = [] if request.luid is None else [{"dml": {"luid": _spelled(request.luid)}}]
+    decoder["session_options"]["provider_options"] = on_gpu
+    with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
+        stage = Path(scratch).resolve()
+        if request.graph:
+            _link(folder, stage / "model", request.graph)
+            decoder["filename"] = f"model/{_GRAPH_NAME}"
+        else:
+            decoder["filename"] = str(_way_to(folder.resolve(), stage) / decoder["filename"])
+        (stage / "genai_config.json").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
+        return og.Model(str(stage))
+
+
+def _way_to(folder: Path, stage: Path) -> Path:
+    """The graph's name is appended to the config's folder, so it must be relative."""
+    if sys.platform == "win32" and folder.drive.lower() != stage.drive.lower():
+        import _winapi
+
+        _winapi.CreateJunction(str(folder), str(stage / "model"))
+        return Path("model")
+    return Path(os.path.relpath(folder, stage))
+
+
+def _link(folder: Path, links: Path, graph: str) -> None:
+    links.mkdir()
+    shutil.copyfile(graph, links / _GRAPH_NAME)
+    try:
+        for file in folder.iterdir():
+            (links / file.name).symlink_to(file)
+    except OSError as error:
+        raise NotImplementedError(
+            "Before 0.9.0, the runtime takes an adapter only through symbolic links. Switch on Windows' Developer "
+            "Mode, or use a later release."
+        ) from error
+
+
+def _merged(config: Any, overlay: Any) -> Any:
+    if not isinstance(config, dict) or not isinstance(overlay, dict):
+        return overlay
+    return config | {key: _merged(config.get(key), value) for key, value in overlay.items()}
+
+
+def _spelled(luid: int) -> str:
+    """The halves are parsed as signed numbers."""
+    return ":".join(str(ctypes.c_int32(half).value) for half in (luid >> 32, luid))
+
+
 def _parse(og: Any, config: dict[str, Any]) -> Any:
     """The runtime parses the file at once, but resolves its relative path only when it loads the model."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("genai_config.json").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
-        return og.Config(".")
+        return og.Config(".") if hasattr(og, "Config") else og.Model(".")

@@ -10,6 +10,7 @@ import traceback
 from engine import protocol
 from engine.worker import machine
 from engine.worker.channel import Channel
+from engine.worker.graphs import run_graph
 from engine.worker.session import Session
 
 _PR_SET_PDEATHSIG = 1
@@ -32,6 +33,10 @@ def serve(parent_pid: int) -> None:
                     channel.send(session.parse_config(request))
                 case protocol.Generate():
                     channel.send(session.generate(request))
+                case protocol.Trace():
+                    channel.send(session.trace(request))
+                case protocol.RunGraph():
+                    channel.send(run_graph(channel, request))
                 case protocol.Probe():
                     channel.send(_probe(session, request))
         except Exception as error:

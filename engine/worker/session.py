@@ -1,4 +1,4 @@
-"""Load one model and generate with it, through the calls that every pinned release of the runtime shares."""
+"""Load one model and generate with it."""
 
 import math
 import sys
@@ -9,6 +9,7 @@ from engine import protocol
 from engine.protocol import Entered, Finished
 from engine.worker import loading, machine
 from engine.worker.channel import Channel
+from engine.worker.generation import Generation
 
 _POLL_INTERVAL_S = 0.5
 _PROBE_TOKENS = [40, 77, 120, 33, 90, 61]
@@ -76,13 +77,32 @@ class Session:
         self._channel.send(Entered(request.id, "generator"))
         if self.removed_reason():
             raise RuntimeError("The GPU was removed or reset since the model was loaded.")
-        generator = self._new_generator(request.search, self._active)
+        generation = self._begin(request.search, request.tokens, self._active)
         try:
-            self._prefill(generator, request)
-            return self._decode(generator, request, started)
+            self._prefill(generation, request)
+            return self._decode(generation, request, started)
         finally:
-            del generator
+            del generation
             self._poll_gpu(request.id)
+
+    def trace(self, request: protocol.Trace) -> protocol.Traced:
+        import numpy as np
+
+        self._channel.send(Entered(request.id, "generator"))
+        generation, tokens, rows = self._begin(request.search, request.tokens, self._active), [], []
+        self._channel.send(Entered(request.id, "prefill"))
+        list(generation.prefill())
+        for step in range(request.steps):
+            self._channel.send(Entered(request.id, "decode"))
+            if request.forced is None:
+                tokens.append(generation.next_token())
+            elif step:
+                generation.generator.append_tokens(np.array(request.forced[step - 1 : step], np.int32))
+            rows.append(generation.logits())
+            if request.forced is None and generation.generator.is_done():
+                break
+        np.save(request.file, np.stack(rows))
+        return protocol.Traced(request.id, request.forced or tokens)
 
     def removed_reason(self) -> int:
         return int(self._watch.removed_reason()) if self._watch else 0
@@ -97,15 +117,15 @@ class Session:
         for text in self._watch.read_dred() if self._watch else []:
             self._channel.send(protocol.Note(request_id, "dred", "error", text))
 
-    def _new_generator(self, search: dict[str, Any], adapter: str | None) -> Any:
-        params = self._og.GeneratorParams(self._model)
-        params.set_search_options(**search)
-        generator = self._og.Generator(self._model, params)
+    def _begin(self, search: dict[str, Any], tokens: list[int], adapter: str | None) -> Generation:
+        generation = Generation(self._og, self._model, search, tokens)
         if adapter:
-            generator.set_active_adapter(self._adapters, adapter)
-        return generator
+            generation.generator.set_active_adapter(self._adapters, adapter)
+        return generation
 
     def _load_adapter(self, file: str) -> str:
+        if not hasattr(self._og, "Adapters"):
+            raise NotImplementedError("This release of the runtime has no LoRA adapters. They came with 0.5.0.")
         self._adapters = self._adapters or self._og.Adapters(self._model)
         if file not in self._loaded_adapters:
             self._adapters.load(file, file)
@@ -113,35 +133,29 @@ class Session:
         return file
 
     def _logits(self, adapter: str | None) -> Any:
-        generator = self._new_generator({"max_length": 16, "past_present_share_buffer": True}, adapter)
-        generator.append_tokens(_PROBE_TOKENS)
-        return generator.get_logits().copy()
+        generation = self._begin({"max_length": 16, "past_present_share_buffer": True}, _PROBE_TOKENS, adapter)
+        list(generation.prefill())
+        return generation.logits()
 
-    def _prefill(self, generator: Any, request: protocol.Generate) -> None:
-        import numpy as np
-
+    def _prefill(self, generation: Generation, request: protocol.Generate) -> None:
         self._channel.send(Entered(request.id, "prefill"))
-        tokens = np.array(request.tokens, np.int32)
-        step = request.chunk_tokens or len(tokens)
-        for start in range(0, len(tokens), step):
+        for done in generation.prefill(request.chunk_tokens):
+            self._channel.send(protocol.Prefilled(request.id, done))
             if self._channel.is_cancelled(request.id):
                 return
-            generator.append_tokens(tokens[start : start + step])
-            self._channel.send(protocol.Prefilled(request.id, min(start + step, len(tokens))))
         self._channel.send(Entered(request.id, "decode"))
 
-    def _decode(self, generator: Any, request: protocol.Generate, started: float) -> Finished:
+    def _decode(self, generation: Generation, request: protocol.Generate, started: float) -> Finished:
         count = 0
         while not self._channel.is_cancelled(request.id):
-            generator.generate_next_token()
-            token = int(generator.get_next_tokens()[0])
+            token = generation.next_token()
             if token in request.end_tokens:
                 return Finished(request.id, "end")
             self._channel.send(protocol.Token(request.id, token, time.perf_counter() - started))
             count += 1
             if count == request.max_tokens:
                 return Finished(request.id, "max_tokens")
-            if generator.is_done():
+            if generation.generator.is_done():
                 return Finished(request.id, "context")
             if time.monotonic() - self._polled_at > _POLL_INTERVAL_S:
                 self._poll_gpu(request.id)

@@ -116,7 +116,8 @@ def test_a_case_file_runs_as_written_without_chats_guards(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [('{"version": 99}', "newer DML Chat"), ('{"model": {"name": "x"}, "optoins": {}}', "optoins")]
+    ("content", "words"),
+    [('{"version": 99}', "newer DML Chat"), ('{"model": {"name": "x"}, "optoins": {}}', "optoins")],
 )
 def test_a_bad_case_file_is_refused_with_its_cause(tmp_path, content, words):
     (tmp_path / "case.json").write_text(content)

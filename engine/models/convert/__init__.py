@@ -71,7 +71,7 @@ def _genai_config(source: Path, architecture: Architecture, provider: str) -> di
             "context_length": architecture.context_length,
             "bos_token_id": settings.get("bos_token_id", 0),
             "eos_token_id": end,
-            "pad_token_id": end[0] if isinstance(end, list) else end,
+            "pad_token_id": architecture.vocab_size - 1,  # not the end token: old releases mask it out of prompts
             "decoder": decoder,
         },
         "search": {

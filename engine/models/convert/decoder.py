@@ -194,7 +194,7 @@ class DecoderBuilder:
             return op("SimplifiedLayerNormalization", name, [x, gain], epsilon=epsilon, axis=-1, stash_type=1)
         # Spelled out, because DirectML's fused norms give garbage for some models: microsoft/onnxruntime#29739.
         square = op("Mul", f"{name}/Square", [x, x])  # with Pow, the optimiser would fuse it again
-        mean = op("ReduceMean", f"{name}/Mean", [square, self._integers(-1)])
+        mean = op("ReduceMean", f"{name}/Mean", [square], axes=[-1])
         mean = op("Add", f"{name}/Epsilon", [mean, self._graph.constant("epsilon", np.array([epsilon], np.float32))])
         y = op("Div", f"{name}/Div", [x, op("Sqrt", f"{name}/Sqrt", [mean])])
         return self._cast(f"{name}/CastOut", op("Mul", f"{name}/Gain", [y, gain]), self._float)

@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 DATA_NAME = "model.onnx.data"
 MICROSOFT = "com.microsoft"
 BLOCK_SIZE = 32
+_OPSET = 14  # DirectML refuses 21 before onnxruntime-genai 0.5.0, and the lab runs models on every release
 _INLINE_BYTES = 1024
 _ALIGNMENT = 4096  # lets the runtime map the weights instead of copying them
 
@@ -68,5 +69,5 @@ class GraphWriter:
 
     def model(self, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> ModelProto:
         graph = helper.make_graph(self._nodes, "decoder", inputs, outputs, list(self._initializers.values()))
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
+        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(MICROSOFT, 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets, producer_name="dmlchat")

@@ -1,0 +1,1 @@
+"""Releases of the runtime, installed side by side. The app's own environment is never changed."""

@@ -1,0 +1,139 @@
+"""Install a release with uv, from wheels only, so that no package's own code runs to set it up."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from engine.errors import UserError
+from engine.events import Progress, Reporter
+from engine.files import write_json
+from engine.runtimes.releases import Release, flavours, known_releases, parse_release
+from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Entry, Runtime, RuntimeStore
+
+OLD_PYTHON = "3.12"  # it has wheels for every release
+_NO_WHEEL_FOR_PYTHON = re.compile(r"Python (ABI|implementation|version) tag")
+_UNRESOLVED = "No solution found"
+_POLL_S = 0.2
+
+
+class InstallError(UserError):
+    """This release cannot be installed here. Another one may be."""
+
+
+class NeedsPythonError(InstallError):
+    """It can, once the user agrees to fetch an older Python."""
+
+
+def install(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
+    if runtime := store.get(name):
+        return runtime
+    release, home = parse_release(name), store.home_of(name)
+    uv = Uv(store.root, report, f"Installing the runtime {release}")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=store.root, ignore_cleanup_errors=True) as scratch:
+        site, python = Path(scratch, "new", "site"), None
+        command = [
+            "pip",
+            "install",
+            "--no-deps",
+            "--only-binary",
+            ":all:",
+            "--target",
+            str(site),
+            *release.requirements(),
+        ]
+        failure = uv.run(*command, "--python", sys.executable)[1]
+        if failure and _NO_WHEEL_FOR_PYTHON.search(failure) and THIS_PYTHON != OLD_PYTHON:
+            python = _old_python(uv, release, fetch_python)
+            failure = uv.run(*command, "--python", python)[1]
+        if failure:
+            raise _explained(release, failure)
+        packages = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions(path=[str(site)])}
+        entry = Entry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
+        write_json(site.parent / ENTRY_NAME, entry)
+        if not store.get(name):  # another process may have been quicker
+            if home.exists():
+                home.rename(Path(scratch, "old"))
+            site.parent.rename(home)
+    return store.find(name)
+
+
+def releases_between(store: RuntimeStore, first: Release, last: Release, report: Reporter) -> list[Release]:
+    """From `first` to `last`, in either direction. The index is asked only about what is newer than our table."""
+    low, high = sorted((first, last), key=lambda release: release.number)
+    known = known_releases(first.flavour)
+    uv, package = Uv(store.root, report, "Looking for newer releases"), flavours()[first.flavour].genai
+    while known[-1].number < high.number:
+        options = ["--no-deps", "--only-binary", ":all:", "--resolution", "lowest", "--python", sys.executable]
+        listing = uv.run("pip", "compile", "-", *options, stdin=f"{package}>{known[-1].version}")[0]
+        if not (match := re.search(r"==(\d+\.\d+\.\d+)\s", listing)):
+            break
+        known.append(Release(match[1], first.flavour))
+    span = [low, *(release for release in known if low.number < release.number < high.number), high]
+    return span if low is first else span[::-1]
+
+
+class Uv:
+    def __init__(self, root: Path, report: Reporter, label: str) -> None:
+        self._root, self._report, self._label = root, report, label
+        root.mkdir(parents=True, exist_ok=True)
+
+    def run(self, *arguments: str, stdin: str = "") -> tuple[str, str | None]:
+        """Return its output, and its complaint if it failed. It is ended if the reporter raises."""
+        from uv import find_uv_bin
+
+        self._report(Progress(self._label))
+        # Without a cache, removing a release frees its space. The user's own uv settings, such as a mirror, apply.
+        command = [find_uv_bin(), "--no-cache", "--no-progress", "--color", "never", *arguments]
+        environment = {"UV_SYSTEM_CERTS": "1", **os.environ, "UV_PYTHON_INSTALL_DIR": str(self._root / ".python")}
+        with subprocess.Popen(
+            command,
+            cwd=self._root,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        ) as process:
+            pending: str | None = stdin
+            try:
+                while True:
+                    try:
+                        output, errors = process.communicate(pending, _POLL_S)
+                        return output, " ".join(errors.split()) or "uv failed" if process.returncode else None
+                    except subprocess.TimeoutExpired:
+                        pending = None
+                        self._report(Progress(self._label))
+            finally:
+                process.kill()
+
+
+def _old_python(uv: Uv, release: Release, may_fetch: bool) -> str:
+    wanted = f"cpython-{OLD_PYTHON}" + ("-windows-x86_64" if sys.platform == "win32" else "")
+    find = ("python", "find", "--system", "--no-project", "--no-python-downloads", wanted)
+    path, missing = uv.run(*find)
+    if missing and not may_fetch:
+        raise NeedsPythonError(
+            f"The runtime {release} has no build for Python {THIS_PYTHON}. Install Python {OLD_PYTHON}, or let DML "
+            f"Chat fetch one for itself, with: dmlchat runtimes add {release} --fetch-python"
+        )
+    if missing:
+        if failure := uv.run("python", "install", "--no-bin", "--no-registry", wanted)[1]:
+            raise UserError(f"Python {OLD_PYTHON} could not be fetched. Install it from python.org. uv said: {failure}")
+        path = uv.run(*find)[0]
+    return path.strip()
+
+
+def _explained(release: Release, failure: str) -> UserError:
+    if _UNRESOLVED in failure:
+        reason = failure.partition("Because")[2].partition(", we can conclude")[0] or f" {failure}"
+        return InstallError(f"The runtime {release} cannot be installed here:{reason[:400]}. Choose another release.")
+    return UserError(
+        f"The runtime {release} could not be fetched. Check the connection and the free disk space; UV_DEFAULT_INDEX "
+        f"names a mirror. uv said: {failure[-500:]}"
+    )
