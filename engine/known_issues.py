@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -80,11 +80,16 @@ def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]
             if name_lines and sign.all and (found := search(sign.all[0])):
                 evidence.append(f"See line {bisect.bisect_right(line_ends, found.start()) + 1}.")
             scored.append((sign.weight, issue.finding(" ".join(filter(None, evidence)))))
-    best: dict[str, Finding] = {}
-    for weight, finding in sorted(scored, key=lambda pair: -pair[0]):
-        if weight >= _GUESS_BELOW or not best:
-            best.setdefault(finding.id, finding)
-    return list(best.values())
+    scored.sort(key=lambda pair: -pair[0])
+    return first_of_each(finding for rank, (weight, finding) in enumerate(scored) if weight >= _GUESS_BELOW or not rank)
+
+
+def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One for each id."""
+    first: dict[str, Finding] = {}
+    for finding in findings:
+        first.setdefault(finding.id, finding)
+    return list(first.values())
 
 
 @functools.cache

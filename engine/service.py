@@ -41,6 +41,7 @@ from engine.settings import SettingsFile
 if TYPE_CHECKING:
     from engine.diagnostics.doctor import Checkup
     from engine.diagnostics.report import Report
+    from engine.lab.job import Job
 
 
 class Service:
@@ -198,6 +199,20 @@ class Service:
         await self.runner.eject()
         return runtime
 
+    def lab_job(self, report: Reporter) -> "Job":
+        from engine.lab.job import Job
+
+        self.runner.refresh_devices()
+        return Job(self.library, self.devices, report)
+
+    async def spell_out_norms(self, model: str, device: str, report: Reporter) -> Model:
+        def work(report: Reporter) -> Model:
+            from engine.lab.compare import repair
+
+            return repair(self.library, self.library.find(model), self.devices.resolve(device).provider, report)
+
+        return self._changed(await in_thread(work, report))
+
     def run_to_report(self, case: Case | None = None) -> Run | None:
         """A Case from a file runs as written. Without one, it is the last run, if there was any."""
         try:
@@ -210,9 +225,16 @@ class Service:
         return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
 
     async def report(
-        self, run: Run | None, report: Reporter, *, device: str = "auto", repeat: bool = True, minidump: bool = False
+        self,
+        run: Run | None,
+        report: Reporter,
+        *,
+        device: str = "auto",
+        repeat: bool = True,
+        minidump: bool = False,
+        runtime: str | None = None,
     ) -> "Report":
-        """Without a run, the self-test runs on `device`."""
+        """Without a run, the self-test runs on `device`. `runtime` is installed, and used instead of the Case's."""
         from engine.diagnostics.report import gather, risk_of_repeating
         from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
 
@@ -224,14 +246,21 @@ class Service:
             elif isinstance(event, Logged | DevicesChanged):
                 self._listener(event)
 
+        missing: str | bool | None = None
         await self.runner.eject()  # two copies of the model might not fit
         self.runner.refresh_devices()
         with contextlib.ExitStack() as cleanup:
             library = self.library
             if run is None:
                 library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
-                run = Run(case=self_test_case(device))
+                run = Run(case=self._on_chats_runtime(self_test_case(device)))
+            if runtime:
+                run = replace(run, case=replace(run.case, runtime=(await self.add_runtime(runtime, report)).name))
+            elif missing := not self.runtimes.has(run.case.runtime) and run.case.runtime:
+                run = replace(run, case=replace(run.case, runtime=None))
             gathered = await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+        if missing and gathered.rerun:
+            gathered.rerun.notices.append(f"The runtime {missing} is not installed, so the app's own was used.")
         repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
         if risk_of_repeating(repeated):  # so that the next report asks first
             self._remember(repeated)

@@ -7,7 +7,7 @@ import msgspec
 from engine.case import Case, Outcome
 from engine.files import read_json, write_json
 
-LAST_RUN_VERSION = 1
+LAST_RUN_VERSION = 2  # with the Case's format
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):

@@ -35,6 +35,7 @@ _FIXED_FIELDS = frozenset(
         "state",
         "level",
         "repeat",
+        "optimization",
     )
 )
 

@@ -14,23 +14,25 @@ from engine import paths
 from engine.background import in_thread
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
-from engine.diagnostics.explain import explain_log
+from engine.diagnostics.grid import Cell, grid_for
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.probe import probe
 from engine.diagnostics.rerun import run_afresh
+from engine.diagnostics.signature import Verdict, verdict
 from engine.diagnostics.versions import Row
 from engine.errors import UserError
 from engine.events import Listener, Progress
 from engine.hardware.devices import Device, DeviceList
+from engine.known_issues import first_of_each
 from engine.models.folder import open_folder
 from engine.models.library import Library
 from engine.runtimes.store import RuntimeStore
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2  # 2 added fields, so a report of format 1 reads as it is
 _TOKENS_PAST_THE_FAILURE = 32
 
-Repeat = Literal["reproduced", "different failure", "not reproduced", "succeeded", "failed", "not repeated"]
+Repeat = Literal[Verdict, "not repeated"]
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +48,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     devices: list[Device]
     genai_config: dict[str, Any] | None
     includes_prompts: bool = True
+    matrix: list[Cell] = []  # the lab's last one, if it was of this Case
     minidump: bytes | None = None
 
 
@@ -90,13 +93,11 @@ async def gather(
     model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library))
     libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
     rows = installation.result() + versions.worker_rows(devices.devices, probing.result(), libraries) + model_rows
-    findings: dict[str, Finding] = {}
-    for finding in (*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)):
-        findings.setdefault(finding.id, finding)
+    findings = [*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)]
     return Report(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         repeat=_compare(run.outcome, rerun),
-        findings=list(findings.values()),
+        findings=first_of_each(findings),
         case=case,
         original=run.outcome,
         rerun=rerun,
@@ -104,6 +105,7 @@ async def gather(
         versions=rows,
         devices=devices.devices,
         genai_config=config,
+        matrix=grid_for(paths.home(), case),
         minidump=dump_bytes,
     )
 
@@ -122,20 +124,10 @@ def _bounded(run: Run) -> Case:
     return replace(run.case, options=replace(options, max_tokens=min(most, options.max_tokens or most)))
 
 
-def signature(outcome: Outcome) -> tuple[object, ...]:
-    """What two failures must share to be the same one. Addresses, thread ids and wording differ between runs."""
-    codes = [code.name for code in explain_log(outcome.error or "").codes[:1]]
-    return outcome.status, outcome.stage, outcome.exit and outcome.exit.name, codes
-
-
 def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
     if rerun is None or (rerun.status == "error" and rerun.device is None):  # refused before it ran
         return "not repeated"
-    if original is None or original.status == "ok" or original.blocked:
-        return "succeeded" if rerun.status == "ok" else "failed"
-    if rerun.status == "ok":
-        return "not reproduced"
-    return "reproduced" if signature(original) == signature(rerun) else "different failure"
+    return verdict(original, rerun)
 
 
 def _describe_model(case: Case, outcomes: list[Outcome], library: Library) -> tuple[list[Row], dict[str, Any] | None]:

@@ -1,6 +1,5 @@
 """Turn a report into its files, with everything private removed, and zip them."""
 
-import re
 import zipfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 import resources
 from engine.case import Outcome
-from engine.diagnostics import wording
+from engine.diagnostics import grid, markdown, wording
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import Report
 from engine.files import replacing, to_json
@@ -37,6 +36,7 @@ def render(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
         "runs": {name: outcome for name, outcome in runs.items() if outcome},
         "config": to_json(public.genai_config).decode(),
         "wording": wording,
+        "grid": grid,
     }
     files = {
         "summary.md": _template("report.md.jinja", html=False).render(context).encode(),
@@ -72,11 +72,13 @@ def _redacted(report: Report, include_prompts: bool) -> Report:
     if not include_prompts:
         outcomes = [outcome for outcome in (report.original, report.rerun) if outcome]
         private = [message.content for message in report.case.messages] + [outcome.text for outcome in outcomes]
+        private += report.case.options.stop
+        options = replace(report.case.options, stop=())
         length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), report.case.prompt_tokens)
         report = replace(
             report,
             includes_prompts=False,
-            case=replace(report.case, messages=[], prompt_tokens=length or 1),
+            case=replace(report.case, options=options, messages=[], prompt_tokens=length or 1),
             original=report.original and replace(report.original, text=""),
             rerun=report.rerun and replace(report.rerun, text=""),
         )
@@ -88,27 +90,13 @@ def _template(name: str, *, html: bool) -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=html, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"code": _code_span, "cell": _table_cell, "fence": _fence, "excerpt": _excerpt}
+    environment.filters |= {
+        "code": markdown.code_span,
+        "cell": markdown.table_cell,
+        "fence": markdown.fence,
+        "excerpt": _excerpt,
+    }
     return environment.from_string(resources.read_text(name))
-
-
-def _backticks(text: str, at_least: int) -> str:
-    return "`" * max(at_least, *(len(run) + 1 for run in re.findall("`+", text)), 0)
-
-
-def _code_span(value: object) -> str:
-    text = " ".join(str(value).split()) or "-"
-    ticks = _backticks(text, 1)
-    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
-
-
-def _table_cell(value: object) -> str:
-    return _code_span(value).replace("|", "\\|")
-
-
-def _fence(text: str) -> str:
-    ticks = _backticks(text, 3)
-    return f"{ticks}text\n{text}\n{ticks}"
 
 
 def _excerpt(outcome: Outcome) -> str:

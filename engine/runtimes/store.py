@@ -4,6 +4,7 @@ NAME/runtime.json    the entry
 NAME/site/           its packages
 """
 
+import contextlib
 import functools
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine.errors import UserError
+from engine.errors import UsageError, UserError
 from engine.files import TooNewError, read_json
 
 RUNTIME_VERSION = 1
@@ -88,6 +89,11 @@ class RuntimeStore:
             return None
         usable = Path(entry.python).exists() if entry.python else entry.python_version == THIS_PYTHON
         return Runtime(home.name, home / "site", entry.python or sys.executable, entry.packages) if usable else None
+
+    def has(self, name: str | None) -> bool:
+        with contextlib.suppress(UsageError):  # as for another platform's flavour
+            return self.get(name) is not None
+        return False
 
     def find(self, name: str | None) -> Runtime:
         if runtime := self.get(name):

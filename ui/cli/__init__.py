@@ -11,7 +11,7 @@ import click
 
 import engine
 from engine.errors import UsageError, UserError, describe
-from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, models
+from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, graphs, lab, models, runtimes
 from ui.cli.output import print_json, warn
 
 
@@ -32,6 +32,13 @@ for _command in (
     diagnose.doctor,
     diagnose.report,
     debug_layer.debug_layer,
+    lab.replay,
+    runtimes.runtimes,
+    lab.matrix,
+    lab.bisect,
+    lab.shrink,
+    graphs.probe,
+    graphs.compare,
     *bench.COMMANDS,
 ):
     cli.add_command(_command)
@@ -56,5 +63,5 @@ def run_command(arguments: list[str]) -> int:
         message, status = "Interrupted. A download resumes when you run the command again.", 1
     warn(f"Error: {message}")
     if "--json" in arguments:
-        print_json(ask.refusal(message) if arguments[0] == "ask" else {"status": "error", "error": message})
+        print_json(ask.refusal(message) if arguments[0] in ("ask", "replay") else {"status": "error", "error": message})
     return status

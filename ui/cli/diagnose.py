@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from ui.cli.output import format_findings, json_option, print_json, print_table, warn, write
+from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.session import with_service
 
 if TYPE_CHECKING:
@@ -51,12 +51,19 @@ def doctor(as_json: bool) -> int:
 @click.command()
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="dmlchat-report.zip", show_default=True)
 @click.option("--case", "case_path", type=click.Path(dir_okay=False, path_type=Path), help="Run this Case as written.")
+@runtime_option
 @click.option("--include-prompts", is_flag=True, help="Keep the messages and the replies in.")
 @click.option("--minidump", is_flag=True, help="On Windows, add a dump if the run crashes. It can hold private text.")
 @click.option("--rerun/--no-rerun", default=None, help="Default: run it again, but ask first if it hung the GPU.")
 @json_option
 def report(
-    out: Path, case_path: Path | None, include_prompts: bool, minidump: bool, rerun: bool | None, as_json: bool
+    out: Path,
+    case_path: Path | None,
+    include_prompts: bool,
+    minidump: bool,
+    rerun: bool | None,
+    runtime: str | None,
+    as_json: bool,
 ) -> None:
     """Run the last Case (or a self-test) again with debug capture on, and pack a zip. Nothing is uploaded."""
     from engine.case import read_case
@@ -68,7 +75,7 @@ def report(
     async def work(service: "Service", progress: "Reporter") -> "Report":
         run = service.run_to_report(case)
         repeat = rerun if rerun is not None else not (risk := risk_of_repeating(run)) or _ask_to_repeat(risk)
-        return await service.report(run, progress, repeat=repeat, minidump=minidump)
+        return await service.report(run, progress, repeat=repeat, minidump=minidump, runtime=runtime)
 
     gathered = with_service(work)
     files = report_files.render(gathered, include_prompts=include_prompts)
@@ -81,6 +88,7 @@ def report(
     notes = [
         f"{report_files.headline(gathered)}. {report_files.repeat_sentence(gathered)}",
         gathered.rerun.error if gathered.rerun and gathered.repeat == "not repeated" else None,
+        *(gathered.rerun.notices if gathered.rerun else []),
         format_findings(gathered.findings),
         *(f"The {name} is not available. {step}" for name, step in gathered.layer_steps.items()),
         f"Wrote {out.absolute()}, with {', '.join(files)}. Read it before you share it.",

@@ -1,0 +1,49 @@
+"""Decide whether two failures are the same one. Addresses, paths, numbers and wording differ between runs."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.case import Outcome
+from engine.diagnostics.explain import explain_log
+
+Verdict = Literal["reproduced", "different failure", "not reproduced", "succeeded", "failed"]
+
+# The exception's class, quotations, what redaction put in, and anything that holds a path or a digit.
+_INCIDENTAL = re.compile(r"^\w+: |'[^']{0,200}'|\"[^\"]{0,200}\"|\[[^\]]{0,40}\]")
+_PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]+(?=[.,:]?(?:\s|$))")
+_TELLING_WORDS = 12
+_READ_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Signature:
+    status: str
+    stage: str = ""
+    cause: str = ""  # the exit status, the HRESULT, the known issue, or else the message's plain words
+    has_code: bool = False
+
+    def __str__(self) -> str:
+        return "ok" if self.status == "ok" else ": ".join(filter(None, (f"{self.status} in {self.stage}", self.cause)))
+
+
+def signature(outcome: Outcome) -> Signature:
+    if outcome.status == "ok":
+        return Signature("ok")
+    if outcome.status != "error":
+        return Signature(outcome.status, outcome.stage, outcome.exit.name if outcome.exit else "")
+    message = (outcome.error or "")[:_READ_CHARACTERS]
+    known = explain_log(message)
+    if known.codes:
+        return Signature("error", outcome.stage, known.codes[0].name, has_code=True)
+    words = _PLAIN_WORD.findall(_INCIDENTAL.sub(" ", message))[:_TELLING_WORDS]
+    return Signature("error", outcome.stage, known.findings[0].id if known.findings else " ".join(words))
+
+
+def verdict(expected: Outcome | None, seen: Outcome) -> Verdict:
+    """Without a failure to expect, a run can only succeed or fail."""
+    if expected is None or expected.status == "ok" or expected.blocked:
+        return "succeeded" if seen.status == "ok" else "failed"
+    if seen.status == "ok":
+        return "not reproduced"
+    return "reproduced" if signature(expected) == signature(seen) else "different failure"

@@ -1,0 +1,203 @@
+"""Run the same tokens on a device and on the CPU, to catch garbage that comes without an error.
+
+The device writes greedily through GenAI, as it does in a chat. The CPU then reads those very tokens, with the same
+graph in fp32, so that one early difference does not make all later tokens differ.
+"""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import protocol
+from engine.background import in_thread
+from engine.case import Case, Message, ModelRef, Options, Outcome, Status
+from engine.diagnostics import wording
+from engine.errors import UserError
+from engine.events import Progress, Reporter
+from engine.files import write_json
+from engine.hardware import evidence
+from engine.hardware.devices import Device
+from engine.lab.graphs import departure
+from engine.lab.graphs.feeds import for_prompt
+from engine.lab.graphs.graph import Graph, name_of, open_graph
+from engine.lab.graphs.isolate import Isolator
+from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
+from engine.lab.graphs.runs import GraphRunner, failure_of
+from engine.lab.job import Job
+from engine.models.folder import CONFIG_NAME, open_folder
+from engine.models.library import Entry, Library, Model
+from engine.models.names import TOKENIZER_FILES, legal_name
+from engine.planning import Choice, Plan, Planner
+from engine.runtimes.store import Runtime
+from engine.supervisor.worker import Worker, WorkerError
+
+STEPS = 24
+PROMPT = "Explain in a few sentences why the sky is blue, and what 12 times 12 is."
+
+
+class FirstDifference(msgspec.Struct, frozen=True):
+    position: int  # counted from 0, in the reply
+    device: str
+    cpu: str
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    status: Status | Literal["wrong"] = "ok"
+    model: str
+    device: str
+    tokens: int = 0
+    agreement: float = 0.0  # the share of those for which both find the same token likeliest
+    first_difference: FirstDifference | None = None
+    logit_error: float | None = None  # at the worst step whose logits are finite, as a share of their spread
+    nan: int = 0  # how many steps had one among the logits
+    infinite: int = 0
+    overflow: bool = False  # of fp16, at the node
+    node: str | None = None
+    op_type: str | None = None
+    repairable: bool = False  # by spelling out the fused norms
+    error: str | None = None
+
+    def sentences(self) -> list[str]:
+        if self.status not in ("ok", "wrong"):
+            return [f"It could not be compared. {self.error}"]
+        agreed = f"{round(self.agreement * self.tokens)} of {self.tokens} tokens agree"
+        first = self.first_difference
+        lines = [
+            f"{'It matches the CPU' if self.status == 'ok' else 'The result is wrong'}: {agreed}.",
+            first
+            and f"Token {first.position + 1} is the first to differ: {first.device!r}, for the CPU's {first.cpu!r}.",
+            self.logit_error is not None and f"The logits are off by at most {self.logit_error:.1%} of their spread.",
+            bool(self.nan or self.infinite) and f"Steps with NaN: {self.nan}. Steps with infinities: {self.infinite}.",
+            self.node and f"The first node to depart is {self.node} ({self.op_type}).",
+            self.error,
+            self.repairable and "A fused fp16 norm is to blame. A copy with the norms spelled out in fp32 should work.",
+        ]
+        return [line for line in lines if isinstance(line, str)]
+
+
+class _FailedError(Exception):
+    def __init__(self, outcome: Outcome, where: str) -> None:
+        super().__init__(f"{wording.headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
+        self.outcome = outcome
+
+
+async def compare(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
+    choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
+    planner = Planner(
+        await job.library_for(choice.model), job.devices, lambda e: job.report(e) if isinstance(e, Progress) else None
+    )
+    plan = await planner.plan(choice, Outcome(), checked=False, capture=False, pid=None)
+    assert plan
+    graph = await in_thread(lambda _: open_graph(plan.folder.graph_path))
+    case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
+    request = await plan.request(case, False, Outcome())
+    length = min(len(request.tokens) + steps + 1, plan.folder.config.model.context_length)
+    prompt = request.tokens[: length - steps - 1]
+    search = request.search | {"max_length": length, "min_length": length - 1}
+    result = Comparison(model=plan.model, device=plan.device.id)
+    with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
+        trace = protocol.Trace(prompt, steps, search, str(Path(scratch, "logits.npy")))
+        try:
+            job.report(Progress(f"Writing on {plan.device.name}"))
+            tokens, seen = await _trace(job, plan.device, plan.runtime, plan.load, trace)
+            job.report(Progress("Reading the same tokens on the CPU"))
+            load = await in_thread(lambda _: _reference_load(plan, graph, Path(scratch, "fp32.onnx")))
+            trace = dataclasses.replace(trace, steps=len(tokens), forced=tokens)
+            _, expected = await _trace(job, job.devices.resolve("cpu"), None, load, trace)
+        except _FailedError as error:
+            result.status, result.error = error.outcome.status, str(error)
+            return result
+    first_wrong = _measure(result, seen, expected, plan)
+    if first_wrong is not None and find_node:
+        await _find_node(job, result, graph, prompt + tokens[:first_wrong], plan.device)
+    return result
+
+
+def repair(library: Library, model: Model, provider: str, report: Reporter) -> Model:
+    """Add a copy of the model, with its norms spelled out, to the library. The model itself is not changed."""
+    folder = open_folder(model.path_for(provider))
+    graph, count = with_spelled_out_norms(open_graph(folder.graph_path))
+    if not count:
+        raise UserError(f"{model.name} has no fused fp16 norms, so there is nothing to spell out.")
+    entry = Entry(folder="spelled-out")
+    names = (f"{Path(model.name).name[:80]}-fp32-norms{f'-{number}' if number > 1 else ''}" for number in range(1, 100))
+    name = next(legal for legal in map(legal_name, names) if not library.get(legal))
+    with library.workspace(name, report) as workspace:
+        report(Progress("Writing the repaired model"))
+        target = workspace / entry.folder
+        try:
+            graph.save(target / "model.onnx")
+            for file in filter(Path.exists, (folder.path / each for each in TOKENIZER_FILES)):
+                shutil.copyfile(file, target / file.name)
+            config = folder.raw_config()
+            config["model"]["decoder"]["filename"] = "model.onnx"
+            write_json(target / CONFIG_NAME, config)
+            return library.install(workspace, name, entry, report)
+        finally:
+            shutil.rmtree(target, ignore_errors=True)
+
+
+def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
+    path.write_bytes(widened(graph).model.SerializeToString())
+    return protocol.Load(str(graph.folder), "cpu", config=plan.load.config or plan.folder.raw_config(), graph=str(path))
+
+
+async def _trace(
+    job: Job, device: Device, runtime: Runtime | None, load: protocol.Load, trace: protocol.Trace
+) -> tuple[list[int], NDArray[Any]]:
+    await job.admit(device)
+    worker = Worker(lambda _: None, runtime)
+    try:
+        evidence.confirm(device, await worker.load(load), job.devices.devices)
+        traced = await worker.request(trace, protocol.Traced)
+    except WorkerError as error:
+        job.count(device, outcome := failure_of(worker, error))
+        raise _FailedError(outcome, device.name) from error
+    except evidence.WrongDeviceError as error:
+        raise UserError(str(error)) from error
+    finally:
+        worker.kill()
+    await worker.wait_for_exit()
+    return traced.tokens, np.load(trace.file)
+
+
+def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], plan: Plan) -> int | None:
+    """Fill in the figures, and return the first step that is wrong by more than rounding."""
+    finite = np.isfinite(seen).all(-1) & np.isfinite(expected).all(-1)
+    chosen, wanted = seen.argmax(-1), expected.argmax(-1)
+    agrees = (chosen == wanted) & finite
+    with np.errstate(invalid="ignore", divide="ignore"):  # an offset common to all logits changes no probability
+        errors = (seen - expected).std(-1, dtype=np.float64) / np.maximum(expected.std(-1, dtype=np.float64), 1e-6)
+    wrong = ~finite | (errors > departure.WRONG_FROM)
+    result.status = "wrong" if wrong.any() else "ok"
+    result.tokens, result.agreement = len(seen), float(agrees.mean())
+    result.nan, result.infinite = (int(test(seen).any(-1).sum()) for test in (np.isnan, np.isinf))
+    result.logit_error = float(errors[finite].max()) if finite.any() else None
+    if not agrees.all():
+        at = int(agrees.argmin())
+        texts = (plan.prompter.decode([int(token)]) or f"token {token}" for token in (chosen[at], wanted[at]))
+        result.first_difference = FirstDifference(at, *texts)
+    if not np.isfinite(expected).all():
+        result.error = "The CPU's fp32 logits are not finite either, so the weights are damaged. Get the model again."
+        return None
+    return int(wrong.argmax()) if wrong.any() else None
+
+
+async def _find_node(job: Job, result: Comparison, graph: Graph, tokens: list[int], device: Device) -> None:
+    job.report(Progress("Searching the graph"))
+    feeds = for_prompt(graph, tokens)
+    async with GraphRunner(job) as runner:
+        isolator = Isolator(runner, graph, feeds, device, "all", job.report)
+        if not await isolator.departs(graph, feeds):
+            result.error = "No node departs when the tokens are read at once, so the fault lies in the decoding."
+            return
+        index = await isolator.first_node(isolator.departs)
+        result.node, result.op_type = name_of(graph.nodes[index]), graph.nodes[index].op_type
+        result.error, result.overflow = await isolator.how_it_departs(index)
+    result.repairable = result.op_type in FUSED_NORMS and with_spelled_out_norms(graph)[1] > 0

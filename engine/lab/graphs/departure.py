@@ -1,0 +1,56 @@
+"""Tell a wrong tensor from a rounded one."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.lab.graphs.graph import Tensors
+
+FP16_MOST = float(np.finfo(np.float16).max)
+# Of a row's size. fp16 rounding gives about 0.01 after thirty layers, and garbage about 1.
+WRONG_FROM = 0.25
+_NEGLIGIBLE = 1e-3
+
+
+def relative_error(seen: NDArray[Any], expected: NDArray[Any]) -> float:
+    """That of the worst row, because an overflow often strikes one token only."""
+    if seen.shape != expected.shape:
+        return np.inf
+    if not seen.size:
+        return 0.0
+    got, wanted = (np.atleast_2d(array).astype(np.float64) for array in (seen, expected))
+    # Masks hold the lowest number there is, and adding two of them gives -inf in fp16 without harm.
+    counted = np.isfinite(wanted) & ~((wanted <= -FP16_MOST) & (got <= -FP16_MOST) & (wanted % FP16_MOST < 64))
+    got, wanted = np.where(counted, got, 0), np.where(counted, wanted, 0)
+    if not np.isfinite(got).all():
+        return np.inf
+    sizes = np.linalg.norm(wanted, axis=-1)
+    return float((np.linalg.norm(got - wanted, axis=-1) / np.maximum(sizes, max(np.median(sizes), _NEGLIGIBLE))).max())
+
+
+def worst(seen: Tensors, expected: Tensors) -> tuple[str, float]:
+    """The floating-point tensor that departs most, and by how much."""
+    floats = (name for name, array in seen.items() if array.dtype.kind == "f" and name in expected)
+    with np.errstate(invalid="ignore"):
+        errors = [(name, relative_error(seen[name], expected[name])) for name in floats]
+    return max(errors, key=lambda pair: pair[1], default=("", 0.0))
+
+
+def describe(seen: NDArray[Any], expected: NDArray[Any], inputs: Tensors) -> tuple[str, bool]:
+    """Say how a node's output is wrong, and whether an overflow of fp16 explains it."""
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    nans, infinities = int(np.isnan(seen).sum()), int(np.isinf(seen).sum())
+    if nans or infinities:
+        text = f"Its output holds {nans:,} NaN and {infinities:,} infinite values, of {seen.size:,}."
+    else:
+        with np.errstate(invalid="ignore"):
+            text = f"Its output is off by {relative_error(seen, expected):.0%} of its size."
+    if seen.dtype != np.float16:
+        return text, False
+    if largest > FP16_MOST:
+        return f"{text} The true values reach {largest:,.0f}, and fp16 overflows at {FP16_MOST:,.0f}.", True
+    fed = max((float(np.abs(array).max(initial=0)) for array in inputs.values() if array.dtype.kind == "f"), default=0)
+    if fed * fed > FP16_MOST:
+        return f"{text} Its input reaches {fed:,.0f}, whose square overflows fp16.", True
+    return text, False

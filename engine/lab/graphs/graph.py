@@ -1,0 +1,193 @@
+"""An ONNX graph whose weights stay on the disk, and the pieces that can be cut from it."""
+
+import heapq
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from engine.errors import UserError
+from engine.files import replacing
+from engine.models.graph_facts import load_graph
+from engine.units import format_bytes
+
+Tensors = dict[str, NDArray[Any]]
+GRAPH_LIMIT_BYTES = 2**31  # protobuf's own
+_SHAPE_LIKE_VALUES = 64
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The nodes are in an order in which they can run."""
+
+    model: onnx.ModelProto
+    folder: Path  # what the locations of its external weights are relative to
+
+    @property
+    def nodes(self) -> Any:
+        return self.model.graph.node
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        stored = {tensor.name for tensor in self.model.graph.initializer}
+        return [value for value in self.model.graph.input if value.name not in stored]
+
+    @property
+    def opset(self) -> int:
+        return next((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+    def with_nodes(self, nodes: list[onnx.NodeProto]) -> "Graph":
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
+        return Graph(model, self.folder)
+
+    def head(self, count: int, outputs: list[str] | None = None) -> "Graph":
+        """The first `count` nodes. By default, the outputs are all that the rest of the graph would take from them."""
+        return self._piece(0, count, self._frontier(0, count) if outputs is None else outputs, {})
+
+    def needs(self, start: int, stop: int) -> list[str]:
+        """What these nodes take from earlier ones."""
+        earlier = {name for node in self.nodes[:start] for name in node.output}
+        return [*dict.fromkeys(name for node in self.nodes[start:stop] for name in reads(node) if name in earlier)]
+
+    def cut(self, start: int, stop: int, known: Tensors) -> "Graph":
+        """These nodes alone, with fixed shapes. `known` holds the graph's inputs and what `needs` names."""
+        return self._piece(start, stop, self._frontier(start, stop), known)
+
+    def weight_files(self) -> set[str]:
+        return {place["location"] for tensor in _stored(self.model.graph) if (place := _place(tensor))}
+
+    def save(self, path: Path, *, inline: bool = False) -> None:
+        """With its weights: inside the file, or else as copies beside it."""
+        model = self.with_nodes(list(self.nodes)).model
+        external = [tensor for tensor in _stored(model.graph) if tensor.external_data]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if inline and sum(int(_place(t).get("length", GRAPH_LIMIT_BYTES)) for t in external) < GRAPH_LIMIT_BYTES // 2:
+            for tensor in external:
+                with (self.folder / (place := _place(tensor))["location"]).open("rb") as file:
+                    file.seek(int(place.get("offset", 0)))
+                    tensor.raw_data = file.read(int(place["length"]))
+                del tensor.external_data[:]
+                tensor.ClearField("data_location")
+        else:
+            copies = {name: f"{path.name}.data{index or ''}" for index, name in enumerate(sorted(self.weight_files()))}
+            for name, copy in copies.items():
+                with replacing(path.with_name(copy)) as scratch:
+                    shutil.copyfile(self.folder / name, scratch)
+            _relocate(model.graph, copies)
+        with replacing(path) as scratch:
+            scratch.write_bytes(model.SerializeToString())
+
+    def _frontier(self, start: int, stop: int) -> list[str]:
+        wanted = {name for node in self.nodes[stop:] for name in reads(node)}
+        wanted |= {value.name for value in self.model.graph.output}
+        made = [name for node in self.nodes[start:stop] for name in node.output if name]
+        return [name for name in made if name in wanted] or made[-1:]
+
+    def _piece(self, start: int, stop: int, outputs: list[str], known: Tensors) -> "Graph":
+        source, nodes = self.model.graph, self.nodes[start:stop]
+        made = {name for node in nodes for name in node.output}
+        taken = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
+        stored = [tensor for tensor in source.initializer if tensor.name in taken]
+        declared = {value.name: value for value in self.inputs}
+        inputs = []
+        for name in taken:
+            if (array := known.get(name)) is None:
+                inputs += [declared[name]] if name in declared else []
+            elif array.dtype.kind == "i" and array.size <= _SHAPE_LIKE_VALUES and name not in declared:
+                stored.append(numpy_helper.from_array(array, name))  # a provider wants shapes and axes as constants
+            else:
+                inputs.append(described(name, array))
+        graph = helper.make_graph(nodes, "piece", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], stored)
+        model = helper.make_model(graph, opset_imports=self.model.opset_import, functions=self.model.functions)
+        model.ir_version = max(self.model.ir_version, 4)  # before 4, each weight had to be an input too
+        return Graph(model, self.folder)
+
+
+def open_graph(path: Path) -> Graph:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give an .onnx file.")
+    if path.stat().st_size >= GRAPH_LIMIT_BYTES:
+        raise UserError(f"{path} is above ONNX's limit of {format_bytes(GRAPH_LIMIT_BYTES)}. Save its weights apart.")
+    graph = Graph(load_graph(path), path.parent.resolve())
+    real = {}
+    for name in graph.weight_files():
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise UserError(f"{path} names weights outside its folder ({name[:200]}), which the runtime refuses too.")
+        real[name] = (path.parent / name).resolve()
+        if not real[name].is_file():
+            raise UserError(f"{path} keeps its weights in {name[:200]}, which is missing. Put that file beside it.")
+    # In Hugging Face's cache the weights are behind links, which the runtime follows only for a graph from there.
+    folder = next(iter(real.values())).parent if len({file.parent for file in real.values()}) == 1 else graph.folder
+    _relocate(graph.model.graph, {name: file.name for name, file in real.items() if file.parent == folder})
+    return Graph(graph.with_nodes(_in_running_order(list(graph.nodes), path)).model, folder)
+
+
+def described(name: str, array: NDArray[Any]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype)), array.shape)
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Also what the branches of an If or a Loop take from outside them."""
+    yield from filter(None, node.input)
+    for inner in subgraphs(node):
+        own = {name for each in inner.node for name in each.output}
+        own |= {value.name for value in inner.input} | {tensor.name for tensor in inner.initializer}
+        yield from (name for each in inner.node for name in reads(each) if name not in own)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _in_running_order(nodes: list[onnx.NodeProto], path: Path) -> list[onnx.NodeProto]:
+    """The standard demands it, but the runtime does not, so edited graphs often lack it. A sorted one is kept."""
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output}
+    waits_for = [{maker[name] for name in reads(node) if name in maker} for node in nodes]
+    followers: list[list[int]] = [[] for _ in nodes]
+    for index, earlier in enumerate(waits_for):
+        for each in earlier:
+            followers[each].append(index)
+    ready, order = [index for index, earlier in enumerate(waits_for) if not earlier], []
+    while ready:
+        order.append(index := heapq.heappop(ready))
+        for follower in followers[index]:
+            waits_for[follower].discard(index)
+            if not waits_for[follower]:
+                heapq.heappush(ready, follower)
+    if not nodes or len(order) < len(nodes):
+        raise UserError(f"The graph in {path} has {'a cycle' if nodes else 'no nodes'}. Export the model again.")
+    return [nodes[index] for index in order]
+
+
+def _stored(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for inner in subgraphs(node):
+            yield from _stored(inner)
+
+
+def _place(tensor: onnx.TensorProto) -> dict[str, str]:
+    return (
+        {"location": "", **{entry.key: entry.value for entry in tensor.external_data}} if tensor.external_data else {}
+    )
+
+
+def _relocate(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for tensor in _stored(graph):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = names.get(entry.value, entry.value)

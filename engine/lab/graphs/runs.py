@@ -1,0 +1,87 @@
+"""Run graphs in workers, one for each device, which last until one fails badly."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from engine import protocol
+from engine.background import in_thread
+from engine.case import Optimization, Outcome
+from engine.hardware.devices import Device
+from engine.lab.graphs.graph import Graph, Tensors
+from engine.lab.graphs.rewrites import widened
+from engine.lab.job import Job
+from engine.supervisor.worker import Worker, WorkerError
+
+
+@dataclass(frozen=True)
+class GraphRun:
+    outcome: Outcome
+    tensors: Tensors
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome.status == "ok"
+
+
+class GraphRunner:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.cpu = job.devices.resolve("cpu")
+        self._workers: dict[str, Worker] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for worker in self._workers.values():
+            worker.kill()
+        for worker in self._workers.values():
+            await worker.wait_for_exit()
+        self._scratch.cleanup()
+
+    async def reference(self, graph: Graph, feeds: Tensors) -> GraphRun:
+        """What the result should be: on the CPU, unoptimised, and in fp32, where nothing overflows."""
+        wide = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feeds.items()}
+        return await self.run(await in_thread(lambda _: widened(graph)), wide, self.cpu, "none")
+
+    async def run(self, graph: Graph, feeds: Tensors, device: Device, optimization: Optimization) -> GraphRun:
+        model, given, results = (Path(self._scratch.name, name) for name in ("graph.onnx", "in.npz", "out.npz"))
+        names = [value.name for value in graph.inputs]
+
+        def write(_: object) -> None:
+            model.write_bytes(graph.model.SerializeToString())
+            np.savez(given, *(feeds[name] for name in names))
+
+        def read(outputs: list[str]) -> Tensors:
+            with np.load(results) as stored:
+                return {name: stored[f"arr_{index}"] for index, name in enumerate(outputs)}
+
+        await self._job.admit(device)
+        await in_thread(write)
+        worker = self._workers.get(device.id)
+        if worker is None or not worker.alive:
+            worker = self._workers[device.id] = Worker(lambda _: None)
+        index, level = int(device.id.partition(":")[2] or 0), protocol.OPTIMIZATIONS[optimization]
+        request = protocol.RunGraph(
+            str(model), str(graph.folder), device.provider, index, level, names, str(given), str(results)
+        )
+        try:
+            ran = await worker.request(request, protocol.GraphRan)
+            result = GraphRun(Outcome(stage=worker.stage), await in_thread(lambda _: read(ran.outputs)))
+        except WorkerError as error:
+            result = GraphRun(failure_of(worker, error), {})
+            if error.device_lost:
+                worker.kill()
+        self._job.count(device, result.outcome)
+        return result
+
+
+def failure_of(worker: Worker, error: WorkerError) -> Outcome:
+    return Outcome(
+        status=error.status, stage=worker.stage, error=str(error), exit=error.exit, device_lost=error.device_lost
+    )

@@ -1,0 +1,91 @@
+"""What every job in the lab runs its Cases through. Its workers are its own, so chat's is never disturbed."""
+
+import contextlib
+from typing import Self
+
+from msgspec.structs import replace
+
+from engine import paths
+from engine.background import in_thread
+from engine.case import Case, Outcome
+from engine.diagnostics import self_test
+from engine.diagnostics.rerun import run_afresh
+from engine.diagnostics.signature import signature
+from engine.events import Event, Progress, Reporter
+from engine.hardware.devices import Device, DeviceList
+from engine.lab.resets import ResetGuard
+from engine.models.library import Library
+from engine.runtimes.install import install
+from engine.runtimes.store import Runtime, RuntimeStore
+
+
+class Job:
+    def __init__(self, library: Library, devices: DeviceList, report: Reporter) -> None:
+        self.library, self.devices, self.report = library, devices, report
+        self.runtimes = RuntimeStore(paths.runtimes())
+        self.resets = ResetGuard(paths.home(), report)
+        self.runs = 0
+        self.installed: list[str] = []  # the releases that were not there before this job
+        self._cleanup = contextlib.ExitStack()
+        self._self_test: Library | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    async def library_for(self, model: str) -> Library:
+        """The self-test model is there for every job, without being in the user's library."""
+        if model != self_test.NAME or self.library.get(model):
+            return self.library
+        if self._self_test is None:
+            made = await in_thread(lambda _: self_test.SelfTestLibrary())
+            self._self_test = self._cleanup.enter_context(contextlib.closing(made))
+        return self._self_test
+
+    async def runtime(self, name: str | None) -> Runtime:
+        """Install it if need be."""
+        if found := self.runtimes.get(name):
+            return found
+        runtime = await in_thread(lambda report: install(self.runtimes, str(name), report), self.report)
+        self.installed.append(runtime.name)
+        return runtime
+
+    async def run(self, case: Case, step: Progress, times: int = 1, *, capture: bool = False) -> Outcome:
+        """Run it as written, up to `times` times. Return the first failure, or else the last run."""
+        case = replace(case, runtime=(await self.runtime(case.runtime)).name)
+        device, library = self.devices.resolve(case.device), await self.library_for(case.model.name)
+
+        def relay(event: Event) -> None:
+            if isinstance(event, Progress) and event.label.startswith("Converting"):
+                self.report(event)
+
+        for _ in range(times):
+            await self.admit(device)
+            self.report(step)
+            outcome = await run_afresh(case, library, self.devices, relay, guarded=False, capture=capture)
+            self.count(device, outcome)
+            if outcome.status != "ok":
+                break
+        return outcome
+
+    async def admit(self, device: Device) -> None:
+        if device.provider != "cpu":
+            await self.resets.admit()
+
+    def count(self, device: Device, outcome: Outcome) -> None:
+        self.runs += 1
+        if device.provider != "cpu" and (outcome.status == "hang" or outcome.device_lost):
+            self.resets.count()
+
+
+def why_untestable(outcome: Outcome) -> str | None:
+    """A release that cannot take the model says nothing about the failure. A device's refusal or a crash does."""
+    refused = outcome.status == "error" and not signature(outcome).has_code
+    lacks_feature = (outcome.error or "").startswith("NotImplementedError")
+    if outcome.status != "ok" and outcome.stage in ("start", "import"):
+        return f"It cannot start: {outcome.exit or outcome.error}"
+    return (
+        f"It cannot load the model: {outcome.error}" if refused and (outcome.stage == "load" or lacks_feature) else None
+    )

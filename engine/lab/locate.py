@@ -1,0 +1,161 @@
+"""Make a Case from elsewhere runnable here: find its model, adapter, device and runtime, and say what differs."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import get_args
+
+from msgspec.structs import replace
+
+from engine import paths
+from engine.adapters.store import AdapterStore
+from engine.background import in_thread
+from engine.case import Case, ModelRef
+from engine.diagnostics import self_test
+from engine.errors import UserError
+from engine.events import Progress, Reporter
+from engine.hardware.devices import Device
+from engine.lab.job import Job
+from engine.lab.received import Subject
+from engine.models.folder import CONFIG_NAME, open_folder, sha256
+from engine.models.library import Library, Model
+from engine.models.names import Precision
+from engine.runtimes.releases import FLAVOURS
+
+_HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
+# Keys of genai_config.json that make the runtime load a library or write a file.
+_ACTIVE_KEY = re.compile(
+    r"custom_ops|library|librarie|profil|dump|cache_?(dir|path)|_path$|_dir$|_folder", re.IGNORECASE
+)
+
+
+class ModelNotHereError(UserError):
+    """`source` is where it can be fetched from, if the user agrees."""
+
+    def __init__(self, model: ModelRef) -> None:
+        self.source = model.source if model.source and _HUB_ADDRESS.fullmatch(model.source) else None
+        self.precision = next((known for known in get_args(Precision) if known == model.precision), None)
+        fetch = f"Fetch {self.source} from the hub (--fetch), or choose" if self.source else "Choose"
+        super().__init__(f"The model '{model.name[:200]}' is not in the library. {fetch} one to use (--model).")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user chose instead of what the Case says."""
+
+    model: str | None = None
+    device: str | None = None
+    runtime: str | None = None
+
+
+async def locate(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
+    """Return the Case to run, and a notice of each way in which it is not the same."""
+    case, notices = subject.case, list[str]()
+    device = job.devices.resolve(choices.device) if choices.device else _device(job, subject, notices)
+    runtime = choices.runtime or case.runtime
+    if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in FLAVOURS:
+        notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
+        runtime = runtime.removeprefix("winml-")
+    library = await job.library_for(choices.model or case.model.name)
+
+    def find(report: Reporter) -> Model:
+        report(Progress("Looking for the model"))
+        model = library.find(choices.model) if choices.model else _find(library, subject, device)
+        path = library.prepare(model, device.provider, report)
+        if not choices.model:
+            _require_inert(model, path)
+        if case.model.files and not _has_files(path, case.model.files):
+            notices.append(f"The files of {model.name} are not the ones that this Case was saved with.")
+        return model
+
+    model = await in_thread(find, job.report)
+    name = model.name if library is job.library else self_test.NAME
+    reference = replace(case.model, name=name) if not notices and not choices.model else ModelRef(name)
+    return replace(case, model=reference, device=device.id, runtime=runtime, adapter=_adapter(subject)), notices
+
+
+def _device(job: Job, subject: Subject, notices: list[str]) -> Device:
+    wanted, theirs = subject.case.device, subject.expected.device if subject.expected else None
+    if theirs and theirs.provider == "cpu":
+        return job.devices.resolve("cpu")
+    if subject.report is None:
+        with contextlib.suppress(UserError):
+            return job.devices.resolve(wanted)
+    # Another machine's GPU number means nothing here.
+    twin = next((d for d in job.devices.devices if theirs and d.usable and d.name == theirs.name), None)
+    device = twin or job.devices.resolve("cpu" if wanted == "cpu" else "auto")
+    if not twin and (theirs or wanted not in ("auto", "cpu")):
+        notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")
+    return device
+
+
+def _find(library: Library, subject: Subject, device: Device) -> Model:
+    wanted, models = subject.case.model, library.models()
+    # Only the user's own Case may name a folder. A report's path, like a network share's, is never touched.
+    if subject.report is None and _is_local(wanted.name) and not library.get(wanted.name):
+        with contextlib.suppress(UserError, ValueError):
+            models.insert(0, library.find(wanted.name))
+    named = PureWindowsPath(wanted.name).name.casefold()
+    models.sort(key=lambda model: Path(model.name).name.casefold() != named)
+
+    def candidates() -> Iterator[Model]:
+        if wanted.files:
+            yield from (
+                m for m in models if any(_has_files(p, wanted.files) for p in {m.path, m.path_for(device.provider)})
+            )
+        if wanted.source:
+            yield from (m for m in models if (m.entry.source, m.entry.precision) == (wanted.source, wanted.precision))
+        yield from (model for model in models if Path(model.name).name.casefold() == named)
+
+    if model := next(candidates(), None):
+        return model
+    raise ModelNotHereError(wanted)
+
+
+def _has_files(folder: Path, hashes: dict[str, str]) -> bool:
+    """Smallest first, so that another model is ruled out before its weights are read."""
+    files = [file for file in folder.glob("[!.]*") if file.is_file() and file.name in hashes]
+    files.sort(key=lambda file: file.stat().st_size)
+    return len(files) == len(hashes) and all(sha256(file) == hashes[file.name] for file in files)
+
+
+def _adapter(subject: Subject) -> str | None:
+    name = subject.case.adapter
+    if name is None or (subject.report is None and _is_local(name)):
+        return name
+    stem = PureWindowsPath(name).name
+    if stored := [each for each in AdapterStore(paths.adapters()).names() if each.casefold() == stem.casefold()]:
+        return stored[0]
+    raise UserError(f"It uses the LoRA adapter '{stem[:200]}', which is not here. Add it under that name first.")
+
+
+def _is_local(name: str) -> bool:
+    """Merely looking at a network path sends the user's Windows credentials to its server."""
+    return not re.match(r"[\\/][\\/?]", name.strip())
+
+
+def _require_inert(model: Model, path: Path) -> None:
+    """A model that a file chose for the user may compute, and nothing else."""
+    try:
+        config = open_folder(path).raw_config()
+    except UserError:
+        return  # the run says what is wrong with it
+    if key := next(_active_keys(config), None):
+        raise UserError(
+            f"The {CONFIG_NAME} of {model.name} sets '{key}', which makes the runtime load a library, or use a file "
+            "outside the model's folder. If you trust this model, choose it yourself (--model)."
+        )
+
+
+def _active_keys(value: object) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _active_keys(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            place = PureWindowsPath(item) if "filename" in key and isinstance(item, str) else PureWindowsPath()
+            if (item and _ACTIVE_KEY.search(key)) or place.anchor or ".." in place.parts:
+                yield key
+            yield from _active_keys(item)

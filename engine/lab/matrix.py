@@ -1,0 +1,110 @@
+"""Run one Case over runtimes, devices and options."""
+
+import itertools
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from engine import paths, protocol
+from engine.case import Case, Options
+from engine.chat.options import validate
+from engine.diagnostics.grid import Cell, save_grid
+from engine.diagnostics.signature import signature
+from engine.errors import UsageError
+from engine.events import Progress
+from engine.lab.job import Job
+from engine.lab.resets import TooManyResetsError
+from engine.runtimes.install import InstallError
+
+MOST_CELLS = 500
+KEYS = ("adapter", *(name for name in Options.__struct_fields__ if name != "stop"))
+# The runtime's own spellings, which bug threads use.
+_OTHER_KEYS = {
+    "graph_optimization_level": "optimization",
+    "optimisation": "optimization",
+    "past_present_share_buffer": "share_buffer",
+    "shared_buffer": "share_buffer",
+    "max_length": "context",
+}
+_OTHER_VALUES = {"on": "true", "off": "false"} | {
+    theirs.lower(): ours for ours, theirs in protocol.OPTIMIZATIONS.items()
+}
+
+
+def parse_variation(text: str) -> tuple[str, list[str]]:
+    key, _, listed = (part.strip() for part in text.partition("="))
+    key = key.replace("-", "_")
+    key, values = _OTHER_KEYS.get(key, key), split_list(listed)
+    if key not in KEYS or not values:
+        raise UsageError(f"'{text}' is not KEY=A,B. The keys are: {', '.join(KEYS)}.")
+    return key, values
+
+
+def split_list(text: str) -> list[str]:
+    return [*dict.fromkeys(filter(None, map(str.strip, text.split(","))))]
+
+
+def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], vary: dict[str, list[str]]) -> list[Cell]:
+    """Everything is checked here, before the first run."""
+    names = [
+        found.name if (found := job.runtimes.get(name)) else job.runtimes.home_of(str(name)).name
+        for name in runtimes or [case.runtime]  # type: ignore[list-item]
+    ]
+    ids = [job.devices.resolve(device).id for device in devices or [case.device]]
+    combinations = itertools.product(dict.fromkeys(names), dict.fromkeys(ids), *vary.values())
+    cells = [
+        Cell(runtime=runtime, device=device, options=dict(zip(vary, values, strict=True)))
+        for runtime, device, *values in itertools.islice(combinations, MOST_CELLS + 1)
+    ]
+    if len(cells) > MOST_CELLS:
+        raise UsageError(f"That is more than {MOST_CELLS} cells. Vary fewer things at once.")
+    for cell in cells:
+        case_for(case, cell)
+    return cells
+
+
+def case_for(case: Case, cell: Cell) -> Case:
+    options, adapter = msgspec.structs.asdict(case.options), case.adapter
+    for key, spelled in cell.options.items():
+        value = _OTHER_VALUES.get(spelled.lower(), spelled.lower())
+        if key == "adapter":
+            adapter = None if value == "none" else spelled
+        else:
+            options[key] = None if value == "default" else value
+    try:
+        converted = msgspec.convert(options, Options, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"{cell.column} has a value that cannot be used ({error}). optimization is one of "
+            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer is on or off; the others are numbers."
+        ) from error
+    validate(converted)
+    return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, options=converted)
+
+
+async def fill(
+    job: Job, case: Case, cells: list[Cell], times: int = 1, on_change: Callable[[], None] = lambda: None
+) -> None:
+    """What was done by then is kept for a report, also after a cancel."""
+    uninstallable: dict[str, InstallError] = {}
+    try:
+        for done, cell in enumerate(cells):
+            cell.status = "running"
+            on_change()
+            try:
+                if cell.runtime in uninstallable:
+                    raise uninstallable[cell.runtime]
+                step = Progress(f"Running {cell.runtime} on {cell.column}", done, len(cells))
+                cell.outcome = await job.run(case_for(case, cell), step, times)
+                cell.status, cell.summary = cell.outcome.status, str(signature(cell.outcome))
+            except (InstallError, TooManyResetsError) as error:
+                if isinstance(error, InstallError):
+                    uninstallable[cell.runtime] = error
+                cell.status, cell.summary = "skipped", f"skipped: {error}"
+    finally:
+        for cell in cells:
+            if cell.status in ("waiting", "running"):
+                cell.status, cell.summary = "skipped", "not run"
+        on_change()
+        save_grid(paths.home(), case, cells)

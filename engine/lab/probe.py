@@ -1,0 +1,153 @@
+"""Try any ONNX file on a device, and boil a failure or a wrong result down to one node."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal, get_args
+
+import msgspec
+import numpy as np
+
+from engine.background import in_thread
+from engine.case import Optimization, Outcome, Status
+from engine.diagnostics.signature import signature
+from engine.errors import UserError
+from engine.events import Progress
+from engine.hardware.devices import Device
+from engine.lab.graphs import departure
+from engine.lab.graphs.feeds import made_up
+from engine.lab.graphs.graph import Graph, Tensors, name_of, open_graph
+from engine.lab.graphs.isolate import Isolator, Piece, Shows
+from engine.lab.graphs.rewrites import with_flat_matmuls, with_rank_probes
+from engine.lab.graphs.runs import GraphRun, GraphRunner
+from engine.lab.job import Job
+from engine.lab.resets import TooManyResetsError
+from engine.models.graph_facts import DIRECTML_MATMUL_RANK
+
+_LEVELS: tuple[Optimization, ...] = get_args(Optimization)
+
+
+class Trial(msgspec.Struct, frozen=True):
+    device: str
+    optimization: Optimization
+    status: Status | Literal["wrong"]
+    result: str
+
+
+class Probing(msgspec.Struct, kw_only=True):
+    status: Status | Literal["wrong"] = "ok"  # of the lowest optimisation level at which the device is not fine
+    trials: list[Trial] = []
+    error: str | None = None
+    node: str | None = None
+    op_type: str | None = None
+    input_shapes: dict[str, list[int]] = {}
+    repro: str | None = None  # the smallest model that shows it: as a rule, that one operator
+    repro_nodes: int = 0
+    repaired: str | None = None
+    repaired_error: float | None = None  # against the CPU's result for the original, as a share of its size
+    notices: list[str] = []
+
+    def sentences(self) -> list[str]:
+        if self.status == "ok":
+            return self.notices or ["It runs at every optimisation level."]
+        shapes = ", ".join(f"{name} {shape}" for name, shape in self.input_shapes.items())
+        size = (
+            "That operator alone shows it" if self.repro_nodes == 1 else f"It takes {self.repro_nodes} nodes to show it"
+        )
+        lines = [
+            self.node and f"The node at fault is {self.node} ({self.op_type}).",
+            self.error and " ".join(self.error.split())[:600],
+            self.repro and f"{size}, with {shapes}: {self.repro}",
+            self.repaired and f"A repaired copy runs, within {self.repaired_error:.1g} of the CPU: {self.repaired}",
+        ]
+        return [*filter(None, lines), *self.notices]
+
+
+class Prober:
+    def __init__(self, job: Job, device: Device, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
+        self._job, self._device, self._on_trial = job, device, on_trial
+        self._runner = GraphRunner(job)
+        self._result = Probing()
+
+    async def run(self, path: Path, out: Path, sizes: Mapping[str, int]) -> Probing:
+        self._job.report(Progress("Reading the graph"))
+        async with self._runner:
+            graph = await in_thread(lambda _: open_graph(path))
+            feeds = await in_thread(lambda _: made_up(graph, sizes))
+            try:
+                await self._probe(graph, feeds, out / path.stem)
+            except TooManyResetsError as error:
+                self._result.notices.append(f"The search is not finished. {error}")
+        return self._result
+
+    async def _probe(self, graph: Graph, feeds: Tensors, stem: Path) -> None:
+        result, runner = self._result, self._runner
+        self._job.report(Progress("Running it on the CPU"))
+        reference = await runner.reference(graph, feeds)
+        if reference.outcome.stage in ("start", "import"):
+            raise UserError(f"ONNX Runtime cannot start: {reference.outcome.error} Run 'dmlchat doctor'.")
+        plan = [(self._device, level) for level in _LEVELS] + [(runner.cpu, _LEVELS[-1])] * (self._device != runner.cpu)
+        failure: tuple[Optimization, Outcome] | None = None
+        for done, (device, level) in enumerate(plan):
+            self._job.report(Progress(f"Running it on {device.id}, with optimisation: {level}", done, len(plan)))
+            run = await runner.run(graph, feeds, device, level)
+            result.trials.append(trial := Trial(device.id, level, *_judge(run, reference)))
+            self._on_trial(trial)
+            if trial.status != "ok" and device == self._device and failure is None:
+                failure = level, run.outcome
+                result.status, result.error = trial.status, str(run.outcome.exit or run.outcome.error or trial.result)
+        if failure is None:
+            return
+        level, outcome = failure
+        isolator = Isolator(runner, graph, feeds, self._device, level, self._job.report)
+        shows: Shows = isolator.departs if result.status == "wrong" else isolator.fails_like(outcome)
+        if not await shows(graph.head(len(graph.nodes)), feeds):
+            result.notices.append("The same nodes run when they are copied into a new file, so no node is to blame.")
+            return
+        index = await isolator.first_node(shows)
+        result.node, result.op_type = name_of(graph.nodes[index]), graph.nodes[index].op_type
+        if result.status == "wrong":
+            result.error = (await isolator.how_it_departs(index))[0]
+        if piece := await isolator.smallest_piece(index, shows):
+            await in_thread(lambda _: self._write(piece, Path(f"{stem}-repro.onnx")))
+        else:
+            result.notices.append("The node does not fail once it is cut out, so there is no smaller model.")
+        if result.op_type == "MatMul" and reference.ok:
+            await self._repair(graph, feeds, reference, Path(f"{stem}-repaired.onnx"))
+
+    def _write(self, piece: Piece, path: Path) -> None:
+        result, stored = self._result, {tensor.name: tensor for tensor in piece.graph.model.graph.initializer}
+        piece.graph.save(path, inline=True)
+        np.savez(path.with_suffix(".npz"), *piece.feeds.values())
+        result.repro, result.repro_nodes = str(path.absolute()), len(piece.graph.nodes)
+        result.input_shapes = {name: list(array.shape) for name, array in piece.feeds.items()}
+        result.input_shapes |= {name: list(tensor.dims) for name, tensor in stored.items()}
+
+    async def _repair(self, graph: Graph, feeds: Tensors, reference: GraphRun, path: Path) -> None:
+        result = self._result
+        self._job.report(Progress("Repairing the model"))
+        shapes = await self._runner.reference(with_rank_probes(graph), feeds)
+        ranks = {name.removesuffix("/shape"): len(shape) for name, shape in shapes.tensors.items()}
+        if max(ranks.values(), default=0) <= DIRECTML_MATMUL_RANK:
+            return
+        repaired, count = await in_thread(lambda _: with_flat_matmuls(graph, ranks))
+        run = await self._runner.run(repaired, feeds, self._device, _LEVELS[-1])
+        status, words = _judge(run, reference)
+        if status != "ok":
+            result.notices.append(f"With its {count} MatMul above four dimensions flattened, it still fails: {words}")
+            return
+        await in_thread(lambda _: repaired.save(path))
+        result.repaired, result.repaired_error = (
+            str(path.absolute()),
+            departure.worst(run.tensors, reference.tensors)[1],
+        )
+
+
+def _judge(run: GraphRun, reference: GraphRun) -> tuple[Status | Literal["wrong"], str]:
+    if not run.ok:
+        return run.outcome.status, str(signature(run.outcome)).replace(" in prefill", " in the run")
+    if not reference.ok:
+        return "ok", "ok, but the CPU gave nothing to compare with"
+    name, error = departure.worst(run.tensors, reference.tensors)
+    if error > departure.WRONG_FROM:
+        return "wrong", f"wrong: {name} " + (f"is off by {error:.0%}" if np.isfinite(error) else "is not finite")
+    return "ok", f"ok, within {error:.1g} of the CPU's fp32 result"

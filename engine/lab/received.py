@@ -1,0 +1,102 @@
+"""Open a Case or a report, which may be a stranger's.
+
+Nothing is unpacked: one member is read, up to a limit, and checked against its type. What the file names is vetted
+here, or in engine.lab.locate, before anything uses it.
+"""
+
+import tempfile
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine import known_issues
+from engine.case import Case, Finding, Outcome, read_case
+from engine.chat.options import validate
+from engine.diagnostics.report import REPORT_VERSION, Report
+from engine.errors import UsageError, UserError
+from engine.files import JSON_LIMIT_BYTES, read_json, read_limited
+from engine.runtimes.releases import parse_release
+from engine.runtimes.store import OWN_NAME
+from engine.units import format_bytes
+
+REPORT_LIMIT_BYTES = 64 * 2**20
+MOST_MESSAGES = 10_000
+_MOST_SHOWN = 500  # rows, findings or cells
+_MEMBER = "report.json"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What the lab works on."""
+
+    name: str
+    case: Case
+    expected: Outcome | None = None  # how it ended before, where that is known
+    report: Report | None = None
+
+
+def open_subject(path: Path) -> Subject:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give a Case (.json) or a report (.zip).")
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK" or path.suffix.lower() == ".zip"
+    if is_zip:
+        report = _read_zip(path)
+    elif "case" in read_json(path, dict[str, Any]):
+        report = read_json(path, Report, version=REPORT_VERSION)
+    else:
+        return Subject(path.name, _vetted(read_case(path), path))
+    outcomes = [
+        outcome
+        for outcome in (report.original, report.rerun)
+        if outcome and outcome.runtime in (None, report.case.runtime)
+    ]
+    failures = (outcome for outcome in outcomes if outcome.status != "ok" and not outcome.blocked)
+    expected = next(failures, outcomes[-1] if outcomes else None)
+    if max(len(report.findings), len(report.versions), len(report.matrix)) > _MOST_SHOWN:
+        raise UserError(f"{path} lists more than {_MOST_SHOWN} findings, versions or cells. Ask for a fresh report.")
+    report = replace(report, findings=[_with_our_link(finding) for finding in report.findings])
+    return Subject(path.name, _vetted(report.case, path), expected, report)
+
+
+def _read_zip(path: Path) -> Report:
+    if path.stat().st_size > REPORT_LIMIT_BYTES:
+        limit = format_bytes(REPORT_LIMIT_BYTES)
+        raise UserError(f"{path} is larger than the limit of {limit} for a report. Ask for one without a minidump.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # Unpacking a report and zipping it again puts it into a folder.
+            members = [info for info in archive.infolist() if info.filename.rpartition("/")[2] == _MEMBER]
+            if not members:
+                raise UserError(f"{path} has no {_MEMBER}, so it is not a DML Chat report. Ask for the whole zip.")
+            # Other methods cannot be stopped part of the way through a block, however far it expands.
+            if members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise NotImplementedError("an unusual compression method")
+            with archive.open(members[0]) as member:
+                data = read_limited(member, JSON_LIMIT_BYTES, f"{_MEMBER} in {path}")  # type: ignore[arg-type]
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        raise UserError(f"{path} is damaged, incomplete or encrypted ({error}). Ask for a fresh copy.") from error
+    with tempfile.TemporaryDirectory(prefix="dmlchat-") as scratch:
+        Path(scratch, _MEMBER).write_bytes(data)
+        return read_json(Path(scratch, _MEMBER), Report, version=REPORT_VERSION)
+
+
+def _vetted(case: Case, path: Path) -> Case:
+    if len(case.messages) > MOST_MESSAGES:
+        raise UserError(f"{path} has {len(case.messages):,} messages; the limit is {MOST_MESSAGES:,}. Shorten it.")
+    try:
+        validate(case.options)
+        if case.runtime not in (None, OWN_NAME):
+            parse_release(str(case.runtime).removeprefix("winml-"))  # a flavour that is not here is located later
+    except UsageError as error:
+        raise UserError(f"{path} cannot be run: {error}") from error
+    return case
+
+
+def _with_our_link(finding: Finding) -> Finding:
+    ours = {issue.link for issue in known_issues.issues()}
+    return replace(finding, link=finding.link if finding.link in ours else "", actions=[])

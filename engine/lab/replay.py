@@ -1,0 +1,91 @@
+"""Run a Case or a report again, and say whether its failure comes back."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+
+from engine.background import in_thread
+from engine.case import Case, Outcome
+from engine.diagnostics import versions
+from engine.diagnostics.probe import probe
+from engine.diagnostics.redaction import Redactor
+from engine.diagnostics.signature import Verdict, verdict
+from engine.diagnostics.versions import Row
+from engine.errors import UserError
+from engine.events import Progress
+from engine.lab.job import Job
+from engine.lab.resets import TooManyResetsError
+
+_MOST_TELLING: tuple[Verdict, ...] = ("reproduced", "different failure", "failed", "not reproduced", "succeeded")
+
+
+@dataclass(frozen=True)
+class Replay:
+    verdict: Verdict
+    outcome: Outcome  # a run with that verdict
+    tally: dict[Verdict, int]
+
+    def __str__(self) -> str:
+        runs = sum(self.tally.values())
+        counts = ", ".join(f"{name} {count}" for name, count in self.tally.items())
+        return self.verdict.capitalize() + (f" (of {runs} runs: {counts})" if runs > 1 else "")
+
+
+class Difference(msgspec.Struct, frozen=True):
+    section: str
+    name: str
+    theirs: str | None
+    ours: str | None
+    differs: bool
+
+
+async def replay(job: Job, case: Case, expected: Outcome | None, times: int = 1) -> Replay:
+    runs: dict[Verdict, Outcome] = {}
+    tally: Counter[Verdict] = Counter()
+    for done in range(times):
+        try:
+            outcome = await job.run(case, Progress("Replaying", done, times if times > 1 else 0))
+        except TooManyResetsError as error:
+            for each in runs.values():
+                each.notices.append(str(error))
+            break
+        if outcome.stage == "start" and outcome.status == "error":  # our own refusal, which is no verdict
+            raise UserError(outcome.error)
+        runs.setdefault(found := verdict(expected, outcome), outcome)
+        tally[found] += 1
+    best = min(runs, key=_MOST_TELLING.index)
+    return Replay(best, runs[best], dict(tally))
+
+
+async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome | None) -> list[Difference]:
+    """A report's version matrix beside this machine's. Until `case` can run here, that is the app's own runtime."""
+    job.report(Progress("Gathering versions"))
+    runtime = job.runtimes.get(case.runtime) if outcome else None
+    rows, probed = await asyncio.gather(
+        in_thread(lambda _: versions.installation_rows(runtime)), probe(job.devices.devices, runtime)
+    )
+    rows += versions.worker_rows(job.devices.devices, probed, outcome.libraries if outcome else {})
+    if outcome and outcome.device:
+        model, provider = (await job.library_for(case.model.name)).find(case.model.name), outcome.device.provider
+        rows += await in_thread(lambda _: versions.model_rows(model, provider, case.adapter))
+    redactor = Redactor()  # as theirs was, so that the same machine shows no difference
+    there = {(row.section, row.name): row.value for row in theirs}
+    here = {(row.section, row.name): redactor.text(row.value) for row in rows}
+    sections = [*dict.fromkeys(section for section, _ in there | here)]
+    known_here = {section for section, _ in here}
+    return [
+        Difference(
+            *key, there.get(key), here.get(key), key[0] in known_here and _differ(key, there.get(key), here.get(key))
+        )
+        for key in sorted(there | here, key=lambda key: sections.index(key[0]))
+    ]
+
+
+def _differ(key: tuple[str, str], theirs: str | None, ours: str | None) -> bool:
+    if theirs is None or ours is None:
+        return True
+    if key[0] == "Loaded in the worker" or key[1] == "RAM":  # a path, or the free memory, follows the comma
+        return theirs.partition(", ")[0] != ours.partition(", ")[0]
+    return key != ("Model", "Name") and theirs != ours

@@ -1,0 +1,108 @@
+"""Write a failing Case as a script that needs only the runtime, and see whether the script fails too."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import textwrap
+from pathlib import Path
+
+import jinja2
+
+import resources
+from engine import codes
+from engine.background import in_thread
+from engine.case import Case, Outcome
+from engine.diagnostics.signature import signature
+from engine.events import Progress
+from engine.files import replacing
+from engine.lab.job import Job
+from engine.lab.resets import TooManyResetsError
+from engine.planning import Choice, Plan, Planner
+from engine.runtimes.releases import parse_release
+
+_PATIENCE_S = 600
+# As the worker is started: only the chosen release's packages can be imported.
+_WITH_SITE = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_path(sys.argv.pop(), run_name='__main__')"
+
+
+async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str:
+    """Return what was seen when the script was run."""
+    library = await job.library_for(case.model.name)
+    planner = Planner(library, job.devices, lambda _: None)
+    plan = await planner.plan(Choice.of(case), Outcome(), checked=False, capture=False, pid=None)
+    assert plan
+    request = await plan.request(case, False, Outcome())
+    release = parse_release(plan.runtime.name)
+    files = {"graph": plan.mount.graph, "adapter": plan.mount.file}
+    if library is not job.library:
+        files["model"] = plan.folder.path  # the self-test's, which is about to go
+    beside = await in_thread(lambda _: _copy_beside(path, files))
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    environment.filters["py"] = _literal
+    script = environment.from_string(resources.read_text("repro.py.jinja")).render(
+        failure=" ".join(str(signature(outcome)).replace("\\", "/").replace('"', "'").split()),
+        packages=" ".join(f"{name}=={version}" for name, version in plan.runtime.packages.items()),
+        release=release.number.release,
+        load=plan.load,
+        request=request,
+        beside=beside,
+    )
+    with replacing(path) as scratch:
+        scratch.write_text(script, encoding="utf-8")
+    return await _try_script(job, plan, path, outcome)
+
+
+def _copy_beside(script: Path, files: dict[str, Path | None]) -> dict[str, str]:
+    names = {}
+    script.parent.mkdir(parents=True, exist_ok=True)
+    for kind, source in files.items():
+        if source:
+            target = script.with_name(f"{script.stem}-{kind}{source.suffix}")
+            shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copyfile(source, target)
+            names[kind] = target.name
+    return names
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, list) and len(text := repr(value)) > 100 and all(isinstance(item, int) for item in value):
+        return "[\n{}\n]".format(textwrap.fill(text[1:-1], 116, initial_indent="    ", subsequent_indent="    "))
+    if isinstance(value, dict) and len(repr(value)) > 80:
+        return "{\n" + "".join(f"    {key!r}: {item!r},\n" for key, item in value.items()) + "}"
+    return repr(value)
+
+
+async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> str:
+    if expected.status == "hang" or expected.device_lost:
+        return f"{path.name} was not run, because this failure hangs or resets the device."
+    try:
+        await job.admit(plan.device)
+    except TooManyResetsError:
+        return f"{path.name} was not run, because the GPU was reset too often already."
+    job.report(Progress(f"Running {path.name}"))
+    script, site = str(path.absolute()), plan.runtime.site
+    command = [plan.runtime.python, "-I", *(["-S", "-c", _WITH_SITE, script, str(site)] if site else [script])]
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+    try:
+        output = (await asyncio.wait_for(in_thread(lambda _: process.communicate()), _PATIENCE_S))[0]
+    except TimeoutError:
+        return f"{path.name} did not end within {_PATIENCE_S // 60} minutes, and was stopped."
+    finally:
+        process.kill()
+    if process.returncode == 0:
+        return f"{path.name} does NOT fail by itself. The failure may be flaky, or need the app."
+    if expected.exit:
+        ending = codes.exit_status(process.returncode).name
+        same = ending == expected.exit.name
+    else:
+        trace = output.replace(b"\0", b"").decode("utf-8", "replace").rpartition("Traceback (most recent")[2]
+        ending = " ".join(line for line in trace.splitlines()[1:] if not line.startswith(" ")).strip()
+        same = signature(Outcome(status="error", error=ending)).cause == signature(expected).cause
+    return f"{path.name} fails by itself, {'in the same way' if same else 'but in another way'}: {ending[:300]}"

@@ -1,0 +1,60 @@
+"""The searches that the lab's jobs share. They know nothing of models, only that each answer is dear."""
+
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool]]) -> int:
+    """The place where `holds` turns true. It is taken to be false at `low` and true at `high`."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if await holds(middle) else (middle, high)
+    return high
+
+
+async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | None]], *, scan: bool = False) -> None:
+    """Test enough of `count` places to pin each change of result between neighbours. None means "cannot test".
+
+    Ends that agree can hide a change and its undoing, so then every place is tested.
+    """
+    results: dict[int, Hashable | None] = {}
+
+    async def first_testable(places: Sequence[int]) -> int | None:
+        for place in places:
+            if place not in results:
+                results[place] = await test(place)
+            if results[place] is not None:
+                return place
+        return None
+
+    async def narrow(low: int, high: int) -> None:
+        from_the_middle = sorted(range(low + 1, high), key=lambda place: abs(2 * place - low - high))
+        if results[low] != results[high] and (middle := await first_testable(from_the_middle)) is not None:
+            await narrow(low, middle)
+            await narrow(middle, high)
+
+    low, high = await first_testable(range(count)), await first_testable(range(count)[::-1])
+    if low is None or high is None:
+        return
+    if not scan and results[low] != results[high]:
+        await narrow(low, high)
+        return
+    for place in range(low, high):
+        await first_testable([place])
+
+
+async def minimise(items: Sequence[T], holds: Callable[[list[T]], Awaitable[bool]]) -> list[T]:
+    """Drop ever smaller stretches of `items` while `holds` stays true. At least one item stays."""
+    kept, size = list(items), len(items) // 2
+    while size:
+        start, before = 0, len(kept)
+        while start < len(kept):
+            rest = kept[:start] + kept[start + size :]
+            if rest and await holds(rest):
+                kept = rest
+            else:
+                start += size
+        size = min(size // 2, len(kept) - 1) if size > 1 else int(1 < len(kept) < before)
+    return kept

@@ -1,0 +1,145 @@
+"""Reduce a Case's messages and options for as long as it fails in the same way."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from engine.case import Case, Message, Options, Outcome
+from engine.diagnostics.pinning import pin
+from engine.diagnostics.signature import Signature, signature
+from engine.errors import UserError
+from engine.events import Progress
+from engine.files import write_json
+from engine.lab.job import Job
+from engine.lab.repro import write_repro
+from engine.lab.resets import TooManyResetsError
+from engine.lab.search import first_true, minimise
+
+MOST_RUNS = 150
+_SHORTEST = [Message("user", "Hi")]
+_PLAIN = Options(seed=0)
+_TOKENS_PAST_THE_FAILURE = 32
+
+
+@dataclass
+class Shrunk:
+    case: Case
+    outcome: Outcome  # of that Case
+    notices: list[str] = field(default_factory=list)
+    script: Path | None = None
+
+    @property
+    def options_that_matter(self) -> dict[str, object]:
+        changed = {name: value for name, value in asdict(self.case.options).items() if value != getattr(_PLAIN, name)}
+        return changed | ({"adapter": self.case.adapter} if self.case.adapter else {})
+
+    def sentences(self) -> list[str]:
+        options = ", ".join(f"{name} = {value}" for name, value in self.options_that_matter.items())
+        return [
+            f"It still fails with {size_of(self.case)} ({signature(self.outcome)}).",
+            f"The options that matter: {options}." if options else "No option matters.",
+            *self.notices,
+        ]
+
+
+class _OutOfRunsError(Exception):
+    pass
+
+
+class Shrinker:
+    def __init__(self, job: Job, times: int = 1, on_smaller: Callable[[Case], None] = lambda _: None) -> None:
+        """A flaky failure needs `times` above 1: a candidate is kept if any of that many runs fails in the same way."""
+        self._job, self._times, self._on_smaller = job, times, on_smaller
+        self._target = Signature("ok")
+        self._best: Shrunk
+        self._refuted: list[Case] = []
+
+    async def run(self, case: Case, out: Path) -> Shrunk:
+        """Write the smallest Case to `out`, and repro.py beside it."""
+        shrunk, job = await self._shrink(case), self._job
+        shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
+        write_json(out, shrunk.case)
+        shrunk.script = out.absolute().with_name("repro.py")
+        shrunk.notices.append(await write_repro(job, shrunk.case, shrunk.outcome, shrunk.script))
+        return shrunk
+
+    async def _shrink(self, case: Case) -> Shrunk:
+        outcome = await self._job.run(case, Progress("Running the Case"), self._times)
+        if outcome.status == "ok":
+            raise UserError("The Case does not fail here, so there is nothing to shrink. If it is flaky, repeat it.")
+        if outcome.stage == "start":
+            raise UserError(f"The Case cannot run here. {outcome.error}")
+        self._target, self._best = signature(outcome), Shrunk(case, outcome)
+        # A candidate that no longer fails would otherwise write until the context is full.
+        limit = min(outcome.output_tokens + _TOKENS_PAST_THE_FAILURE, case.options.max_tokens or 2**31)
+        self._best.case = replace(case, options=replace(case.options, max_tokens=limit))
+        try:
+            before = None
+            while before != self._best.case:  # fewer messages can make an option needless, and the reverse
+                before = self._best.case
+                await self._shrink_messages()
+                await self._shrink_options()
+            # This is also the check that the result fails again.
+            if not await self._try(options=replace(self._best.case.options, max_tokens=None)):
+                self._best.notices.append("The smallest Case did not fail every time. Shrink it again, with repeats.")
+        except _OutOfRunsError:
+            self._best.notices.append(f"It stopped after {MOST_RUNS} runs. Shrink the result again to go on.")
+        except TooManyResetsError as error:
+            self._best.notices.append(f"It may shrink further. {error}")
+        return self._best
+
+    async def _try(self, **changes: object) -> bool:
+        candidate = replace(self._best.case, **changes)
+        if candidate == self._best.case:
+            return True
+        if candidate in self._refuted:
+            return False
+        if self._job.runs >= MOST_RUNS:
+            raise _OutOfRunsError
+        step = Progress(f"Shrinking: run {self._job.runs + 1}, down to {size_of(self._best.case)}")
+        outcome = await self._job.run(candidate, step, self._times)
+        if signature(outcome) != self._target:
+            self._refuted.append(candidate)
+            return False
+        self._best = Shrunk(candidate, outcome)
+        self._on_smaller(candidate)
+        return True
+
+    async def _shrink_messages(self) -> None:
+        case = self._best.case
+        is_shorter = not case.messages or len(case.messages) > 1 or len(case.messages[0].content) > len("Hi")
+        if is_shorter and await self._try(messages=_SHORTEST, prompt_tokens=None):
+            return
+        if not case.messages:
+            await first_true(0, case.prompt_tokens or 1, lambda count: self._try(prompt_tokens=count))
+            return
+        await minimise(case.messages, lambda messages: self._try(messages=messages))
+        for index in range(len(self._best.case.messages)):
+            await self._shrink_text(index)
+
+    async def _shrink_text(self, index: int) -> None:
+        async def holds(parts: list[str]) -> bool:
+            messages = list(self._best.case.messages)
+            messages[index] = replace(messages[index], content="".join(parts))
+            return await self._try(messages=messages)
+
+        # Where length alone matters, this gets there in a few runs, and dropping words would take hundreds.
+        text = self._best.case.messages[index].content
+        await first_true(0, len(text), lambda length: holds([text[:length]]))
+        await minimise(re.findall(r"\s*\S+|\s+$", self._best.case.messages[index].content), holds)
+
+    async def _shrink_options(self) -> None:
+        await self._try(adapter=None)
+        for name in reversed(Options.__struct_fields__):
+            if name != "max_tokens":
+                await self._try(options=replace(self._best.case.options, **{name: getattr(_PLAIN, name)}))
+
+
+def size_of(case: Case) -> str:
+    if not case.messages:
+        return f"{case.prompt_tokens:,} tokens of filler"
+    count, characters = len(case.messages), sum(len(message.content) for message in case.messages)
+    return f"{count} message{'s' * (count > 1)} of {characters:,} characters"

@@ -1,0 +1,80 @@
+"""The short comparison that chat runs by itself, once for each model, GPU and driver, and its remembered verdicts."""
+
+import contextlib
+import hashlib
+import importlib
+
+import msgspec
+
+from engine import paths
+from engine.background import in_thread
+from engine.errors import UserError
+from engine.files import TooNewError, read_json, write_json
+from engine.hardware import usage
+from engine.hardware.devices import DeviceList
+from engine.models.folder import stamp_of
+from engine.models.library import Library
+from engine.planning import Choice
+from engine.preflight import Preflight
+from engine.runtimes.store import own_runtime
+
+VERDICTS_VERSION = 1
+STEPS = 8
+_CONTEXT = 256
+_FP32_GROWTH = 3  # the CPU's copy holds the fp16 weights and their fp32 form
+_SPARE_SHARE = 0.2
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    status: str  # a Comparison's
+    summary: str
+
+
+class _Verdicts(msgspec.Struct):
+    version: int = VERDICTS_VERSION
+    verdicts: dict[str, Verdict] = {}
+
+
+class SpotCheck:
+    def __init__(self, library: Library, devices: DeviceList, choice: Choice) -> None:
+        self._library, self._devices, self._choice = library, devices, choice
+        self._device = devices.resolve(choice.device)
+        self._path = library.find(choice.model).path_for(self._device.provider)
+        pairing = (stamp_of(self._path), self._device.key, self._device.driver, choice.runtime or own_runtime().name)
+        self._key = hashlib.sha256(repr(pairing).encode()).hexdigest()[:24]
+        self._file = paths.home() / "verdicts.json"
+
+    def known(self) -> Verdict | None:
+        with contextlib.suppress(TooNewError):
+            return self._read().verdicts.get(self._key)
+        return None
+
+    async def run(self) -> Verdict | None:
+        """None if a second copy of the model would not fit beside chat's."""
+        estimate = (await Preflight().check(self._path, self._device, _CONTEXT)).estimate
+        needs = {self._device: 1, self._devices.resolve("cpu"): _FP32_GROWTH}
+        for device, copies in needs.items():
+            # Another process's share of a GPU is not in our budget, so chat's own copy is counted too.
+            wanted = estimate and estimate.total_bytes * (copies + (device.provider != "cpu"))
+            if not wanted or wanted > (usage.budget_bytes(device) or device.memory_bytes) * (1 - _SPARE_SHARE):
+                return None
+        await in_thread(
+            lambda _: importlib.import_module("engine.lab.compare")
+        )  # off the event loop: it brings onnx and numpy
+        from engine.lab.compare import compare
+        from engine.lab.job import Job
+
+        with Job(self._library, self._devices, lambda _: None) as job:
+            comparison = await compare(job, self._choice, steps=STEPS, find_node=False)
+        verdict = Verdict(comparison.status, comparison.sentences()[0])
+        with contextlib.suppress(TooNewError, OSError):  # then it is only checked again next time
+            write_json(self._file, _Verdicts(verdicts=self._read().verdicts | {self._key: verdict}))
+        return verdict
+
+    def _read(self) -> _Verdicts:
+        try:
+            return read_json(self._file, _Verdicts, version=VERDICTS_VERSION)
+        except TooNewError:
+            raise
+        except (UserError, FileNotFoundError):
+            return _Verdicts()

@@ -1,0 +1,184 @@
+"""dmlchat replay, matrix, bisect and shrink: the lab's commands that work on a Case or a report."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ui.cli.output import json_option, print_json, print_table, runtime_option, warn, write
+from ui.cli.session import with_service
+
+if TYPE_CHECKING:
+    from engine.case import Case, Outcome
+    from engine.events import Reporter
+    from engine.lab.job import Job
+    from engine.lab.received import Subject
+    from engine.lab.shrink import Shrunk
+    from engine.service import Service
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_device_option = click.option("--device", metavar="auto|cpu|gpu:N", help="Default: the Case's, or the nearest here.")
+
+
+def _case_options(command: F) -> F:
+    for option in (
+        json_option,
+        click.option(
+            "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Runs, for a flaky failure."
+        ),
+        click.option("--fetch", is_flag=True, help="Download the model from the hub if it is not here."),
+        click.option("--model", metavar="NAME|PATH", help="Default: the one in the library with the Case's hashes."),
+        click.argument("file", metavar="CASE_OR_REPORT", type=click.Path(path_type=Path)),
+    ):
+        command = option(command)
+    return command
+
+
+def _with_case(
+    work: Callable[["Job", "Subject", "Case"], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
+) -> tuple[T, list[str]]:
+    """Return the work's result, and the ways in which the Case that it got differs from the file's."""
+    from engine.lab.locate import Choices, ModelNotHereError, locate
+    from engine.lab.received import open_subject
+
+    subject = open_subject(file)
+
+    async def run(service: "Service", report: "Reporter") -> tuple[T, list[str]]:
+        with service.lab_job(report) as job:
+            try:
+                case, notices = await locate(job, subject, Choices(**chosen))
+            except ModelNotHereError as error:
+                if not error.source or not (fetch or _agrees(f"The model is not here. Fetch {error.source}?")):
+                    raise
+                await service.pull(error.source, chosen.get("device") or "auto", report, precision=error.precision)
+                case, notices = await locate(job, subject, Choices(**chosen))
+            for notice in notices:
+                warn(f"Note: {notice}")
+            return await work(job, subject, case), notices
+
+    return with_service(run)
+
+
+def _agrees(question: str) -> bool:
+    return sys.stdin.isatty() and click.confirm(question, err=True)
+
+
+@click.command()
+@_device_option
+@runtime_option
+@_case_options
+def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | None) -> int:
+    """Run a Case or a report exactly as written, on its own release, which is installed if need be.
+
+    For a report, say whether its failure was reproduced, and how this machine differs. Exits with 1 if the run fails.
+    """
+    import msgspec
+
+    from engine.lab.replay import Difference, Replay, differences
+    from engine.lab.replay import replay as run_again
+    from ui.cli.ask import print_outcome
+
+    async def work(job: "Job", subject: "Subject", case: "Case") -> tuple[Replay, list[Difference]]:
+        result = await run_again(job, case, subject.expected, repeat)
+        return result, await differences(job, subject.report.versions, case, result.outcome) if subject.report else []
+
+    (result, rows), notices = _with_case(work, file, fetch, **chosen)
+    outcome, differing = result.outcome, [row for row in rows if row.differs]
+    if as_json:
+        added = {"notices": notices + outcome.notices, "verdict": result.verdict, "runs": result.tally}
+        print_json(msgspec.structs.asdict(outcome) | added | {"differences": differing})
+    else:
+        write(f"{outcome.text}\n" if outcome.text else "")
+        print_outcome(outcome)
+        if differing:
+            cells = ((row.section, row.name, row.theirs or "-", row.ours or "-") for row in differing)
+            print_table(("Differs", "", "In the report", "Here"), cells)
+        write(f"{result}.\n")
+    return 0 if outcome.status == "ok" else 1
+
+
+@click.command()
+@click.option("--runtimes", default="", metavar="A,B", help="They are installed if need be. Default: the Case's.")
+@click.option("--devices", default="", metavar="X,Y", help="Default: the Case's.")
+@click.option("--vary", multiple=True, metavar="KEY=A,B", help="As in optimization=none,all, share_buffer=on,off, "
+              "adapter=none,NAME or top_k=1,50. Give it once for each key.")  # fmt: skip
+@_case_options
+def matrix(
+    file: Path, fetch: bool, repeat: int, as_json: bool, model: str | None, runtimes: str, devices: str, vary: list[str]
+) -> int:
+    """Run a Case over runtimes, devices and options, and print a Markdown table. Exits with 1 unless all are ok."""
+    from engine.diagnostics.grid import Cell, as_markdown
+    from engine.lab.matrix import fill, parse_variation, plan_cells, split_list
+
+    variations = dict(map(parse_variation, vary))
+
+    async def work(job: "Job", _: "Subject", case: "Case") -> list[Cell]:
+        cells = plan_cells(job, case, split_list(runtimes), split_list(devices), variations)
+        await fill(job, case, cells, repeat)
+        return cells
+
+    cells, notices = _with_case(work, file, fetch, model=model, device=next(iter(split_list(devices)), None))
+    table = as_markdown(cells)
+    print_json({"cells": cells, "markdown": table, "notices": notices}) if as_json else write(table)
+    return 0 if all(cell.status == "ok" for cell in cells) else 1
+
+
+@click.command()
+@click.option("--from", "first", required=True, metavar="VERSION", help="One end: the older or the newer.")
+@click.option("--to", "last", required=True, metavar="VERSION", help="The other end.")
+@click.option("--scan", is_flag=True, help="Test every release. That is done anyway when the ends agree.")
+@_device_option
+@_case_options
+def bisect(
+    file: Path, fetch: bool, repeat: int, as_json: bool, first: str, last: str, scan: bool, **chosen: str | None
+) -> int:
+    """Find the releases between which a Case's result changes, installing them as it goes."""
+    from engine.diagnostics.signature import signature
+    from engine.lab.bisect import Bisector
+
+    def on_result(release: str, result: "Outcome | str") -> None:
+        warn(f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else signature(result)}")
+
+    result, notices = _with_case(
+        lambda job, _, case: Bisector(job, case, repeat, on_result).run(first, last, scan=scan), file, fetch, **chosen
+    )
+    if as_json:
+        result.notices[:0] = notices
+        print_json(result)
+        return 0
+    rows = ((each.span, each.result, ", ".join(each.tested)) for each in result.ranges)
+    print_table(("Releases", "Result", "Tested"), rows)
+    write("".join(f"\n{line}" for line in result.sentences()) + "\n")
+    return 0
+
+
+@click.command()
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="smallest-case.json", show_default=True)
+@_device_option
+@runtime_option
+@_case_options
+def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **chosen: str | None) -> None:
+    """Cut a failing Case down while it fails in the same way. Beside it, write a stand-alone repro.py."""
+    from engine.lab.shrink import Shrinker, size_of
+
+    async def work(job: "Job", _: "Subject", case: "Case") -> "Shrunk":
+        return await Shrinker(job, repeat).run(case, out)
+
+    shrunk, notices = _with_case(work, file, fetch, **chosen)
+    if as_json:
+        print_json(
+            {
+                "path": out.absolute(),
+                "repro": shrunk.script,
+                "case": shrunk.case,
+                "size": size_of(shrunk.case),
+                "options_that_matter": shrunk.options_that_matter,
+                "notices": notices + shrunk.notices,
+            }
+        )
+    else:
+        write("\n".join([*shrunk.sentences(), f"Wrote {out.absolute()} and {shrunk.script}.\n"]))

@@ -1,0 +1,98 @@
+"""dmlchat runtimes"""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ui.cli.output import json_option, list_by_default, print_json, print_table, write
+from ui.cli.session import with_service
+
+if TYPE_CHECKING:
+    from engine.events import Reporter
+    from engine.runtimes.store import Runtime
+    from engine.service import Service
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def runtimes(context: click.Context, as_json: bool) -> None:
+    """Keep other releases of onnxruntime-genai beside the app's own."""
+    list_by_default(context, list_runtimes, as_json)
+
+
+@runtimes.command("list")
+@json_option
+def list_runtimes(as_json: bool) -> None:
+    """List the installed releases, and those that are known to exist."""
+    from engine.runtimes.releases import FLAVOURS, known_releases
+    from engine.runtimes.store import own_runtime
+
+    async def work(service: "Service", _: "Reporter") -> list[dict[str, Any]]:
+        chosen = service.runner.runtime or own_runtime().name
+        found = (own_runtime(), *service.runtimes.installed())
+        return [_described(runtime) | {"used_by_chat": runtime.name == chosen} for runtime in found]
+
+    rows = with_service(work)
+    available = [str(release) for flavour in FLAVOURS for release in known_releases(flavour)]
+    if as_json:
+        print_json({"runtimes": rows, "available": available})
+        return
+    print_table(
+        ("Runtime", "ONNX Runtime", "Where", "Chat"),
+        (
+            (
+                row["version"],
+                row["onnxruntime"] or "bundled",
+                row["path"] or "the app's own",
+                "uses it" * row["used_by_chat"],
+            )
+            for row in rows
+        ),
+    )
+    write(f"\nReleases: {', '.join(available)}\n")
+
+
+@runtimes.command()
+@click.argument("version")
+@click.option("--fetch-python", is_flag=True, help="Download Python 3.12 too, if the release needs it.")
+@json_option
+def add(version: str, fetch_python: bool, as_json: bool) -> None:
+    """Install a release with the ONNX Runtime that belongs to it.
+
+    VERSION is like 0.5.2. 0.5.2+ort1.20.0 takes another ONNX Runtime, and on Windows winml-0.18.0 is that flavour.
+    """
+    runtime = with_service(lambda service, report: service.add_runtime(version, report, fetch_python=fetch_python))
+    packages = ", ".join(f"{name} {number}" for name, number in runtime.packages.items())
+    print_json(_described(runtime)) if as_json else write(f"{runtime.name} is installed: {packages}.\n")
+
+
+@runtimes.command()
+@click.argument("version")
+@json_option
+def remove(version: str, as_json: bool) -> None:
+    """Delete an installed release. If chat used it, chat goes back to the app's own."""
+    name = with_service(lambda service, _: service.remove_runtime(version))
+    print_json({"version": name}) if as_json else write(f"Removed the runtime {name}.\n")
+
+
+@runtimes.command()
+@click.argument("version")
+@json_option
+def use(version: str, as_json: bool) -> None:
+    """Have the window, 'ask' and 'chat' use this release from now on. 'own' is the app's own."""
+
+    async def work(service: "Service", report: "Reporter") -> "Runtime":
+        return await service.use_runtime((await service.add_runtime(version, report)).name)
+
+    runtime = with_service(work)
+    print_json(_described(runtime)) if as_json else write(f"Chat now uses the runtime {runtime.name}.\n")
+
+
+def _described(runtime: "Runtime") -> dict[str, Any]:
+    return {
+        "version": runtime.name,
+        "onnxruntime": runtime.onnxruntime,
+        "packages": runtime.packages,
+        "path": runtime.site and str(runtime.site.parent),
+    }
