@@ -203,7 +203,7 @@ class Service:
         from engine.lab.job import Job
 
         self.runner.refresh_devices()
-        return Job(self.library, self.devices, report)
+        return Job(self.library, self.devices, report, self.remember)
 
     async def spell_out_norms(self, model: str, device: str, report: Reporter) -> Model:
         def work(report: Reporter) -> Model:
@@ -236,7 +236,7 @@ class Service:
     ) -> "Report":
         """Without a run, the self-test runs on `device`. `runtime` is installed, and used instead of the Case's."""
         from engine.diagnostics.report import gather, risk_of_repeating
-        from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
+        from engine.diagnostics.self_test import NAME, SelfTestLibrary, self_test_case
 
         def relay(event: Event) -> None:
             if isinstance(event, Progress):
@@ -251,9 +251,9 @@ class Service:
         self.runner.refresh_devices()
         with contextlib.ExitStack() as cleanup:
             library = self.library
-            if run is None:
+            if run is None or (run.case.model.name == NAME and not library.get(NAME)):
                 library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
-                run = Run(case=self._on_chats_runtime(self_test_case(device)))
+            run = run or Run(case=self._on_chats_runtime(self_test_case(device)))
             if runtime:
                 run = replace(run, case=replace(run.case, runtime=(await self.add_runtime(runtime, report)).name))
             elif missing := not self.runtimes.has(run.case.runtime) and run.case.runtime:
@@ -263,7 +263,7 @@ class Service:
             gathered.rerun.notices.append(f"The runtime {missing} is not installed, so the app's own was used.")
         repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
         if risk_of_repeating(repeated):  # so that the next report asks first
-            self._remember(repeated)
+            self.remember(repeated)
         return gathered
 
     async def check_up(self, report: Reporter) -> "Checkup":
@@ -289,9 +289,10 @@ class Service:
     async def _conclude(self, case: Case, outcome: Outcome) -> None:
         if outcome.status != "ok":
             outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library))
-        self._remember(Run(case=case, outcome=outcome))
+        self.remember(Run(case=case, outcome=outcome))
 
-    def _remember(self, run: Run) -> None:
+    def remember(self, run: Run) -> None:
+        """Make it the run that a report is of."""
         self._last_run = run
         try:
             write_last_run(self.home, run)

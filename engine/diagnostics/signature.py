@@ -1,7 +1,7 @@
 """Decide whether two failures are the same one. Addresses, paths, numbers and wording differ between runs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.case import Outcome
@@ -12,6 +12,9 @@ Verdict = Literal["reproduced", "different failure", "not reproduced", "succeede
 # The exception's class, quotations, what redaction put in, and anything that holds a path or a digit.
 _INCIDENTAL = re.compile(r"^\w+: |'[^']{0,200}'|\"[^\"]{0,200}\"|\[[^\]]{0,40}\]")
 _PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]+(?=[.,:]?(?:\s|$))")
+# One stray write ends as any of these, by the luck of what lay there: top_k above the vocabulary gives SIGSEGV for
+# one prompt and SIGABRT for the next. Telling them apart would derail a bisect or a shrink.
+_MEMORY_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "0xC0000005", "0xC0000374", "0xC0000409")
 _TELLING_WORDS = 12
 _READ_CHARACTERS = 4000
 
@@ -22,16 +25,20 @@ class Signature:
     stage: str = ""
     cause: str = ""  # the exit status, the HRESULT, the known issue, or else the message's plain words
     has_code: bool = False
+    seen_as: str = field(default="", compare=False)  # where `cause` stands for several exit statuses
 
     def __str__(self) -> str:
-        return "ok" if self.status == "ok" else ": ".join(filter(None, (f"{self.status} in {self.stage}", self.cause)))
+        parts = f"{self.status} in {self.stage}", self.seen_as or self.cause
+        return "ok" if self.status == "ok" else ": ".join(filter(None, parts))
 
 
 def signature(outcome: Outcome) -> Signature:
     if outcome.status == "ok":
         return Signature("ok")
     if outcome.status != "error":
-        return Signature(outcome.status, outcome.stage, outcome.exit.name if outcome.exit else "")
+        name = outcome.exit.name if outcome.exit else ""
+        cause = "memory fault" if name.startswith(_MEMORY_FAULTS) else name
+        return Signature(outcome.status, outcome.stage, cause, seen_as=name)
     message = (outcome.error or "")[:_READ_CHARACTERS]
     known = explain_log(message)
     if known.codes:

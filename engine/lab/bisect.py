@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from engine.background import in_thread
 from engine.case import Case, Outcome, Status
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import Signature, signature
 from engine.errors import UsageError, UserError
 from engine.events import Progress
 from engine.lab.job import Job, why_untestable
@@ -109,7 +109,7 @@ class Bisector:
         result.first_changed = result.ranges[1].first if len(result.ranges) > 1 else None
         return result
 
-    async def _test(self, release: Release) -> str | None:
+    async def _test(self, release: Release) -> Signature | str | None:
         if release not in self._outcomes and release not in self._skipped:
             try:
                 step = Progress(f"Testing {release}")
@@ -124,15 +124,15 @@ class Bisector:
             self._on_result(str(release), reason or outcome)
         return self._result(release) if release in self._outcomes else None
 
-    def _result(self, release: Release) -> str:
+    def _result(self, release: Release) -> Signature | str:
         outcome = self._outcomes[release]
-        return f"ok: {outcome.text!r}" if self._by_text and outcome.status == "ok" else str(signature(outcome))
+        return f"ok: {outcome.text!r}" if self._by_text and outcome.status == "ok" else signature(outcome)
 
     def _ranges(self, span: list[Release]) -> list[Range]:
         ranges = []
         for result, group in itertools.groupby(filter(self._outcomes.__contains__, span), self._result):
             names = list(map(str, releases := list(group)))
-            ranges.append(Range(names[0], names[-1], self._outcomes[releases[0]].status, result, names))
+            ranges.append(Range(names[0], names[-1], self._outcomes[releases[0]].status, str(result), names))
         return ranges
 
     async def _change(self, before: Release, after: Release) -> Change:

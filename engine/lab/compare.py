@@ -194,8 +194,9 @@ async def _find_node(job: Job, result: Comparison, graph: Graph, tokens: list[in
     feeds = for_prompt(graph, tokens)
     async with GraphRunner(job) as runner:
         isolator = Isolator(runner, graph, feeds, device, "all", job.report)
-        if not await isolator.departs(graph, feeds):
-            result.error = "No node departs when the tokens are read at once, so the fault lies in the decoding."
+        if not (departs := await isolator.departs(graph, feeds)):
+            why = "the graph does not run without GenAI" if departs is None else "none departs until tokens are decoded"
+            result.error = f"No node can be named: {why}."
             return
         index = await isolator.first_node(isolator.departs)
         result.node, result.op_type = name_of(graph.nodes[index]), graph.nodes[index].op_type

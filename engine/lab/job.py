@@ -1,6 +1,7 @@
 """What every job in the lab runs its Cases through. Its workers are its own, so chat's is never disturbed."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Self
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from engine import paths
 from engine.background import in_thread
 from engine.case import Case, Outcome
 from engine.diagnostics import self_test
+from engine.diagnostics.last_run import Run
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import signature
 from engine.events import Event, Progress, Reporter
@@ -18,10 +20,14 @@ from engine.models.library import Library
 from engine.runtimes.install import install
 from engine.runtimes.store import Runtime, RuntimeStore
 
+_REASON_CHARACTERS = 180
+
 
 class Job:
-    def __init__(self, library: Library, devices: DeviceList, report: Reporter) -> None:
-        self.library, self.devices, self.report = library, devices, report
+    def __init__(
+        self, library: Library, devices: DeviceList, report: Reporter, remember: Callable[[Run], None] = lambda _: None
+    ) -> None:
+        self.library, self.devices, self.report, self.remember = library, devices, report, remember
         self.runtimes = RuntimeStore(paths.runtimes())
         self.resets = ResetGuard(paths.home(), report)
         self.runs = 0
@@ -87,5 +93,13 @@ def why_untestable(outcome: Outcome) -> str | None:
     if outcome.status != "ok" and outcome.stage in ("start", "import"):
         return f"It cannot start: {outcome.exit or outcome.error}"
     return (
-        f"It cannot load the model: {outcome.error}" if refused and (outcome.stage == "load" or lacks_feature) else None
+        f"It cannot load the model: {_last_words(outcome.error or '')}"
+        if refused and (outcome.stage == "load" or lacks_feature)
+        else None
     )
+
+
+def _last_words(error: str) -> str:
+    """The runtime puts its source file and a C++ signature first, and the reason last."""
+    words = " ".join(error.split())
+    return words if len(words) <= _REASON_CHARACTERS else "…" + words[-_REASON_CHARACTERS:].partition(" ")[2]

@@ -9,6 +9,7 @@ import msgspec
 from engine.background import in_thread
 from engine.case import Case, Outcome
 from engine.diagnostics import versions
+from engine.diagnostics.last_run import Run
 from engine.diagnostics.probe import probe
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.signature import Verdict, verdict
@@ -56,6 +57,7 @@ async def replay(job: Job, case: Case, expected: Outcome | None, times: int = 1)
         runs.setdefault(found := verdict(expected, outcome), outcome)
         tally[found] += 1
     best = min(runs, key=_MOST_TELLING.index)
+    job.remember(Run(case=case, outcome=runs[best], guarded=False))
     return Replay(best, runs[best], dict(tally))
 
 

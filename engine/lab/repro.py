@@ -45,6 +45,7 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
         packages=" ".join(f"{name}=={version}" for name, version in plan.runtime.packages.items()),
         release=release.number.release,
         load=plan.load,
+        folder=_without_user_name(Path(plan.load.folder)),
         request=request,
         beside=beside,
     )
@@ -62,6 +63,10 @@ def _copy_beside(script: Path, files: dict[str, Path | None]) -> dict[str, str]:
             shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copyfile(source, target)
             names[kind] = target.name
     return names
+
+
+def _without_user_name(folder: Path) -> str:
+    return f"~/{folder.relative_to(Path.home()).as_posix()}" if folder.is_relative_to(Path.home()) else str(folder)
 
 
 def _literal(value: object) -> str:
@@ -99,10 +104,11 @@ async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> st
     if process.returncode == 0:
         return f"{path.name} does NOT fail by itself. The failure may be flaky, or need the app."
     if expected.exit:
-        ending = codes.exit_status(process.returncode).name
-        same = ending == expected.exit.name
+        seen = Outcome(status="crash", exit=(status := codes.exit_status(process.returncode)))
+        ending = status.name
     else:
         trace = output.replace(b"\0", b"").decode("utf-8", "replace").rpartition("Traceback (most recent")[2]
         ending = " ".join(line for line in trace.splitlines()[1:] if not line.startswith(" ")).strip()
-        same = signature(Outcome(status="error", error=ending)).cause == signature(expected).cause
+        seen = Outcome(status="error", error=ending)
+    same = signature(seen).cause == signature(expected).cause
     return f"{path.name} fails by itself, {'in the same way' if same else 'but in another way'}: {ending[:300]}"

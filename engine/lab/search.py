@@ -1,17 +1,28 @@
 """The searches that the lab's jobs share. They know nothing of models, only that each answer is dear."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+import itertools
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool]]) -> int:
-    """The place where `holds` turns true. It is taken to be false at `low` and true at `high`."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if await holds(middle) else (middle, high)
+async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool | None]]) -> int:
+    """The place where `holds` turns true. It is false at `low` and true at `high`. None is "cannot tell"."""
+    silent: set[int] = set()
+    while (middle := next((place for place in _from_the_middle(low, high) if place not in silent), None)) is not None:
+        if (answer := await holds(middle)) is None:
+            silent.add(middle)
+        else:
+            low, high = (low, middle) if answer else (middle, high)
     return high
+
+
+def _from_the_middle(low: int, high: int) -> Iterator[int]:
+    """Every place between the two."""
+    middle = (low + high) // 2
+    pairs = itertools.zip_longest(range(middle, low, -1), range(middle + 1, high))
+    return (place for pair in pairs for place in pair if place is not None)
 
 
 async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | None]], *, scan: bool = False) -> None:
@@ -21,7 +32,7 @@ async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | No
     """
     results: dict[int, Hashable | None] = {}
 
-    async def first_testable(places: Sequence[int]) -> int | None:
+    async def first_testable(places: Iterable[int]) -> int | None:
         for place in places:
             if place not in results:
                 results[place] = await test(place)
@@ -30,8 +41,7 @@ async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | No
         return None
 
     async def narrow(low: int, high: int) -> None:
-        from_the_middle = sorted(range(low + 1, high), key=lambda place: abs(2 * place - low - high))
-        if results[low] != results[high] and (middle := await first_testable(from_the_middle)) is not None:
+        if results[low] != results[high] and (middle := await first_testable(_from_the_middle(low, high))) is not None:
             await narrow(low, middle)
             await narrow(middle, high)
 

@@ -99,7 +99,7 @@ class Shrinker:
             return False
         if self._job.runs >= MOST_RUNS:
             raise _OutOfRunsError
-        step = Progress(f"Shrinking: run {self._job.runs + 1}, down to {size_of(self._best.case)}")
+        step = Progress(f"Shrinking, from {size_of(self._best.case)}")
         outcome = await self._job.run(candidate, step, self._times)
         if signature(outcome) != self._target:
             self._refuted.append(candidate)
@@ -126,10 +126,10 @@ class Shrinker:
             messages[index] = replace(messages[index], content="".join(parts))
             return await self._try(messages=messages)
 
-        # Where length alone matters, this gets there in a few runs, and dropping words would take hundreds.
-        text = self._best.case.messages[index].content
-        await first_true(0, len(text), lambda length: holds([text[:length]]))
-        await minimise(re.findall(r"\s*\S+|\s+$", self._best.case.messages[index].content), holds)
+        # Where length alone matters, cutting the end gets there in a few runs, and dropping words takes hundreds.
+        words = re.findall(r"\s*\S{1,16}|\s+", self._best.case.messages[index].content)
+        needed = await first_true(0, len(words), lambda count: holds(words[:count]))
+        await minimise(words[:needed], holds)
 
     async def _shrink_options(self) -> None:
         await self._try(adapter=None)
@@ -142,4 +142,4 @@ def size_of(case: Case) -> str:
     if not case.messages:
         return f"{case.prompt_tokens:,} tokens of filler"
     count, characters = len(case.messages), sum(len(message.content) for message in case.messages)
-    return f"{count} message{'s' * (count > 1)} of {characters:,} characters"
+    return f"{count} message{'s' * (count > 1)} of {characters:,} character{'s' * (characters != 1)}"

@@ -17,7 +17,8 @@ from engine.lab.graphs.graph import Graph, Tensors, described
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.search import first_true
 
-Shows = Callable[[Graph, Tensors], Awaitable[bool]]
+# None where a piece fails for a reason of its own: the optimiser trips over some cuts.
+Shows = Callable[[Graph, Tensors], Awaitable[bool | None]]
 
 
 @dataclass(frozen=True)
@@ -37,24 +38,28 @@ class Isolator:
         """At whatever stage: a fault that shows only in the run while shapes are free shows in the load once fixed."""
         wanted = signature(failure)
 
-        async def shows(graph: Graph, feeds: Tensors) -> bool:
+        async def shows(graph: Graph, feeds: Tensors) -> bool | None:
             seen = signature((await self._runner.run(graph, feeds, self._device, self._level)).outcome)
-            return seen.status == wanted.status and (seen.cause == wanted.cause or not wanted.has_code)
+            if (seen.status, seen.cause) == (wanted.status, wanted.cause):
+                return True
+            return False if seen.status == "ok" else None
 
         return shows
 
-    async def departs(self, graph: Graph, feeds: Tensors) -> bool:
+    async def departs(self, graph: Graph, feeds: Tensors) -> bool | None:
         seen = await self._runner.run(graph, feeds, self._device, self._level)
         expected = await self._runner.reference(graph, feeds)
+        if not (seen.ok and expected.ok):
+            return None
         return departure.worst(seen.tensors, expected.tensors)[1] > departure.WRONG_FROM
 
     async def first_node(self, shows: Shows) -> int:
         """The index of the last node of the shortest head that shows it. The whole graph must."""
         count, done = len(self._graph.nodes), 0
 
-        async def head_shows(length: int) -> bool:
+        async def head_shows(length: int) -> bool | None:
             nonlocal done
-            self._report(Progress("Searching the graph", done, count.bit_length()))
+            self._report(Progress("Searching the graph", done, max(done, count.bit_length())))
             done += 1
             return await shows(await in_thread(lambda _: self._graph.head(length)), self._feeds)
 
