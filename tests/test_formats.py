@@ -3,12 +3,16 @@
 import shutil
 
 from engine.case import read_case
-from engine.diagnostics.report import Report
+from engine.diagnostics.grid import grid_for
 from engine.files import read_json
+from engine.lab.received import open_subject
+from engine.lab.spot_check import read_verdicts
+from engine.runtimes.store import Entry
 from engine.service import Service
 from tests.support import ROOT
 
 FIRST = ROOT / "tests" / "formats" / "1"
+SECOND = FIRST.with_name("2")
 
 
 def test_a_data_folder_of_format_1_opens_whole(home):
@@ -25,7 +29,22 @@ def test_a_data_folder_of_format_1_opens_whole(home):
 
 
 def test_a_case_and_a_report_of_format_1_open():
-    case, report = read_case(FIRST / "case.json"), read_json(FIRST / "report.json", Report)
+    case, report = read_case(FIRST / "case.json"), open_subject(FIRST / "report.json").report
 
     assert (case.adapter, case.options.seed, len(case.model.files)) == ("poet", 7, 5)
     assert (report.repeat, report.case.prompt_tokens) == ("succeeded", 24)
+
+
+def test_the_labs_data_and_a_case_and_a_report_of_format_2_open(home):
+    shutil.copytree(SECOND, home)
+
+    case, report, run = (
+        read_case(home / "case.json"),
+        open_subject(home / "report.json").report,
+        Service().run_to_report(),
+    )
+
+    assert (case.runtime, case.options.top_k, run.outcome.status, run.guarded) == ("0.13.1", 1_000_000, "crash", False)
+    assert [cell.status for cell in report.matrix] == [cell.status for cell in grid_for(home, case)] == ["ok", "crash"]
+    assert read_json(home / "runtimes" / "0.13.1" / "runtime.json", Entry).packages["onnxruntime"] == "1.24.4"
+    assert [verdict.status for verdict in read_verdicts().values()] == ["ok"]

@@ -63,13 +63,16 @@ class Comparison(msgspec.Struct, kw_only=True):
     repairable: bool = False  # by spelling out the fused norms
     error: str | None = None
 
+    @property
+    def agreed(self) -> str:
+        return f"{round(self.agreement * self.tokens)} of {self.tokens} tokens agree."
+
     def sentences(self) -> list[str]:
         if self.status not in ("ok", "wrong"):
             return [f"It could not be compared. {self.error}"]
-        agreed = f"{round(self.agreement * self.tokens)} of {self.tokens} tokens agree"
         first = self.first_difference
         lines = [
-            f"{'It matches the CPU' if self.status == 'ok' else 'The result is wrong'}: {agreed}.",
+            f"{'It matches the CPU' if self.status == 'ok' else 'The result is wrong'}: {self.agreed}",
             first
             and f"Token {first.position + 1} is the first to differ: {first.device!r}, for the CPU's {first.cpu!r}.",
             self.logit_error is not None and f"The logits are off by at most {self.logit_error:.1%} of their spread.",
@@ -99,7 +102,7 @@ async def compare(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bo
     request = await plan.request(case, False, Outcome())
     length = min(len(request.tokens) + steps + 1, plan.folder.config.model.context_length)
     prompt = request.tokens[: length - steps - 1]
-    search = request.search | {"max_length": length, "min_length": length - 1}
+    search = request.search | {"max_length": length, "repetition_penalty": 1.0}  # a penalty rewrites the logits
     result = Comparison(model=plan.model, device=plan.device.id)
     with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
         trace = protocol.Trace(prompt, steps, search, str(Path(scratch, "logits.npy")))

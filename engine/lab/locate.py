@@ -38,7 +38,8 @@ class ModelNotHereError(UserError):
         self.source = model.source if model.source and _HUB_ADDRESS.fullmatch(model.source) else None
         self.precision = next((known for known in get_args(Precision) if known == model.precision), None)
         fetch = f"Fetch {self.source} from the hub (--fetch), or choose" if self.source else "Choose"
-        super().__init__(f"The model '{model.name[:200]}' is not in the library. {fetch} one to use (--model).")
+        self.problem = f"The model '{model.name[:200]}' is not in the library."
+        super().__init__(f"{self.problem} {fetch} one to use (--model).")
 
 
 @dataclass(frozen=True)

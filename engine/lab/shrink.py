@@ -140,6 +140,6 @@ class Shrinker:
 
 def size_of(case: Case) -> str:
     if not case.messages:
-        return f"{case.prompt_tokens:,} tokens of filler"
+        return f"{case.prompt_tokens or 0:,} tokens of filler"
     count, characters = len(case.messages), sum(len(message.content) for message in case.messages)
     return f"{count} message{'s' * (count > 1)} of {characters:,} character{'s' * (characters != 1)}"

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib
+from pathlib import Path
 
 import msgspec
 
@@ -42,22 +43,21 @@ class SpotCheck:
         self._path = library.find(choice.model).path_for(self._device.provider)
         pairing = (stamp_of(self._path), self._device.key, self._device.driver, choice.runtime or own_runtime().name)
         self._key = hashlib.sha256(repr(pairing).encode()).hexdigest()[:24]
-        self._file = paths.home() / "verdicts.json"
 
     def known(self) -> Verdict | None:
         with contextlib.suppress(TooNewError):
-            return self._read().verdicts.get(self._key)
+            return read_verdicts().get(self._key)
         return None
 
-    async def run(self) -> Verdict | None:
-        """None if a second copy of the model would not fit beside chat's."""
+    async def run(self) -> Verdict:
+        """Refuses where a second copy of the model would not fit beside chat's."""
         estimate = (await Preflight().check(self._path, self._device, _CONTEXT)).estimate
         needs = {self._device: 1, self._devices.resolve("cpu"): _FP32_GROWTH}
         for device, copies in needs.items():
             # Another process's share of a GPU is not in our budget, so chat's own copy is counted too.
             wanted = estimate and estimate.total_bytes * (copies + (device.provider != "cpu"))
             if not wanted or wanted > (usage.budget_bytes(device) or device.memory_bytes) * (1 - _SPARE_SHARE):
-                return None
+                raise UserError(f"{device.name} has too little free memory for a second copy of the model.")
         await in_thread(
             lambda _: importlib.import_module("engine.lab.compare")
         )  # off the event loop: it brings onnx and numpy
@@ -66,15 +66,21 @@ class SpotCheck:
 
         with Job(self._library, self._devices, lambda _: None) as job:
             comparison = await compare(job, self._choice, steps=STEPS, find_node=False)
-        verdict = Verdict(comparison.status, comparison.sentences()[0])
+        verdict = Verdict(comparison.status, comparison.agreed if comparison.tokens else str(comparison.error))
         with contextlib.suppress(TooNewError, OSError):  # then it is only checked again next time
-            write_json(self._file, _Verdicts(verdicts=self._read().verdicts | {self._key: verdict}))
+            write_json(_file(), _Verdicts(verdicts=read_verdicts() | {self._key: verdict}))
         return verdict
 
-    def _read(self) -> _Verdicts:
-        try:
-            return read_json(self._file, _Verdicts, version=VERDICTS_VERSION)
-        except TooNewError:
-            raise
-        except (UserError, FileNotFoundError):
-            return _Verdicts()
+
+def read_verdicts() -> dict[str, Verdict]:
+    """A damaged file costs only a new check. A newer release's is left alone."""
+    try:
+        return read_json(_file(), _Verdicts, version=VERDICTS_VERSION).verdicts
+    except TooNewError:
+        raise
+    except (UserError, FileNotFoundError):
+        return {}
+
+
+def _file() -> Path:
+    return paths.home() / "verdicts.json"

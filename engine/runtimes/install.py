@@ -120,7 +120,8 @@ def _old_python(uv: Uv, release: Release, may_fetch: bool) -> str:
     if missing and not may_fetch:
         raise NeedsPythonError(
             f"The runtime {release} has no build for Python {THIS_PYTHON}. Install Python {OLD_PYTHON}, or let DML "
-            f"Chat fetch one for itself, with: dmlchat runtimes add {release} --fetch-python"
+            f"Chat fetch one for itself, in the Lab's Runtimes tab or with: "
+            f"dmlchat runtimes add {release} --fetch-python"
         )
     if missing:
         if failure := uv.run("python", "install", "--no-bin", "--no-registry", wanted)[1]:

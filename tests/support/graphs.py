@@ -83,6 +83,14 @@ def fuse_norms(folder):
     return folder
 
 
+def stored_in_fp16(x, y):
+    """Two nodes that undo each other. Without them, the CPU would go on in fp32, and nothing would overflow."""
+    return [
+        helper.make_node("Gather", [x, "reversed"], [f"{x}/reversed"], axis=-1),
+        helper.make_node("Gather", [f"{x}/reversed", "reversed"], [y], axis=-1),
+    ]
+
+
 def add_overflow(folder, name="/extra/Grow"):
     """Scale the last layer's output past fp16's range, and back again. In fp32 that changes nothing."""
 
@@ -91,10 +99,11 @@ def add_overflow(folder, name="/extra/Grow"):
         at = next(i for i, node in enumerate(graph.node) if node.name == "/lm_head/MatMul")
         x, graph.node[at].input[0] = graph.node[at].input[0], "back"
         graph.initializer.append(numpy_helper.from_array(np.full(128, 40000, np.float16), "huge"))
+        graph.initializer.append(numpy_helper.from_array(np.arange(128)[::-1], "reversed"))
         for node in reversed(
             [
                 helper.make_node("Mul", [x, "huge"], ["grown"], name),
-                helper.make_node("Max", ["grown", "grown"], ["same"], "/extra/Max"),
+                *stored_in_fp16("grown", "same"),
                 helper.make_node("Div", ["same", "huge"], ["back"], "/extra/Shrink"),
             ]
         ):

@@ -1,11 +1,97 @@
-"""In the side panel: whether the GPU's results were seen to match the CPU's."""
+"""In the side panel: whether the GPU's results match the CPU's. The check waits for a quiet moment, and gives way."""
 
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
+from engine.errors import UserError
+from engine.events import Event, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
 from ui.desktop.controller import Controller
+from ui.desktop.widgets import Button, Icon, Label, column, row, set_role
+
+if TYPE_CHECKING:
+    from engine.lab.spot_check import SpotCheck, Verdict
+
+QUIET_MS = 15_000
 
 
 class VerdictRow(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
+        self._controller = controller
+        self._check: SpotCheck | None = None  # the one that is still to do
+        self._task: asyncio.Task[None] | None = None
+        self._icon, self.title, self.detail = Icon("clock-outline"), Label(wrap=True), Label(role="small", wrap=True)
+        self.why = Button("Find out why", lambda: controller.lab_requested.emit(None), "flask-outline")
+        self.setLayout(
+            column(row(self._icon, self.title, spacing=5), self.detail, self.why, spacing=3, margins=(0, 6, 0, 0))
+        )
+        self._quiet = QTimer(self, singleShot=True, interval=QUIET_MS)
+        self._quiet.timeout.connect(self._on_quiet)
+        controller.happened.connect(self._on_event)
         self.hide()
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case ModelLoaded() if event.device.provider != "cpu":
+                self._on_loaded()
+            case ModelUnloaded():
+                self._give_way()
+                self._check = None
+                self.hide()
+            case Progress() | ReplyGrew():
+                self._give_way()
+            case Idle() if self._check:
+                self._quiet.start()
+
+    def _on_loaded(self) -> None:
+        from engine.lab.spot_check import SpotCheck
+
+        service = self._controller.service
+        with contextlib.suppress(UserError, OSError):
+            self._check = SpotCheck(service.library, service.devices, service.runner.choice)
+            if verdict := self._check.known():
+                self._conclude(verdict)
+            else:
+                self._show_pending()
+
+    def _give_way(self) -> None:
+        self._quiet.stop()
+        if self._task and self._task.cancel():
+            self._task = None
+            self._show_pending()
+
+    def _on_quiet(self) -> None:
+        if self._check:
+            self._show("Comparing with the CPU…", "", "progress-clock", "muted")
+            self._task = self._controller.spawn(self._run(self._check))
+
+    async def _run(self, check: "SpotCheck") -> None:
+        try:
+            self._conclude(await check.run())
+        except (UserError, OSError) as error:  # nobody asked for this, so it does not interrupt anyone
+            self._check = None
+            self._show("Not compared with the CPU", str(error), "help-circle-outline", "muted")
+
+    def _conclude(self, verdict: "Verdict") -> None:
+        self._check = None
+        if verdict.status == "ok":
+            self._show("Matches the CPU", verdict.summary, "check-circle-outline", "ok")
+        elif verdict.status == "wrong":
+            self._show("Differs from the CPU", f"{verdict.summary} Replies may be garbage.", "alert-outline", "danger")
+        else:
+            self._show("Not compared with the CPU", verdict.summary[:200], "help-circle-outline", "muted")
+
+    def _show_pending(self) -> None:
+        self._show("Not yet compared with the CPU", "That is done once, in a quiet moment.", "clock-outline", "muted")
+
+    def _show(self, title: str, detail: str, icon: str, role: str) -> None:
+        self.title.setText(title)
+        set_role(self.title, role)
+        self._icon.show_icon(icon, role)
+        self.detail.setText(detail)
+        self.why.setVisible(role == "danger")
+        self.show()

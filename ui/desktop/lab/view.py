@@ -1,20 +1,71 @@
-"""The Lab view."""
+"""The Lab view. Its jobs have workers of their own, so chat goes on meanwhile."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QTabWidget, QWidget
 
 from engine.diagnostics.last_run import Run
+from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
+from ui.desktop.dialogs import confirm
+from ui.desktop.lab.bisect_pane import BisectPane
+from ui.desktop.lab.case_bar import CaseBar
+from ui.desktop.lab.compare_pane import ComparePane
+from ui.desktop.lab.matrix_pane import MatrixPane
+from ui.desktop.lab.parts import Pane
+from ui.desktop.lab.probe_pane import ProbePane
+from ui.desktop.lab.replay_pane import ReplayPane
+from ui.desktop.lab.runtimes_pane import RuntimesPane
+from ui.desktop.lab.shrink_pane import ShrinkPane
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Notice, centred, column
 
 
 class LabView(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
-        self.run: Run | None = None
-
-    def open_run(self, run: Run) -> None:
-        self.run = run
+        self.bench = bench = Workbench(controller)
+        self.case_bar, self.notice, self.activity = CaseBar(bench), Notice(), ActivityBar(bench.cancel)
+        self.replay, self.matrix, self.bisect = ReplayPane(bench), MatrixPane(bench), BisectPane(bench)
+        self.shrink, self.compare, self.probe = ShrinkPane(bench), ComparePane(bench), ProbePane(bench)
+        self.runtimes, self.tabs = RuntimesPane(bench), QTabWidget()
+        for name in "replay", "matrix", "bisect", "shrink", "compare", "probe", "runtimes":
+            self.tabs.addTab(getattr(self, name), name.capitalize())
+        layout = column(self.tabs, centred(column(self.notice, self.activity, margins=(20, 4, 20, 12))), spacing=0)
+        layout.setStretch(0, 1)
+        self.setLayout(layout)
+        self.tabs.currentChanged.connect(self._on_tab_changed)
+        bench.progressed.connect(self.activity.show_progress)
+        bench.noticed.connect(lambda text: self.notice.show_text(text) if text else self.notice.hide())
+        bench.fetch_offered.connect(self._on_fetch_offered)
+        self._on_tab_changed()
 
     def open(self, path: Path) -> None:
-        raise NotImplementedError
+        if path.suffix.lower() == ".onnx":
+            self.tabs.setCurrentWidget(self.probe)
+            self.probe.open(path)
+        else:
+            self._show_a_case_pane()
+            self.bench.open(path)
+
+    def open_run(self, run: Run) -> None:
+        self._show_a_case_pane()
+        self.bench.open_run(run)
+
+    def _pane(self) -> Pane:
+        pane = self.tabs.currentWidget()
+        assert isinstance(pane, Pane)
+        return pane
+
+    def _show_a_case_pane(self) -> None:
+        if not self._pane().needs_case:
+            self.tabs.setCurrentWidget(self.replay)
+
+    def _on_tab_changed(self) -> None:
+        if self._pane().needs_case:
+            self._pane().case_slot.addWidget(self.case_bar)
+
+    def _on_fetch_offered(self, source: str, on_yes: Callable[[], object]) -> None:
+        question = f"The model of this Case is not here. Download {source} from Hugging Face?"
+        confirm(self, "Fetch the model", question, "Download", on_yes)

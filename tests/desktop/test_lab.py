@@ -1,0 +1,86 @@
+
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDropEvent, QGuiApplication
+
+from engine.files import write_json
+from tests.lab.test_received import report_with
+from tests.support import case, until
+from tests.support.window import choose, reply_to, text_of
+from ui.desktop.lab.parts import OutcomeDialog
+
+
+async def finished(lab):
+    await until(lambda: not lab.bench.is_busy, 120)
+
+
+def drop(window, path):
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(path)])
+    window.dropEvent(
+        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
+    )
+
+
+async def test_a_dropped_report_shows_as_text_and_replays_on_a_chosen_model(open_window, service, tiny, tmp_path):
+    def hostile(report):
+        report["findings"][0]["title"] = "<img src=x>"
+        report["case"].update(runtime=None, model={"name": "theirs"})
+        for run in "original", "rerun":
+            report[run]["runtime"] = None
+        next(row for row in report["versions"] if row["name"] == "Python")["value"] = "2.7"
+
+    await service.add(tiny, "cpu", print)
+    window = open_window()
+    window.show_view(lab := window.lab)
+    assert not lab.replay.start.isEnabled()
+
+    drop(window, report_with(tmp_path, hostile))
+    await until(lambda: lab.replay.differences and not lab.bench.is_busy)
+    lab.replay.start.click()
+    await finished(lab)
+    assert "not in the library" in lab.notice.label.text()
+    choose(lab.case_bar.models, "tiny")
+    lab.replay.start.click()
+    await finished(lab)
+
+    assert "<img src=x>" in text_of(lab.replay) and "2.7" in text_of(lab.replay)
+    assert lab.replay.result.outcome.findings[0].id == "top-k-above-vocabulary"
+
+
+async def test_the_grid_fills_opens_and_copies(open_window, tiny, tmp_path):
+    write_json(path := tmp_path / "case.json", case(tiny))
+    window = open_window()
+    window.show_view(lab := window.lab)
+    lab.open(path)
+    await finished(lab)
+    lab.tabs.setCurrentWidget(pane := lab.matrix)
+
+    pane.other.setText("context=2,64")
+    pane.start.click()
+    await until(lambda: pane.table.item(0, 1) and pane.table.item(0, 1).text() == "running")
+    await finished(lab)
+    pane.table.cellClicked.emit(0, 0)
+    pane.copy.click()
+
+    assert pane.table.item(0, 0).text().startswith("error") and pane.table.item(0, 1).text() == "ok"
+    dialog = pane.findChild(OutcomeDialog)
+    assert "max_length" in dialog.log.toPlainText()
+    assert QGuiApplication.clipboard().text().endswith("| `ok` |\n")
+    dialog.reject()
+
+
+async def test_a_job_can_be_cancelled_and_chat_works_meanwhile(open_window, service, checkpoint, tiny, tmp_path):
+    write_json(path := tmp_path / "case.json", case(tiny, max_tokens=None, context=100_000))
+    await service.add(tiny, "cpu", print)
+    window = open_window()
+    window.controller.set_context(128)
+    (lab := window.lab).open(path)
+    await finished(lab)
+    lab.replay.start.click()
+
+    await reply_to(window, "Hello")
+    assert lab.bench.is_busy and window.controller.service.run_to_report().outcome.text
+    lab.activity.cancel.click()
+    await finished(lab)
+
+    assert lab.replay.result is None and lab.replay.start.isEnabled() and lab.notice.isHidden()

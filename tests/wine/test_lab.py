@@ -1,0 +1,93 @@
+"""The public failures of DirectML, with no fault injected."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from engine.lab.bisect import Bisector
+from engine.lab.compare import compare
+from engine.lab.graphs.feeds import made_up
+from engine.lab.graphs.graph import open_graph
+from engine.lab.graphs.runs import GraphRunner
+from engine.lab.matrix import fill, plan_cells
+from engine.lab.probe import Prober
+from engine.models.tiny import write_tiny_checkpoint
+from engine.planning import Choice
+from tests.support import case, until
+from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, write_loud_model
+from ui.desktop.lab import verdict
+
+
+@pytest.fixture
+def job(service):
+    with service.lab_job(lambda _: None) as made:
+        yield made
+
+
+async def test_probe_finds_and_repairs_the_five_dimensional_matmul(job, tmp_path):
+    weights = {"w": np.random.default_rng(0).normal(0, 0.4, (1, 3, 1, 8, 8)).astype(np.float32)}
+    middle, gpu = [helper.make_node("MatMul", ["in", "w"], ["out"])], job.devices.resolve("gpu:0")
+    path = write_long_chain(tmp_path / "m.onnx", middle, weights, save_as_external_data=True, size_threshold=500)
+
+    found = await Prober(job, gpu).run(path, tmp_path / "out", {})
+
+    assert (found.status, found.node, found.op_type) == ("error", "out", "MatMul")
+    assert [trial.status for trial in found.trials] == ["error"] * 4 + ["ok"]
+    assert [node.op_type for node in onnx.load(found.repro).graph.node] == ["MatMul"]
+    original, repro, repaired = (open_graph(tmp_path / name) for name in (path, found.repro, found.repaired))
+    feeds = made_up(original, {"batch": 3})  # not the size that it was repaired at
+    async with GraphRunner(job) as runner:
+        assert "80070057" in (await runner.run(repro, made_up(repro, {}), gpu, "all")).outcome.error
+        seen, expected = await runner.run(repaired, feeds, gpu, "all"), await runner.reference(original, feeds)
+    np.testing.assert_allclose(seen.tensors["y"], expected.tensors["y"], atol=1e-5)
+
+
+@pytest.mark.timeout(400)
+async def test_only_one_release_dies_in_the_generators_constructor(service, job, tmp_path):
+    write_tiny_checkpoint(source := tmp_path / "even", extra_tokens=["zz"], max_position_embeddings=2048)
+    plain = case(
+        (await service.add(source, "gpu:0", print, precision="fp32")).name, device="gpu:0", context=1024, max_tokens=3
+    )
+
+    found = await Bisector(job, plain).run("0.4.0", "0.6.0")
+    await fill(job, plain, cells := plan_cells(job, plain, ["0.6.0", "0.7.0"], [], {"share_buffer": ["off"]}))
+
+    assert [(each.span, each.result) for each in found.ranges] == [
+        ("0.4.0 to 0.5.0", "ok"),
+        ("0.5.1", "crash in generator: 0xC0000005 STATUS_ACCESS_VIOLATION"),
+        ("0.5.2 to 0.6.0", "ok"),
+    ]
+    assert [(c.kind, c.blame) for c in found.changes] == [
+        ("broke", "onnxruntime-genai"),
+        ("fixed", "onnxruntime-genai"),
+    ]
+    assert "shape verification failed" in cells[0].outcome.error and cells[0].outcome.stage == "decode"
+    assert "Graph capture is not supported" in cells[1].outcome.error and cells[1].outcome.stage == "generator"
+
+
+async def test_compare_names_the_node_that_overflows(job, tmp_path):
+    found = await compare(job, Choice(str(add_overflow(write_loud_model(tmp_path / "m"))), "gpu:0"), steps=4)
+
+    assert (found.status, found.node, found.overflow, found.repairable) == ("wrong", "/extra/Grow", True, False)
+
+
+@pytest.mark.timeout(300)
+async def test_chat_notices_fused_norms_and_the_offered_repair_passes(open_window, tmp_path, monkeypatch):
+    monkeypatch.setattr(verdict, "QUIET_MS", 50)
+    window = open_window()
+    row, pane = window.side.comparison, window.lab.compare
+    window.controller.add(fuse_norms(write_loud_model(tmp_path / "fused")))
+    await until(lambda: row.title.text() == "Differs from the CPU", 120)
+
+    row._quiet.setInterval(10**6)
+    row.why.click()
+    await until(lambda: pane.repair and not window.lab.bench.is_busy, 120)
+    found = pane.result
+    pane.repair.click()
+    await until(lambda: not window.lab.bench.is_busy, 120)
+
+    assert (found.op_type, found.overflow) == ("SkipSimplifiedLayerNormalization", True) and found.agreement < 0.5
+    assert (pane.result.status, pane.result.model) == ("ok", window.controller.model) and pane.result.agreement > 0.9
+    window.controller.select(model="fused")  # its verdict is remembered
+    await until(lambda: row.title.text() == "Differs from the CPU" and row.isVisibleTo(window.side), 60)

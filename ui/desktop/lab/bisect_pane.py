@@ -1,0 +1,60 @@
+"""Find the releases between which the Case's result changes."""
+
+from PySide6.QtWidgets import QCheckBox
+
+from engine.case import Case, Outcome
+from engine.diagnostics.signature import signature
+from engine.lab.bisect import Bisection, Bisector
+from engine.lab.job import Job
+from engine.runtimes.releases import FLAVOURS, known_releases
+from engine.runtimes.store import own_runtime
+from ui.desktop.lab.parts import Pane, at_bottom, card, field, grid_of, result_card
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import CopyButton, Dropdown, row
+
+_ABOUT = "Finds the release that broke or fixed the Case, and which package did it. Each one tested is a download."
+
+
+def release_dropdown(name: str, chosen: str) -> Dropdown:
+    """A release that is newer than the list can be typed."""
+    dropdown = Dropdown(name, 12)
+    dropdown.setEditable(True)
+    dropdown.setMaxVisibleItems(16)
+    dropdown.addItems([str(release) for flavour in FLAVOURS for release in known_releases(flavour)[::-1]])
+    dropdown.setCurrentIndex(dropdown.findText(chosen))
+    return dropdown
+
+
+class BisectPane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        self.first, self.last = release_dropdown("From", "0.4.0"), release_dropdown("To", own_runtime().name)
+        self.scan = QCheckBox("Test every release")
+        controls = row(field("From", self.first), field("To", self.last), at_bottom(self.scan), None, spacing=10)
+        super().__init__(bench, _ABOUT, controls, needs_case=True)
+        self.start = self.start_button("Bisect", lambda: bench.begin_with_case(self._run))
+        controls.addLayout(at_bottom(self.start))
+        self.result: Bisection | None = None
+
+    async def _run(self, job: Job, case: Case) -> None:
+        tested: list[tuple[str, tuple[str, str]]] = []
+
+        def on_result(release: str, result: Outcome | str) -> None:
+            status, text = ("skipped", result) if isinstance(result, str) else (result.status, str(signature(result)))
+            tested.append((status, (release, text)))
+            self.show_results(card("Tested so far", grid_of(("Release", "Result"), tested)))
+
+        self.result = None
+        self.show_results()
+        bisector = Bisector(job, case, self.bench.repeat, on_result)
+        self.result = result = await bisector.run(
+            self.first.currentText(), self.last.currentText(), scan=self.scan.isChecked()
+        )
+        lines = result.sentences()
+        ranges = grid_of(("Releases", "Result"), ((each.status, (each.span, each.result)) for each in result.ranges))
+        copied = "\n".join([*(f"{each.span}: {each.result}" for each in result.ranges), *lines])
+        title = f"It changes after {result.last_same}" if result.first_changed else "No release changes it"
+        worst = next((each.status for each in result.ranges if each.status != "ok"), "ok")
+        self.show_results(
+            result_card(worst, title, lines, ranges, row(CopyButton(lambda: copied, "Copy", ""), None)),
+            card("Each release that was tested, in order", grid_of(("Release", "Result"), tested)),
+        )

@@ -1,0 +1,84 @@
+"""The open Case, and what to use instead of its model, device and runtime."""
+
+from msgspec.structs import asdict
+from PySide6.QtWidgets import QFrame, QSpinBox
+
+from engine.case import Case
+from engine.lab.locate import Choices
+from engine.lab.shrink import size_of
+from engine.runtimes.store import own_runtime
+from ui.desktop.dialogs import choose_file
+from ui.desktop.lab.parts import field, shortened
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Button, Dropdown, Icon, Label, column, frame, row
+
+_AS_WRITTEN = "As in the Case"
+
+
+class CaseBar(QFrame):
+    def __init__(self, bench: Workbench) -> None:
+        super().__init__()
+        self.setProperty("role", "card")
+        self._bench = bench
+        self.title = Label("No Case is open", "strong", wrap=True)
+        self.details = Label("Drop a report (.zip) or a Case (.json) here, or take the last run.", "small", wrap=True)
+        self.models, self.devices, self.runtimes = (Dropdown(name, 7) for name in ("Model", "Device", "Runtime"))
+        self.repeat = QSpinBox(minimum=1, maximum=1000)
+        self.repeat.setToolTip("More than one, for a failure that does not come every time")
+        self.last_run = Button("Last run", self._on_last_run_clicked, "history")
+        open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
+        fields = row(spacing=10)
+        for dropdown in self.models, self.devices, self.runtimes:
+            fields.addLayout(field(dropdown.accessibleName(), dropdown), 1)
+            dropdown.activated.connect(self._on_chosen)
+        fields.addLayout(field("Runs of each", self.repeat))
+        self._fields = frame(fields)
+        head = row(Icon("flask-outline", "accent", 24), column(self.title, self.details, spacing=2), spacing=10)
+        self.setLayout(column(row(head, self.last_run, open_file), self._fields, spacing=10, margins=14))
+        self._fields.hide()
+        self.repeat.valueChanged.connect(self._on_chosen)
+        bench.opened.connect(self._on_opened)
+        bench.controller.selection_changed.connect(self._fill)
+        bench.progressed.connect(lambda progress: None if progress else self._fill())
+
+    def _on_opened(self) -> None:
+        assert self._bench.subject
+        self.title.setText(self._bench.subject.name)
+        self.details.setText(shortened(describe(self._bench.subject.case)))
+        self._fields.show()
+
+    def _fill(self) -> None:
+        service, choices = self._bench.controller.service, self._bench.choices
+        for dropdown, chosen, entries in (
+            (self.models, choices.model, [(model.name, model.name) for model in service.library.models()]),
+            (self.devices, choices.device, [(d.name, d.id) for d in service.devices.devices if d.usable]),
+            (
+                self.runtimes,
+                choices.runtime,
+                [(r.name, r.name) for r in (own_runtime(), *service.runtimes.installed())],
+            ),
+        ):
+            dropdown.clear()
+            for text, data in [(_AS_WRITTEN, None), *entries]:
+                dropdown.addItem(text, data)
+            dropdown.setCurrentIndex(max(0, dropdown.findData(chosen)))
+
+    def _on_chosen(self) -> None:
+        self._bench.choices = Choices(
+            self.models.currentData(), self.devices.currentData(), self.runtimes.currentData()
+        )
+        self._bench.repeat = self.repeat.value()
+
+    def _on_last_run_clicked(self) -> None:
+        if run := self._bench.controller.service.run_to_report():
+            self._bench.open_run(run)
+        else:
+            self._bench.noticed.emit("Nothing has run yet. Send a message in the chat, or open a file.")
+
+
+def describe(case: Case) -> str:
+    options = [f"{name} {value}" for name, value in asdict(case.options).items() if value not in (None, ())]
+    model = case.model.name + (f" + {case.adapter}" if case.adapter else "")
+    return " · ".join(
+        filter(None, (model, case.device, case.runtime and f"runtime {case.runtime}", size_of(case), *options))
+    )

@@ -1,0 +1,47 @@
+"""Compare the chosen model's results on the chosen GPU with the CPU's."""
+
+from engine.errors import UserError
+from engine.lab.compare import Comparison, compare
+from engine.lab.job import Job
+from engine.planning import Choice
+from ui.desktop.lab.parts import Pane, result_card
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Button, Label, row
+
+_ABOUT = (
+    "Garbage can come without an error. This runs the same tokens on the GPU and on the CPU, and names the first node"
+    " that departs."
+)
+
+
+class ComparePane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        controls = row(Label("It uses the model and the GPU that are chosen above.", wrap=True))
+        super().__init__(bench, _ABOUT, controls)
+        self.start = self.start_button("Compare", lambda: bench.begin(self._run))
+        controls.addWidget(self.start)
+        self.result: Comparison | None = None
+        self.repair: Button | None = None
+
+    async def _run(self, job: Job) -> None:
+        controller = self.bench.controller
+        if controller.model is None:
+            raise UserError("There is no model to compare. Get one in the Models view.")
+        self.result = self.repair = None
+        self.show_results()
+        choice = Choice(controller.model, controller.device, runtime=controller.service.runner.runtime)
+        self.result = result = await compare(job, choice)
+        title, *lines = result.sentences()
+        where = Label(f"{result.model} on {job.devices.resolve(result.device).name}", "small", wrap=True)
+        if result.repairable:
+            self.repair = Button("Add that copy, and use it", lambda: self.bench.begin(self._repair), "wrench-outline")
+        self.show_results(
+            result_card(result.status, title, lines, where, *([row(self.repair, None)] if self.repair else []))
+        )
+
+    async def _repair(self, job: Job) -> None:
+        assert self.result
+        controller = self.bench.controller
+        copy = await controller.service.spell_out_norms(self.result.model, self.result.device, job.report)
+        controller.select(model=copy.name)
+        await self._run(job)

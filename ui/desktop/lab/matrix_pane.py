@@ -1,0 +1,95 @@
+"""One Case over runtimes, devices and options, as a grid that fills while it runs."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QTableWidget, QTableWidgetItem
+
+from engine.case import Case
+from engine.diagnostics.grid import Cell, arrange, as_markdown
+from engine.lab.job import Job
+from engine.lab.matrix import fill, parse_variation, plan_cells, split_list
+from ui.desktop import dialogs
+from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane, field
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.theme import theme
+from ui.desktop.widgets import CopyButton, Label, column, frame, row
+
+_ABOUT = (
+    "Runs the Case in every combination. Releases that are not here are installed. The next report includes the grid."
+)
+_TINT = 36  # of 255
+_CELL_WIDTH = 150
+
+
+class MatrixPane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        self.runtimes = QLineEdit(placeholderText="The Case's, or a list: 0.6.0, 0.13.1, own")
+        self.other = QLineEdit(placeholderText="top_k=50,1000; context=512,4096")
+        self.all_devices, self.optimization = QCheckBox("Every device"), QCheckBox("Optimisation levels")
+        self.share_buffer, self.adapter = QCheckBox("Shared buffer"), QCheckBox("Adapter")
+        self.table, self.copy = QTableWidget(), CopyButton(lambda: as_markdown(self.cells), "Copy as Markdown", "")
+        self.table.setAccessibleName("Matrix")
+        self.table.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
+        self.table.setSelectionMode(QTableWidget.SelectionMode.SingleSelection)
+        self.table.setTabKeyNavigation(False)
+        self.table.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.table.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        self.table.horizontalHeader().setMinimumSectionSize(_CELL_WIDTH)
+        self._grid = frame(column(self.table, row(Label("Click a cell to see its Outcome.", "small"), None, self.copy)))
+        boxes = row(self.all_devices, self.optimization, self.share_buffer, self.adapter, None, spacing=14)
+        fields = row(field("Runtimes", self.runtimes), field("Other options", self.other), spacing=10)
+        super().__init__(bench, _ABOUT, fields, boxes, self._grid, needs_case=True)
+        self.start = self.start_button("Run", lambda: bench.begin_with_case(self._run))
+        boxes.addWidget(self.start)
+        self.cells: list[Cell] = []
+        self._grid.hide()
+        self.table.cellClicked.connect(self._on_cell_chosen)
+        self.table.cellActivated.connect(self._on_cell_chosen)
+        bench.opened.connect(self._grid.hide)
+        theme().changed.connect(self._render)
+
+    async def _run(self, job: Job, case: Case) -> None:
+        vary = dict(map(parse_variation, filter(str.strip, self.other.text().split(";"))))
+        if self.optimization.isChecked():
+            vary["optimization"] = ["none", "basic", "extended", "all"]
+        if self.share_buffer.isChecked():
+            vary["share_buffer"] = ["on", "off"]
+        if self.adapter.isChecked():
+            service = self.bench.controller.service
+            vary["adapter"] = [
+                "none",
+                *([case.adapter] if case.adapter else await service.adapters_for(case.model.name)),
+            ]
+        devices = [device.id for device in job.devices.devices if device.usable and self.all_devices.isChecked()]
+        self.cells = plan_cells(job, case, split_list(self.runtimes.text()), devices, vary)
+        self._grid.show()
+        await fill(job, case, self.cells, self.bench.repeat, self._render)
+
+    def _render(self) -> None:
+        table, (rows, columns, places) = self.table, arrange(self.cells)
+        table.setRowCount(len(rows))
+        table.setColumnCount(len(columns))
+        table.setVerticalHeaderLabels(rows)
+        table.setHorizontalHeaderLabels([name.replace(", ", "\n") for name in columns])
+        for (runtime, heading), cell in places.items():
+            icon, colour = LOOKS[cell.status]
+            item, tint = (
+                QTableWidgetItem(theme().icon(icon, colour), cell.summary or cell.status),
+                QColor(getattr(theme().colours, colour)),
+            )
+            tint.setAlpha(0 if cell.status == "waiting" else _TINT)
+            item.setBackground(tint)
+            table.setItem(rows.index(runtime), columns.index(heading), item)
+        height = 2 * table.fontMetrics().lineSpacing() + 16
+        table.verticalHeader().setDefaultSectionSize(height)
+        around = table.horizontalHeader().sizeHint().height() + table.horizontalScrollBar().sizeHint().height()
+        table.setFixedHeight(len(rows) * height + around)
+
+    def _on_cell_chosen(self, line: int, place: int) -> None:
+        rows, columns, places = arrange(self.cells)
+        if self.findChild(OutcomeDialog):  # a double click is a click too
+            return
+        if outcome := (cell := places[rows[line], columns[place]]).outcome:
+            dialogs.show(OutcomeDialog(outcome, self))
+        elif cell.summary:
+            self.bench.noticed.emit(cell.summary)

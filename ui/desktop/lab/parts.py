@@ -1,0 +1,145 @@
+"""The pieces that the Lab's panes are made of."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from PySide6.QtCore import Qt, QUrl
+from PySide6.QtGui import QDesktopServices
+from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextEdit, QVBoxLayout, QWidget
+
+from engine.case import Outcome
+from engine.diagnostics import wording
+from ui.desktop import dialogs
+from ui.desktop.diagnostics.findings import finding_text
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.theme import theme
+from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Icon, Item, Label, Page, clear, column, frame, row
+
+# A status is never told by its colour alone.
+LOOKS = {
+    "ok": ("check-circle-outline", "ok"),
+    "error": ("alert-outline", "warning"),
+    "wrong": ("not-equal-variant", "danger"),
+    "crash": ("close-octagon-outline", "danger"),
+    "hang": ("timer-sand", "danger"),
+    "running": ("play-outline", "accent"),
+    "waiting": ("dots-horizontal", "muted"),
+    "skipped": ("debug-step-over", "muted"),
+}
+_SHOWN_CHARACTERS = 700
+_SHOWN_LINES = 3000
+
+
+class Pane(Page):
+    """A line that says what the job does, its controls, and its results."""
+
+    def __init__(self, bench: Workbench, about: str, *controls: Item, needs_case: bool = False) -> None:
+        self.case_slot, self.results = column(), column(spacing=12)
+        content = column(Label(about, "muted", wrap=True), self.case_slot, *controls, self.results, None, spacing=12)
+        content.setContentsMargins(*PANE_MARGINS)
+        super().__init__(content)
+        self.bench, self.needs_case = bench, needs_case
+        if needs_case:
+            bench.opened.connect(self.show_results)
+
+    def start_button(self, text: str, on_click: Callable[[], object], icon: str = "play") -> Button:
+        button, bench = Button(text, on_click, icon, "primary"), self.bench
+
+        def refresh() -> None:
+            button.setEnabled(not bench.is_busy and (bench.subject is not None or not self.needs_case))
+
+        bench.progressed.connect(refresh)
+        refresh()
+        return button
+
+    def show_results(self, *widgets: QWidget) -> None:
+        clear(self.results)
+        for widget in widgets:
+            self.results.addWidget(widget)
+
+
+def field(caption: str, widget: QWidget) -> QVBoxLayout:
+    widget.setAccessibleName(caption)
+    return column(Label(caption, "caption"), widget, spacing=3)
+
+
+def at_bottom(widget: QWidget) -> QVBoxLayout:
+    """In line with the fields beside it, below their captions."""
+    return column(None, widget)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
+
+
+def result_card(status: str, title: str, lines: Iterable[str] = (), *more: Item) -> QFrame:
+    head = row(Icon(*LOOKS[status], size=22), Label(shortened(title), "heading", wrap=True), spacing=10)
+    body = (Label(shortened(line), wrap=True) for line in lines)
+    return frame(column(head, *body, *more, spacing=8, margins=14), "card")
+
+
+def grid_of(header: Sequence[str], rows: Iterable[tuple[str | None, Sequence[str]]]) -> QGridLayout:
+    """Each row has a status, or None, and its texts. The last column takes the spare width."""
+    grid = QGridLayout()
+    grid.setHorizontalSpacing(14)
+    grid.setVerticalSpacing(6)
+    for place, name in enumerate(header, 1):
+        grid.addWidget(Label(name, "caption"), 0, place)
+    for line, (status, texts) in enumerate(rows, 1):
+        if status:
+            grid.addWidget(Icon(*LOOKS[status]), line, 0, Qt.AlignmentFlag.AlignTop)
+        for place, text in enumerate(texts, 1):
+            wraps = place == len(texts) or len(text) > 28
+            grid.addWidget(Label(shortened(text), wrap=wraps), line, place, Qt.AlignmentFlag.AlignTop)
+    grid.setColumnStretch(len(header), 1)
+    return grid
+
+
+def card(title: str, *items: Item) -> QFrame:
+    return frame(column(Label(title, "strong", wrap=True), *items, margins=14), "card")
+
+
+def text_box(name: str, text: str, height: int | None = None) -> QPlainTextEdit:
+    box = QPlainTextEdit(text, readOnly=True)
+    box.setAccessibleName(name)
+    box.setFont(theme().code_font)
+    box.setTabChangesFocus(True)
+    if height:
+        box.setFixedHeight(height)
+    return box
+
+
+def folder_button(folder: Path) -> Button:
+    return Button("Show in folder", lambda: QDesktopServices.openUrl(QUrl.fromLocalFile(folder)), "folder-outline")
+
+
+def outcome_facts(outcome: Outcome) -> QLayout:
+    facts = {"Runtime": outcome.runtime, **wording.facts(outcome), "Reply": outcome.text}
+    grid = QGridLayout()
+    grid.setHorizontalSpacing(14)
+    grid.setVerticalSpacing(3)
+    for line, (name, value) in enumerate((name, value) for name, value in facts.items() if value):
+        grid.addWidget(Label(name, "small"), line, 0, Qt.AlignmentFlag.AlignTop)
+        grid.addWidget(Label(shortened(value), "small", wrap=True), line, 1)
+    return grid
+
+
+def log_button(outcome: Outcome, text: str = "Show the log") -> Button:
+    button: Button = Button(text, lambda: dialogs.show(OutcomeDialog(outcome, button.window())), "text-box-outline")
+    return button
+
+
+class OutcomeDialog(QDialog):
+    def __init__(self, outcome: Outcome, parent: QWidget) -> None:
+        super().__init__(parent)
+        self.setWindowTitle("Outcome")
+        self.resize(860, 600)
+        log = "\n".join(map(str, outcome.log[-_SHOWN_LINES:]))
+        self.log = text_box("The worker's log", log)
+        self.log.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
+        cause = [finding_text(finding) for finding in outcome.findings[:1]]
+        summary = result_card(outcome.status, wording.headline(outcome), (), *cause, outcome_facts(outcome))
+        buttons = row(CopyButton(lambda: log, "Copy the log", ""), None, Button("Close", self.reject))
+        layout = column(summary, self.log, buttons, spacing=12, margins=20)
+        layout.setStretchFactor(self.log, 1)
+        self.setLayout(layout)

@@ -1,0 +1,55 @@
+"""Try any ONNX file on the chosen GPU."""
+
+from pathlib import Path
+
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from engine.errors import UserError
+from engine.lab.graphs.feeds import parse_sizes
+from engine.lab.job import Job
+from engine.lab.probe import Prober, Probing, Trial
+from ui.desktop.dialogs import choose_file
+from ui.desktop.lab.parts import Pane, at_bottom, card, field, folder_button, grid_of, result_card
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Button, row
+
+_ABOUT = "Tries any ONNX file, chat model or not, on the GPU that is chosen above, and cuts out the node that fails."
+
+
+class ProbePane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        self.file = QLineEdit(placeholderText="Drop or choose an .onnx file")
+        self.sizes = QLineEdit(placeholderText="batch=1, length=8")
+        browse = Button("Choose…", lambda: choose_file(self, "Choose an ONNX file", self.open), "folder-outline")
+        controls = row(spacing=10)
+        controls.addLayout(field("File", self.file), 2)
+        controls.addLayout(at_bottom(browse))
+        controls.addLayout(field("Free dimensions", self.sizes), 1)
+        super().__init__(bench, _ABOUT, controls)
+        self.start = self.start_button("Probe", lambda: bench.begin(self._run))
+        controls.addLayout(at_bottom(self.start))
+        self.result: Probing | None = None
+
+    def open(self, path: Path) -> None:
+        self.file.setText(str(path))
+
+    async def _run(self, job: Job) -> None:
+        trials: list[Trial] = []
+
+        def trials_card() -> QWidget:
+            rows = ((trial.status, (trial.device, trial.optimization, trial.result)) for trial in trials)
+            return card("Trials", grid_of(("Device", "Optimisation", "Result"), rows))
+
+        def on_trial(trial: Trial) -> None:
+            trials.append(trial)
+            self.show_results(trials_card())
+
+        if not (name := self.file.text().strip(' "')):
+            raise UserError("Choose an .onnx file to probe.")
+        self.result, out = None, self.bench.new_folder("probe")
+        self.show_results()
+        prober = Prober(job, job.devices.resolve(self.bench.controller.device), on_trial)
+        self.result = result = await prober.run(Path(name), out, parse_sizes(self.sizes.text()))
+        title, *lines = result.sentences()
+        buttons = [row(folder_button(out), None)] if result.repro else []
+        self.show_results(result_card(result.status, title, lines, *buttons), trials_card())

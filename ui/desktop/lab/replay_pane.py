@@ -1,0 +1,87 @@
+"""Show what a report says beside what this machine has, and run it again."""
+
+from PySide6.QtWidgets import QCheckBox, QFrame, QWidget
+
+from engine.case import Case
+from engine.diagnostics import wording
+from engine.diagnostics.grid import as_markdown
+from engine.lab.job import Job
+from engine.lab.replay import Difference, Replay, differences, replay
+from ui.desktop.diagnostics.findings import finding_cards, finding_text
+from ui.desktop.lab.parts import Pane, card, grid_of, log_button, outcome_facts, result_card, text_box
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import column, frame, row
+
+_ABOUT = "Runs a Case exactly as written, with chat's guards off. Its release of the runtime is installed if need be."
+_SHOWN_FINDINGS = 5
+
+
+class ReplayPane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        controls = row(None)
+        super().__init__(bench, _ABOUT, controls, needs_case=True)
+        self.start = self.start_button("Replay", lambda: bench.begin_with_case(self._replay))
+        controls.addWidget(self.start)
+        self.result: Replay | None = None
+        self.differences: list[Difference] = []
+        bench.opened.connect(self._on_opened)
+
+    def _on_opened(self) -> None:
+        self.result, self.differences = None, []
+        self._render()
+        if (subject := self.bench.subject) and subject.report:
+            self.bench.then(lambda job: self._compare(job, subject.case))
+
+    async def _replay(self, job: Job, case: Case) -> None:
+        assert self.bench.subject
+        self.result = await replay(job, case, self.bench.subject.expected, self.bench.repeat)
+        self._render()
+        await self._compare(job, case)
+
+    async def _compare(self, job: Job, case: Case) -> None:
+        if self.bench.subject and (report := self.bench.subject.report):
+            self.differences = await differences(
+                job, report.versions, case, self.result.outcome if self.result else None
+            )
+            self._render()
+
+    def _render(self) -> None:
+        subject, cards = self.bench.subject, list[QWidget]()
+        assert subject
+        if self.result:
+            outcome = self.result.outcome
+            more = [*map(finding_text, outcome.findings[:1]), outcome_facts(outcome), row(log_button(outcome), None)]
+            lines = [f"{wording.headline(outcome)}.", *outcome.notices]
+            cards.append(result_card(outcome.status, str(self.result), lines, *more))
+        report = subject.report
+        runs = (
+            {"original run": report.original, "run with capture": report.rerun} if report else {"run": subject.expected}
+        )
+        if subject.expected:
+            logs = [log_button(outcome, f"Log of the {name}") for name, outcome in runs.items() if outcome]
+            title = f"{'In the report' if report else 'Before'}: {wording.headline(subject.expected).lower()}"
+            cards.append(card(title, outcome_facts(subject.expected), row(*logs, None)))
+        if report:
+            cards += finding_cards(report.findings[:_SHOWN_FINDINGS])
+            if report.matrix:
+                cards.append(card("Its matrix", text_box("The report's matrix", as_markdown(report.matrix), 140)))
+        self.show_results(*cards, *([_versions_card(self.differences)] if self.differences else []))
+
+
+def _versions_card(rows: list[Difference]) -> QFrame:
+    def table(shown: list[Difference]) -> QFrame:
+        lines = (("wrong" if r.differs else None, (r.name, r.theirs or "–", r.ours or "–")) for r in shown)
+        grid = grid_of(("", "In the report", "On this machine"), lines)
+        grid.setColumnStretch(2, 1)
+        return frame(column(grid))
+
+    differing = [each for each in rows if each.differs]
+    few, everything = table(differing), table(rows)
+    show_all = QCheckBox(f"Show all {len(rows)} rows")
+    show_all.toggled.connect(everything.setVisible)
+    show_all.toggled.connect(lambda on: few.setVisible(bool(differing) and not on))
+    title = f"Versions: {len(differing)} differ" if differing else "Versions: none differs"
+    made = card(title, few, everything, show_all)
+    everything.hide()
+    few.setVisible(bool(differing))
+    return made

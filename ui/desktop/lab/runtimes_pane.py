@@ -1,0 +1,69 @@
+"""The installed releases of the runtime, and the one that chat uses."""
+
+from functools import partial
+
+from PySide6.QtWidgets import QFrame
+
+from engine.lab.job import Job
+from engine.runtimes.install import OLD_PYTHON, NeedsPythonError
+from engine.runtimes.store import Runtime, own_runtime
+from ui.desktop.dialogs import confirm
+from ui.desktop.lab.bisect_pane import release_dropdown
+from ui.desktop.lab.parts import Pane, at_bottom, field
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Button, Icon, Label, column, frame, row
+
+_ABOUT = (
+    "Other releases of onnxruntime-genai, each with its own ONNX Runtime. If an update broke your model, let chat use"
+    " one that works."
+)
+
+
+class RuntimesPane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        self.release = release_dropdown("Release", "0.12.2")
+        controls = row(field("Release", self.release), spacing=10)
+        super().__init__(bench, _ABOUT, controls)
+        self.start = self.start_button("Install", lambda: self._install(self.release.currentText()), "download")
+        controls.addLayout(at_bottom(self.start))
+        controls.addStretch()
+        self._service = bench.controller.service
+        bench.progressed.connect(lambda progress: None if progress else self._render())
+        self._render()
+
+    def use(self, name: str) -> None:
+        async def switch() -> None:
+            await self._service.use_runtime(name)
+            self._render()
+
+        self.bench.controller.spawn(switch())
+
+    def _install(self, name: str, fetch_python: bool = False) -> None:
+        async def work(job: Job) -> None:
+            try:
+                await self._service.add_runtime(name, job.report, fetch_python=fetch_python)
+            except NeedsPythonError:
+                question = f"The release {name} needs Python {OLD_PYTHON}. Download one that only DML Chat uses?"
+                confirm(self, "An older Python", question, "Download", partial(self._install, name, True))
+
+        self.bench.begin(work)
+
+    def _render(self) -> None:
+        self.show_results(*map(self._card, (own_runtime(), *self._service.runtimes.installed()[::-1])))
+
+    def _card(self, runtime: Runtime) -> QFrame:
+        title = runtime.name + ("" if runtime.site else " (the app's own)")
+        packages = " · ".join(f"{name} {version}" for name, version in sorted(runtime.packages.items()))
+        line = row(
+            column(Label(title, "strong", wrap=True), Label(packages, "small", wrap=True), spacing=2), margins=12
+        )
+        if runtime.name == (self._service.runner.runtime or own_runtime().name):
+            line.addLayout(row(Icon("check", "ok"), Label("Chat uses it", "ok"), spacing=4))
+        else:
+            line.addWidget(use := Button("Use in chat", partial(self.use, runtime.name)))
+            use.setAccessibleName(f"Use {runtime.name} in chat")
+        if runtime.site:
+            remove = partial(self.bench.begin, lambda _: self._service.remove_runtime(runtime.name))
+            line.addWidget(button := Button("Remove", remove, "delete-outline", "flat"))
+            button.setAccessibleName(f"Remove {runtime.name}")
+        return frame(line, "card")

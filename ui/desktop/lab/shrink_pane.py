@@ -1,0 +1,40 @@
+"""Cut the Case down, and show the script for an upstream bug report."""
+
+from engine.case import Case
+from engine.lab.job import Job
+from engine.lab.shrink import Shrinker, Shrunk
+from ui.desktop.lab.case_bar import describe
+from ui.desktop.lab.parts import Pane, card, folder_button, result_card, text_box
+from ui.desktop.lab.workbench import Workbench
+from ui.desktop.widgets import Button, CopyButton, Label, row
+
+_ABOUT = (
+    "Drops messages, words and options while the failure stays the same, then writes a script that needs only the "
+    "runtime."
+)
+
+
+class ShrinkPane(Pane):
+    def __init__(self, bench: Workbench) -> None:
+        controls = row(None)
+        super().__init__(bench, _ABOUT, controls, needs_case=True)
+        self.start = self.start_button("Shrink", lambda: bench.begin_with_case(self._run))
+        controls.addWidget(self.start)
+        self.result: Shrunk | None = None
+
+    async def _run(self, job: Job, case: Case) -> None:
+        def on_smaller(smaller: Case) -> None:
+            self.show_results(card("The smallest so far", Label(describe(smaller), wrap=True)))
+
+        self.result, out = None, self.bench.new_folder("shrink") / "smallest-case.json"
+        self.show_results()
+        self.result = shrunk = await Shrinker(job, self.bench.repeat, on_smaller).run(case, out)
+        assert shrunk.script
+        script, (title, *lines) = shrunk.script.read_text(encoding="utf-8"), shrunk.sentences()
+        buttons = row(
+            CopyButton(lambda: script, "Copy repro.py", ""),
+            folder_button(out.parent),
+            Button("Open this Case", lambda: self.bench.open(out), "flask-outline"),
+            None,
+        )
+        self.show_results(result_card(shrunk.outcome.status, title, lines, buttons), text_box("repro.py", script, 340))

@@ -1,0 +1,109 @@
+"""What the Lab's panes share: the open Case, what the user chose instead of its own, and the one job that runs."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+from PySide6.QtCore import QObject, Signal
+
+from engine.background import in_thread
+from engine.case import Case
+from engine.diagnostics.last_run import Run
+from engine.errors import UserError, describe
+from engine.events import Progress
+from engine.lab.job import Job
+from engine.lab.locate import Choices, ModelNotHereError, locate
+from engine.lab.received import Subject, open_subject
+from ui.desktop.controller import Controller
+
+Work = Callable[[Job], Awaitable[object]]
+
+
+class Workbench(QObject):
+    opened = Signal()
+    progressed = Signal(object)  # a Progress, or None when the job is over
+    noticed = Signal(str)  # empty when a job begins
+    fetch_offered = Signal(str, object)  # a repository, and what to call if the user agrees
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.controller = controller
+        self.subject: Subject | None = None
+        self.choices, self.repeat = Choices(), 1
+        self.is_busy = False
+        self._task: asyncio.Task[None] | None = None
+        self._next: Work | None = None
+
+    def open(self, path: Path) -> None:
+        async def read(_: Job) -> None:
+            self._show(await in_thread(lambda _: open_subject(path)))
+
+        self.begin(read)
+
+    def open_run(self, run: Run) -> None:
+        async def show(_: Job) -> None:
+            case = replace(run.case, runtime=run.case.runtime or (run.outcome.runtime if run.outcome else None))
+            self._show(Subject("A run from this app", case, run.outcome))
+
+        self.begin(show)
+
+    def begin(self, work: Work) -> None:
+        async def guarded() -> None:
+            try:
+                with self.controller.service.lab_job(self.progressed.emit) as job:
+                    await work(job)
+            except (UserError, OSError) as error:
+                self.noticed.emit(describe(error))
+
+        if self.is_busy:
+            self.noticed.emit("Another job is running in the Lab. Wait for it, or cancel it.")
+            return
+        self.is_busy = True
+        self.noticed.emit("")
+        self.progressed.emit(Progress("Starting"))
+        self._task = self.controller.spawn(guarded())
+        self._task.add_done_callback(self._on_done)
+
+    def begin_with_case(
+        self, work: Callable[[Job, Case], Awaitable[object]], fetch: ModelNotHereError | None = None
+    ) -> None:
+        async def located(job: Job) -> None:
+            assert self.subject
+            if fetch and fetch.source:
+                device = self.choices.device or "auto"
+                await self.controller.service.pull(fetch.source, device, job.report, precision=fetch.precision)
+            try:
+                case, notices = await locate(job, self.subject, self.choices)
+            except ModelNotHereError as error:
+                if error.source and not fetch:
+                    self.fetch_offered.emit(error.source, partial(self.begin_with_case, work, error))
+                raise UserError(f"{error.problem} Choose one under Model.") from error
+            self.noticed.emit("\n".join(notices))
+            await work(job, case)
+
+        self.begin(located)
+
+    def then(self, work: Work) -> None:
+        """Begin it once the job that runs now has ended."""
+        self._next = work
+
+    def new_folder(self, kind: str) -> Path:
+        return self.controller.service.home / "lab" / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _show(self, subject: Subject) -> None:
+        self.subject, self.choices = subject, Choices()
+        self.opened.emit()
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self.is_busy = False
+        self.progressed.emit(None)
+        work, self._next = self._next, None
+        if work and not task.cancelled():
+            self.begin(work)
