@@ -45,9 +45,9 @@ async def test_probe_finds_and_repairs_the_five_dimensional_matmul(job, tmp_path
 
 @pytest.mark.timeout(400)
 async def test_only_one_release_dies_in_the_generators_constructor(service, job, tmp_path):
-    write_tiny_checkpoint(source := tmp_path / "even", extra_tokens=["zz"], max_position_embeddings=2048)
+    write_tiny_checkpoint(source := tmp_path / "even", extra_tokens=["zz"], max_position_embeddings=4096)
     plain = case(
-        (await service.add(source, "gpu:0", print, precision="fp32")).name, device="gpu:0", context=1024, max_tokens=3
+        (await service.add(source, "gpu:0", print, precision="fp32")).name, device="gpu:0", context=4096, max_tokens=3
     )
 
     found = await Bisector(job, plain).run("0.4.0", "0.6.0")
