@@ -12,7 +12,7 @@ Verdict = Literal["reproduced", "different failure", "not reproduced", "succeede
 # The exception's class, quotations, what redaction put in, and anything that holds a path or a digit.
 _INCIDENTAL = re.compile(r"^\w+: |'[^']{0,200}'|\"[^\"]{0,200}\"|\[[^\]]{0,40}\]")
 _PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]+(?=[.,:]?(?:\s|$))")
-# One stray write ends as any of these, by the luck of what lay there: top_k above the vocabulary gives SIGSEGV for
+# One access out of bounds ends as any of these, by what lay there: top_k above the vocabulary gives SIGSEGV for
 # one prompt and SIGABRT for the next. Telling them apart would derail a bisect or a shrink.
 _MEMORY_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "0xC0000005", "0xC0000374", "0xC0000409")
 _TELLING_WORDS = 12

@@ -17,7 +17,14 @@ from engine.lab.graphs.runs import GraphRunner
 from engine.lab.probe import Prober
 from engine.planning import Choice
 from tests.support import dmlchat_json
-from tests.support.graphs import add_overflow, fuse_norms, stored_in_fp16, write_graph, write_long_chain, write_loud_model
+from tests.support.graphs import (
+    add_overflow,
+    fuse_norms,
+    stored_in_fp16,
+    write_graph,
+    write_long_chain,
+    write_loud_model,
+)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextEdit, QSizePolicy, QVBoxLayout, QWidget
 
 from engine.case import Outcome
 from engine.diagnostics import wording
@@ -65,7 +65,8 @@ def field(caption: str, widget: QWidget) -> QVBoxLayout:
 
 def at_bottom(widget: QWidget) -> QVBoxLayout:
     """In line with the fields beside it, below their captions."""
-    return column(None, widget)
+    widget.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
+    return column(Label(role="caption"), widget, spacing=3)
 
 
 def shortened(text: str) -> str:

@@ -62,10 +62,11 @@ class ReplayPane(Pane):
             title = f"{'In the report' if report else 'Before'}: {wording.headline(subject.expected).lower()}"
             cards.append(card(title, outcome_facts(subject.expected), row(*logs, None)))
         if report:
+            cards += [_versions_card(self.differences)] if self.differences else []
             cards += finding_cards(report.findings[:_SHOWN_FINDINGS])
             if report.matrix:
                 cards.append(card("Its matrix", text_box("The report's matrix", as_markdown(report.matrix), 140)))
-        self.show_results(*cards, *([_versions_card(self.differences)] if self.differences else []))
+        self.show_results(*cards)
 
 
 def _versions_card(rows: list[Difference]) -> QFrame:
