@@ -1,9 +1,7 @@
 """A model as the base of adapters: where its projections are, and whether an adapter fits them."""
 
-import functools
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from onnx import helper
 
 from engine.adapters.lora import PROJECTION, AdapterError, Lora, Pair, Place, input_name, parse_name
 from engine.models.folder import GenaiFolder
-from engine.models.graph_facts import attributes, load_graph
+from engine.models.graph_facts import attributes, outline
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # What publishers append to the name of a copy of the same weights.
@@ -116,13 +114,8 @@ def open_base(folder: GenaiFolder) -> Base:
     decoder = folder.config.model.decoder
     kv_width = decoder.head_size * decoder.kv_heads
     widths = {"q_proj": decoder.head_size * decoder.num_attention_heads, "k_proj": kv_width, "v_proj": kv_width}
-    return Base(_slots(folder.graph_path, folder.graph_path.stat().st_mtime_ns), widths)
-
-
-@functools.lru_cache(maxsize=4)
-def _slots(path: Path, _modified: int) -> dict[Place, Slot]:
-    graph = load_graph(path).graph
-    return _existing_slots(graph) or _projection_slots(graph)
+    graph = outline(folder.graph_path).graph
+    return Base(_existing_slots(graph) or _projection_slots(graph), widths)
 
 
 def _existing_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:

@@ -13,6 +13,7 @@ from engine.files import read_json
 from engine.models import memory
 from engine.models.folder import CONFIG_NAME, GenaiFolder, open_folder
 from engine.models.graph_facts import GraphFacts, external_files, graph_facts
+from engine.models.template import template_source
 from engine.units import format_bytes
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -75,9 +76,12 @@ def too_large(estimate: memory.Estimate | None, context: int, budget_bytes: int 
 
 
 def _on_directml(folder: GenaiFolder, graph: GraphFacts) -> list[Finding]:
-    # These are the findings that the runtime's 80070057 would lead to.
-    foreseen = known_issues.match("80070057", {"on-directml": "", **graph.facts()})
-    findings = [replace(found, level="warning") for found in foreseen]
+    findings = [
+        replace(issue.finding(evidence), level="warning")
+        for fact, evidence in graph.facts().items()
+        for issue in known_issues.issues()
+        if any(fact in sign.facts for sign in issue.signs)
+    ]
     if not folder.config.search.past_present_share_buffer:
         findings.append(
             finding("share-buffer-shape", "corrected", "It is switched on in memory; the file is unchanged.")
@@ -107,5 +111,4 @@ def _file_problem(path: Path, needed_bytes: int) -> Finding | None:
 
 def _has_template(path: Path) -> bool:
     config = path / "tokenizer_config.json"
-    in_config = config.is_file() and read_json(config, dict[str, Any]).get("chat_template")
-    return bool(in_config) or (path / "chat_template.jinja").is_file()
+    return template_source(path, read_json(config, dict[str, Any]) if config.is_file() else {}) is not None

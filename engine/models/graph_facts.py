@@ -1,5 +1,6 @@
 """What a model's graph says about itself. The weights are not read."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -55,10 +56,24 @@ def load_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
+def outline(path: Path) -> onnx.ModelProto:
+    """The graph without its initializers' values. It is parsed once and shared, so it must not be changed."""
+    status = path.stat()
+    return _outline(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=4)
+def _outline(path: Path, _modified: int, _size: int) -> onnx.ModelProto:
+    model = load_graph(path)
+    for tensor in model.graph.initializer:
+        tensor.ClearField("raw_data")
+    return onnx.ModelProto.FromString(model.SerializeToString())  # protobuf frees memory only with the whole message
+
+
 def external_files(path: Path) -> dict[str, int]:
     """The files that hold the graph's weights, and how long each must be."""
     ends: dict[str, int] = {}
-    for tensor in load_graph(path).graph.initializer:
+    for tensor in outline(path).graph.initializer:
         if place := {entry.key: entry.value for entry in tensor.external_data}:
             end = int(place.get("offset", 0)) + int(place.get("length", 0))
             ends[place["location"]] = max(end, ends.get(place["location"], 1))
@@ -67,7 +82,7 @@ def external_files(path: Path) -> dict[str, int]:
 
 def graph_facts(folder: GenaiFolder) -> GraphFacts:
     decoder = folder.config.model.decoder
-    model = load_graph(folder.graph_path)
+    model = outline(folder.graph_path)
     graph = model.graph
     float_type = helper.tensor_dtype_to_np_dtype(graph.output[-1].type.tensor_type.elem_type)
     blocks = Counter(

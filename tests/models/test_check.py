@@ -27,6 +27,10 @@ def foreign(name):
     return replace
 
 
+def only_a_template_for_tools(folder):
+    edit_json(folder / "tokenizer_config.json", lambda c: c.update(chat_template=[{"name": "tools", "template": "x"}]))
+
+
 def truncate(folder):
     with (folder / "model.onnx.data").open("r+b") as file:
         file.truncate(5000)
@@ -68,6 +72,8 @@ async def test_a_sound_model_has_no_findings(for_directml):
         ),
         (config(lambda c: c["model"]["decoder"].update(novel=[1])), "config-parse", "warning", "model.decoder.novel"),
         (lambda f: (f / "tokenizer_config.json").unlink(), "no-chat-template", "corrected", "plain transcript"),
+        (lambda f: (f / "chat_template.jinja").touch(), "no-chat-template", "corrected", "plain transcript"),
+        (only_a_template_for_tools, "no-chat-template", "corrected", "plain transcript"),
     ],
 )
 async def test_each_fault_is_named_from_the_files(for_directml, damage, issue, level, words):

@@ -1,0 +1,17 @@
+"""Find a model's chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.files import JSON_LIMIT_BYTES, read_text
+
+
+def template_source(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        with path.open("rb") as stream:
+            return read_text(stream, JSON_LIMIT_BYTES, path) or None
+    source = tokenizer_config.get("chat_template")
+    if isinstance(source, list):
+        source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
+    return source if isinstance(source, str) and source else None
