@@ -9,6 +9,7 @@ from engine.adapters.store import AdapterStore
 from engine.background import in_thread
 from engine.case import Case, Optimization, Outcome
 from engine.chat.options import make_safe, search_options
+from engine.errors import UserError
 from engine.events import Listener, Progress
 from engine.hardware import evidence, usage
 from engine.hardware.devices import Device, DeviceList
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from engine.adapters.mounting import Mount, Mounter
     from engine.chat.prompt import Prompter
 
-_CHUNK_TOKENS = 128
+_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 128, 512
+# From 32 tokens on, the WebGPU plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
+_LONGEST_SOFTWARE_PIECE = 31
 _LONG_ROPE_FROM_TOKENS = 4096
 # An fp16 graph whose inputs have defaults crashes the CPU provider in this optimiser, as of ONNX Runtime 1.24.
 WITHOUT_FP16_FUSION = {"optimization.disable_specified_optimizers": "FuseFp16InitializerToFp32NodeTransformer"}
@@ -73,7 +76,15 @@ class Plan:
         outcome.context, outcome.search = context, search
         outcome.prompt_tokens, outcome.left_out = len(tokens), left_out
         end_tokens = [*self.folder.end_tokens, *self.prompter.end_tokens]
-        return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, self.chunk_tokens(len(tokens)))
+        chunk_tokens, keep = self.chunk_tokens(len(tokens)), self._keeps_cache(search, guarded)
+        return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, chunk_tokens, keep)
+
+    def _keeps_cache(self, search: dict[str, Any], guarded: bool) -> bool:
+        if self.runtime.site or self.chunk_tokens(search["max_length"]) is None:
+            return False  # on DirectML a rewound generator gives wrong tokens without an error
+        # Logits in fp16 often tie, and our sampler orders ties otherwise than the runtime. So a replay needs ours too.
+        samples_in_fp16 = self.device.provider == "webgpu" and search["do_sample"]
+        return guarded or (samples_in_fp16 and search["top_k"] <= self.folder.config.model.vocab_size)
 
     def chunk_tokens(self, prompt_tokens: int) -> int | None:
         """Reading the prompt in pieces gives progress, a quick Stop and a lower peak of memory."""
@@ -81,7 +92,7 @@ class Plan:
             return None  # it refuses a second piece
         if self.folder.config.model.type.startswith("phi") and prompt_tokens > _LONG_ROPE_FROM_TOKENS:
             return None  # these choose their position encoding by the length seen so far
-        return _CHUNK_TOKENS
+        return _CHUNK_TOKENS if self.device.provider == "cpu" else _GPU_CHUNK_TOKENS
 
 
 class Planner:
@@ -97,14 +108,12 @@ class Planner:
         self, choice: Choice, outcome: Outcome, *, checked: bool, capture: bool, pid: int | None
     ) -> Plan | None:
         """None if the check stopped it; `outcome` then says why. `pid` is the worker that runs now, if any."""
-        device = self._devices.resolve(choice.device)
         runtime = self._runtimes.find(choice.runtime)
+        device = self._device_for(choice.device, runtime, outcome)
         outcome.device, outcome.runtime = evidence.unconfirmed(device), runtime.name
-        if choice.device == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
-            outcome.notices.append("No DirectX 12 GPU was found, so the CPU does the work.")
         model = self._library.find(choice.model)
         outcome.model = model.name
-        path = await in_thread(lambda report: self._library.prepare(model, device.provider, report), self._listener)
+        path = await in_thread(lambda report: self._library.prepare(model, device.layout, report), self._listener)
         if pid is None:
             self._listener(Progress("Loading the model"))
         clearance = await self._preflight.check(path, device, choice.context, pid, runtime)
@@ -117,13 +126,25 @@ class Planner:
         outcome.notices += [f"{f.title}. {f.evidence}" for f in clearance.findings if f.level == "corrected"]
         folder = clearance.folder or open_folder(path)
         mount, prompter = await in_thread(
-            lambda _: self._read(model, folder, device, choice.adapter, clearance, runtime)
+            lambda _: self._read(model, folder, device, choice.adapter, clearance, runtime, checked)
         )
         load = _load_request(folder, device, clearance, mount, capture, choice.optimization)
         if checked and runtime.site:
             # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
             load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
         return Plan(model.name, device, runtime, folder, prompter, load, mount)
+
+    def _device_for(self, wanted: str, runtime: Runtime, outcome: Outcome) -> Device:
+        device = self._devices.resolve(wanted)
+        if device.provider == "webgpu" and runtime.site:
+            why = f"Runtime {runtime.name} was installed beside the app's own, and has no WebGPU plug-in"
+            if wanted != "auto":
+                raise UserError(f"{why}. Choose the CPU, or the app's own runtime.")
+            outcome.notices.append(f"{why}, so the CPU does the work.")
+            return self._devices.resolve("cpu")
+        if wanted == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
+            outcome.notices.append("No DirectX 12 GPU was found, so the CPU does the work.")
+        return device
 
     def _read(
         self,
@@ -133,6 +154,7 @@ class Planner:
         adapter: str | None,
         clearance: Clearance,
         runtime: Runtime,
+        checked: bool,
     ) -> tuple["Mount", "Prompter"]:
         from engine.adapters.mounting import Mount, Mounter
         from engine.chat.prompt import Prompter
@@ -144,7 +166,8 @@ class Planner:
             return Mount(), self._prompter[1]
         self._mounter = self._mounter or Mounter(self._adapters, self._cache)
         constants = (model.name, device.key) in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
-        return self._mounter.mount(model, folder, device.provider, adapter, constants), self._prompter[1]
+        last_logits = device.provider == "webgpu" or (device.provider == "cpu" and checked and not runtime.site)
+        return self._mounter.mount(model, folder, device.provider, adapter, constants, last_logits), self._prompter[1]
 
 
 def _load_request(
@@ -162,6 +185,7 @@ def _load_request(
         threads = folder.config.model.decoder.session_options.intra_op_num_threads
         session["intra_op_num_threads"] = usage.inference_threads() if threads is None else threads
         session |= WITHOUT_FP16_FUSION if mount.switchable else {}
+    power = "low-power" if device.kind == "integrated" else "high-performance"
     elsewhere = mount.weights_folder not in (None, folder.path.resolve())
     return protocol.Load(
         folder=str(mount.weights_folder if elsewhere else folder.path),
@@ -172,4 +196,7 @@ def _load_request(
         graph=str(mount.graph) if mount.graph else None,
         capture=capture,
         stamp=str(folder.stamp),
+        pci_ids=device.pci_ids,
+        provider_options={"powerPreference": power} if device.provider == "webgpu" else {},
+        longest_piece=_LONGEST_SOFTWARE_PIECE if device.kind == "software" else None,
     )

@@ -27,7 +27,7 @@ _COMMON_KEYS = frozenset(
     provider_options input_ids attention_mask position_ids past_key_names past_value_names logits present_key_names
     present_value_names diversity_penalty do_sample early_stopping length_penalty max_length min_length num_beams
     no_repeat_ngram_size num_return_sequences past_present_share_buffer repetition_penalty temperature top_k
-    top_p""".split()  # noqa: SIM905
+    top_p enableGraphCapture""".split()  # noqa: SIM905
 )
 
 
@@ -74,7 +74,7 @@ class Preflight:
         context = min(context_for(context, folder.config), folder.config.model.context_length)
         estimate, budget = inspection.estimate(context, device.provider), None
         if (trial := (folder.stamp, device.key, context)) != self._fitted:  # not again for each message
-            budget = usage.budget_bytes(device, own_pid)
+            budget = await in_thread(lambda _: usage.budget_bytes(device, own_pid))
             findings += (too_large := check.too_large(estimate, context, budget, device.name))
             self._fitted = None if too_large else trial
         return Clearance(

@@ -4,11 +4,12 @@ Each request ends in exactly one of its Result or Failed, and every reply carrie
 This module uses only the standard library, because the worker imports it.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
@@ -31,6 +32,9 @@ class Load:
     graph: str | None = None  # a file that stands in for the model's graph, and shares its weights
     capture: bool = False  # switch the debug layers and the verbose logs on
     stamp: str = ""  # differs when the files have changed, which makes it another request
+    pci_ids: list[int] | None = None  # the vendor's and the device's, for WebGPU
+    provider_options: dict[str, str] = field(default_factory=dict)  # for WebGPU
+    longest_piece: int | None = None  # of a prompt, that the device reads correctly
     id: int = 0
 
 
@@ -65,6 +69,8 @@ class Generate:
     end_tokens: list[int]
     max_tokens: int | None = None
     chunk_tokens: int | None = None  # read the prompt in pieces of this size
+    keep: bool = False  # use the generator of the last such request, and leave it for the next
+    reuse: bool = True  # with `keep`, also what its KV cache holds of the prompt
     id: int = 0
 
 
@@ -92,6 +98,7 @@ class RunGraph:
     inputs: list[str]
     feeds: str
     results: str
+    pci_ids: list[int] | None = None  # as in Load
     id: int = 0
 
 
@@ -119,6 +126,14 @@ class Loaded:
     device_type: str
     luid: int | None  # of the Direct3D device that DirectML was given
     runtime: str
+
+
+@dataclass(frozen=True)
+class Rewound:
+    """The kept generator serves this request, from so many tokens on."""
+
+    id: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -208,9 +223,9 @@ class Failed:
 Work = Load | Activate | Generate | Trace | RunGraph | Probe | ParseConfig
 Request = Work | Cancel
 Result = Loaded | Activated | Finished | Traced | GraphRan | Probed | ConfigParsed
-Reply = Result | Failed | Hello | Entered | Prefilled | Token | VideoMemory | Libraries | Layers | Note
+Reply = Result | Failed | Hello | Entered | Rewound | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
-MESSAGE_START = b'{"type":'
+_MESSAGE_START = b'{"type":'
 _KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Reply))}
 
 
@@ -221,6 +236,14 @@ def encode(message: Request | Reply) -> bytes:
 def decode(line: bytes) -> Any:
     fields = json.loads(line)
     return _KINDS[fields.pop("type")](**fields)
+
+
+def split(line: bytes) -> tuple[bytes, Any]:
+    """Whatever stands before a line's message, and the message: None if there is none, or a kill cut it short."""
+    other, start, rest = line.partition(_MESSAGE_START)
+    with contextlib.suppress(ValueError):
+        return other, decode(start + rest)
+    return other, None
 
 
 def remove_key(config: Any, path: list[str]) -> bool:

@@ -7,7 +7,7 @@ name, an adapter that does not fit, a message that is too long) is a UserError.
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from engine import protocol
@@ -30,6 +30,7 @@ class Runner:
         self._planner = Planner(library, devices, listener)
         self._supervisor = Supervisor(listener, self._on_idle_crash, lambda: self.preload(self.choice))
         self.capture = False  # debug layers and verbose logs, from the next load on
+        self.adjust: Callable[[protocol.Generate], protocol.Generate] = lambda request: request  # for measurements
         self.runtime: str | None = None  # for a preload that names none
         self.minidump: Path | None = None
         self.choice = Choice("", "")  # as last asked for
@@ -137,7 +138,7 @@ class Runner:
             outcome.adapter = plan.mount.adapter
             self._listener(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
             if case and request:
-                await self._generate(request, plan, case.options.stop, outcome)
+                await self._generate(self.adjust(request), plan, case.options.stop, outcome)
         return plan
 
     async def _generate(self, request: protocol.Generate, plan: Plan, stops: tuple[str, ...], outcome: Outcome) -> None:

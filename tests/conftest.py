@@ -21,6 +21,7 @@ def home(tmp_path, monkeypatch):
     """Each test has its own data folder, and reaches no hub but the one it starts."""
     monkeypatch.setenv("DMLCHAT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("DMLCHAT_WEBGPU", "0")  # or else "auto" would mean the tester's own GPU
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     for name in "HF_TOKEN", "HF_HUB_OFFLINE", "DMLCHAT_HANG_SECONDS":
         monkeypatch.delenv(name, raising=False)

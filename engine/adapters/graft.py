@@ -49,9 +49,15 @@ def weights_folder(folder: GenaiFolder) -> Path:
     return (folder.graph_path.parent / next(iter(names))).resolve().parent
 
 
-def _with_branches(folder: GenaiFolder, base: Base, places: Iterable[Place]) -> onnx.ModelProto:
+def sharing_weights(folder: GenaiFolder) -> onnx.ModelProto:
+    """The model's own graph, ready to be saved elsewhere."""
     model = load_graph(folder.graph_path)
     _share_weights(model.graph, folder)
+    return model
+
+
+def _with_branches(folder: GenaiFolder, base: Base, places: Iterable[Place]) -> onnx.ModelProto:
+    model = sharing_weights(folder)
     slots = {base.slots[place].node: base.slots[place] for place in places}
     nodes = []
     for index, node in enumerate(model.graph.node):

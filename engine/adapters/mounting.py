@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -15,7 +15,9 @@ from engine.adapters.lora import Lora
 from engine.adapters.store import Adapter, AdapterStore
 from engine.errors import UserError
 from engine.files import replacing
+from engine.models import last_token
 from engine.models.folder import GenaiFolder
+from engine.models.graph_facts import load_graph, outline
 from engine.models.library import Model
 
 _CACHED_FILES = 24
@@ -53,13 +55,32 @@ class Mounter:
         self._store, self._cache = store, cache
         self._mounts: dict[object, Mount] = {}
 
-    def mount(self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool) -> Mount:
+    def mount(
+        self,
+        model: Model,
+        folder: GenaiFolder,
+        provider: str,
+        name: str | None,
+        constants: bool,
+        last_logits: bool = False,
+    ) -> Mount:
+        """`last_logits` allows a graph that computes no others."""
         stamps = tuple(self._store.stamp(each) for each in [*self._store.names(), *([name] if name else [])])
-        key = (folder.stamp, provider, name, constants, stamps)
+        key = (folder.stamp, provider, name, constants, last_logits, stamps)
         known = self._mounts.get(key)
         if known is None or not all(path.exists() for path in (known.graph, known.file) if path):
-            known = self._mounts[key] = self._make(model, folder, provider, name, constants)
+            known = self._make(model, folder, provider, name, constants)
+            if last_logits and last_token.applies_to(outline(folder.graph_path)):
+                with contextlib.suppress(OSError):  # a full disk costs only speed
+                    known = self._with_last_logits(known, folder)
+            self._mounts[key] = known
         return known
+
+    def _with_last_logits(self, mount: Mount, folder: GenaiFolder) -> Mount:
+        graph = load_graph(mount.graph) if mount.graph else graft.sharing_weights(folder)
+        last_token.keep_last_logits(graph)
+        path, weights_folder = self._keep_graph(graph, folder)
+        return replace(mount, graph=path, weights_folder=weights_folder)
 
     def _make(self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool) -> Mount:
         base = open_base(folder)

@@ -19,7 +19,8 @@ _NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
 def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
     """In the app's own environment, or in the folder of a release beside it."""
     distributions = metadata.distributions(path=[str(site)]) if site else metadata.distributions()
-    found = ((_canonical(distribution.name or ""), distribution) for distribution in distributions)
+    found = ((_canonical(distribution.name or ""), distribution) for distribution in reversed(list(distributions)))
+    # Reversed, so that of two with one name, the one that Python imports remains.
     return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
 
 

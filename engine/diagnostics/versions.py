@@ -128,6 +128,16 @@ def _packages(runtime: Runtime | None) -> Iterator[Line]:
 def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:
     gpus = [device for device in devices if device.provider != "cpu"]
     for gpu in gpus:
+        if gpu.provider == "webgpu":
+            facts = (
+                gpu.name,
+                gpu.kind,
+                gpu.key,
+                f"driver {gpu.driver or 'not stated'}",
+                format_bytes(gpu.memory_bytes),
+            )
+            yield gpu.id, ", ".join([*facts, "WebGPU", "fp16" if gpu.has_fp16 else "no fp16"]), UNKNOWN
+            continue
         level = probe.feature_levels.get(gpu.id)
         memory = f"{format_bytes(gpu.memory_bytes)} dedicated, {format_bytes(gpu.shared_memory_bytes)} shared"
         details = (gpu.name, gpu.kind, gpu.key, f"LUID {gpu.luid}", f"driver {gpu.driver}", memory)

@@ -12,9 +12,10 @@ import msgspec
 import psutil
 
 from engine.errors import UsageError, UserError
+from engine.hardware import webgpu
 
 Kind = Literal["discrete", "integrated", "software", "cpu"]
-PROVIDER_NAMES = {"dml": "DirectML", "cpu": "CPU"}
+PROVIDER_NAMES = {"dml": "DirectML", "webgpu": "WebGPU", "cpu": "CPU"}
 _DISCRETE_FROM_BYTES = 2**30  # used only where Windows does not say; integrated GPUs reserve 128 to 512 MB
 
 
@@ -28,10 +29,22 @@ class Device(msgspec.Struct, frozen=True):
     shared_memory_bytes: int = 0
     driver: str | None = None
     luid: str | None = None
+    pci_address: str | None = None
+    has_fp16: bool = True
 
     @property
     def usable(self) -> bool:
-        return self.kind != "software"
+        return self.kind != "software" or self.provider == "webgpu"  # which lists one only when told to use it
+
+    @property
+    def layout(self) -> str:
+        """The provider whose conversion of a model it runs."""
+        return self.provider if self.has_fp16 else "cpu"
+
+    @property
+    def pci_ids(self) -> list[int] | None:
+        """The vendor's and the device's, of a GPU that Vulkan found on the bus."""
+        return [int(part, 16) for part in self.key.split(":")[1:3]] if self.pci_address else None
 
     @property
     def luid_value(self) -> int | None:
@@ -63,7 +76,7 @@ class DeviceList:
     def resolve(self, choice: str) -> Device:
         """`choice` is "auto", an id or a key."""
         if choice == "auto":
-            order = ("discrete", "integrated", "cpu")
+            order = ("discrete", "integrated", "cpu", "software")
             return min((d for d in self.devices if d.usable), key=lambda d: order.index(d.kind))
         device = next((d for d in self.devices if choice in (d.id, d.key)), None)
         offered = ", ".join(f"{d.id} ({d.name})" for d in self.devices if d.usable)
@@ -77,20 +90,21 @@ class DeviceList:
 
     def _list(self) -> list[Device]:
         cpu = Device("cpu", cpu_name(), "cpu", "cpu", "cpu", psutil.virtual_memory().total)
-        return [*self._list_gpus(), cpu]
+        try:
+            gpus, self.problem = self._list_directml() if sys.platform == "win32" else _list_webgpu(), None
+        except OSError as error:
+            gpus, self.problem = [], f"No GPU could be listed: {error}."
+        return [*gpus, cpu]
 
-    def _list_gpus(self) -> list[Device]:
+    def _list_directml(self) -> list[Device]:
         gpus: list[Device] = []
         if sys.platform == "win32":
             from engine.windows import dxgi
 
             if self._factory:
                 self._factory.close()
-            try:
-                self._factory, self.problem = dxgi.Factory(), None
-            except OSError as error:
-                self._factory, self.problem = None, f"No GPU could be listed: {error}."
-                return gpus
+            self._factory = None  # in case there is no new one
+            self._factory = dxgi.Factory()
             twins: Counter[str] = Counter()
             for index, adapter in enumerate(self._factory.adapters()):
                 model = f"pci:{adapter.vendor_id:04x}:{adapter.device_id:04x}:{adapter.subsystem_id:08x}"
@@ -109,6 +123,26 @@ class DeviceList:
                 )
                 twins[model] += 1
         return gpus
+
+
+def _list_webgpu() -> list[Device]:
+    gpus: list[Device] = []
+    for adapter in webgpu.adapters():
+        model = f"pci:{adapter.vendor_id:04x}:{adapter.device_id:04x}"
+        gpus.append(
+            Device(
+                id=f"gpu:{len(gpus)}",
+                name=adapter.name,
+                provider="webgpu",
+                kind=adapter.kind,
+                key=f"{model}:{sum(gpu.key.startswith(model) for gpu in gpus)}",
+                memory_bytes=adapter.memory_bytes,
+                driver=adapter.driver,
+                pci_address=adapter.pci_address,
+                has_fp16=adapter.has_fp16,
+            )
+        )
+    return gpus
 
 
 def classify(software: bool, integrated: bool | None, dedicated_bytes: int) -> Kind:

@@ -1,8 +1,10 @@
 """Turn what the worker saw into a statement of the device in use."""
 
 from engine.case import DeviceInUse
+from engine.hardware import gpu_memory
 from engine.hardware.devices import PROVIDER_NAMES, Device, format_luid
 from engine.protocol import Loaded
+from engine.units import format_bytes
 
 
 class WrongDeviceError(Exception):
@@ -20,20 +22,23 @@ def unconfirmed(device: Device, why: str = "The model did not get as far as load
     return DeviceInUse(device.id, device.name, device.provider, f"No evidence. {why}")
 
 
-def confirm(chosen: Device, loaded: Loaded, devices: list[Device]) -> DeviceInUse:
-    seen = _identify(chosen, loaded, devices)
+def confirm(chosen: Device, loaded: Loaded, devices: list[Device], pid: int = 0) -> DeviceInUse:
+    """`pid` is the worker's."""
+    seen = _identify(chosen, loaded, devices, pid)
     if seen.id != chosen.id:
         raise WrongDeviceError(chosen, seen)
     return seen
 
 
-def _identify(chosen: Device, loaded: Loaded, devices: list[Device]) -> DeviceInUse:
+def _identify(chosen: Device, loaded: Loaded, devices: list[Device], pid: int) -> DeviceInUse:
     reported = f"The runtime reports its device type as {loaded.device_type}."
     if loaded.device_type == PROVIDER_NAMES["cpu"]:
         cpu = next(device for device in devices if device.provider == "cpu")
         return DeviceInUse(cpu.id, cpu.name, cpu.provider, reported, verified=True)
     if loaded.device_type != PROVIDER_NAMES[chosen.provider]:
         return DeviceInUse("unknown", loaded.device_type, loaded.device_type.lower(), reported)
+    if chosen.provider == "webgpu":
+        return _identify_webgpu(chosen, [device for device in devices if device.provider == "webgpu"], pid)
     if loaded.luid is None:
         return unconfirmed(chosen, "The runtime reports DirectML, but its Direct3D device could not be seen.")
     luid = format_luid(loaded.luid)
@@ -42,3 +47,16 @@ def _identify(chosen: Device, loaded: Loaded, devices: list[Device]) -> DeviceIn
     return DeviceInUse(
         gpu.id if gpu else "unknown", gpu.name if gpu else "an unlisted GPU", "dml", evidence, True, luid
     )
+
+
+def _identify_webgpu(chosen: Device, gpus: list[Device], pid: int) -> DeviceInUse:
+    """The provider does not name its GPU, so the system is asked where the worker's memory is."""
+    if gpus == [chosen] and chosen.pci_address is None:
+        evidence = "The runtime reports WebGPU, and the system offers it no other device."
+        return DeviceInUse(chosen.id, chosen.name, "webgpu", evidence, verified=True)
+    held = {gpu: gpu_memory.held_bytes(gpu, pid) for gpu in (chosen, *gpus)}
+    gpu = max(held, key=held.__getitem__)
+    if not held[gpu]:
+        return unconfirmed(chosen, "The runtime reports WebGPU, but no driver says where the worker's memory is.")
+    evidence = f"The driver shows {format_bytes(held[gpu])} of the worker's on the GPU at PCI {gpu.pci_address}."
+    return DeviceInUse(gpu.id, gpu.name, "webgpu", evidence, verified=True)

@@ -1,9 +1,12 @@
 """What a process takes from the machine, and what a device has to give."""
 
+import re
 import sys
+from pathlib import Path
 
 import psutil
 
+from engine.hardware import gpu_memory
 from engine.hardware.devices import Device
 
 _MOST_THREADS = 16
@@ -16,8 +19,28 @@ def memory_bytes(pid: int) -> int | None:
         return None
 
 
+def peak_memory_bytes(pid: int) -> int | None:
+    """Where the system keeps no peak, as on macOS, the present figure."""
+    try:
+        if sys.platform == "linux":
+            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+            return int(peak[1]) * 1024 if peak else None
+        memory = psutil.Process(pid).memory_info()
+    except (psutil.Error, OSError):
+        return None
+    return getattr(memory, "peak_wset", memory.rss)
+
+
+def webgpu_memory(gpu: Device, pid: int) -> tuple[int, int] | None:
+    """What a worker holds there, and its budget. A software GPU's memory is the worker's own."""
+    used = memory_bytes(pid) if gpu.kind == "software" else gpu_memory.held_bytes(gpu, pid)
+    return (used, budget_bytes(gpu, pid) or 0) if used else None
+
+
 def budget_bytes(device: Device, own_pid: int | None = None) -> int | None:
     """What a worker could use on `device` right now. Ask only about the chosen GPU, and only when the user acts."""
+    if device.provider == "webgpu" and device.kind == "discrete":
+        return gpu_memory.budget_bytes(device, own_pid)
     if device.luid_value is None:
         return psutil.virtual_memory().available + ((own_pid and memory_bytes(own_pid)) or 0)
     budget = None

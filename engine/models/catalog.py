@@ -43,7 +43,7 @@ def offers(provider: str, context: int | None, budget_bytes: int | None) -> list
     """The most capable first."""
     found = []
     for model in _listed():
-        if source := model.checkpoint or model.variants.get(provider):
+        if source := model.checkpoint or model.variants.get("cpu" if provider == "webgpu" else provider):
             address, size = source
             weights_bytes = int(size * _INT8_SHARE) if model.checkpoint else size
             length = min(context or DEFAULT_CONTEXT, model.context)

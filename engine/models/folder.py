@@ -12,7 +12,11 @@ from engine.files import read_json
 
 CONFIG_NAME = "genai_config.json"
 # Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.
-_VARIANT_WORDS = {"dml": ("directml", "dml", "gpu"), "cpu": ("acc-level-4", "cpu")}
+_VARIANT_WORDS = {
+    "dml": ("directml", "dml", "gpu"),
+    "webgpu": ("webgpu", "acc-level-4", "cpu"),  # it runs the CPU's graphs too
+    "cpu": ("acc-level-4", "cpu"),
+}
 
 
 class SessionOptions(msgspec.Struct):

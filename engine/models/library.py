@@ -2,7 +2,7 @@
 
     NAME/model.json    the entry
     NAME/source/       a downloaded checkpoint, kept so that it can be converted for another provider
-    NAME/cpu/, dml/    conversions, each a whole GenAI folder
+    NAME/cpu/          a conversion, which is a whole GenAI folder; likewise dml/ and webgpu/
     NAME/ready/        a downloaded GenAI folder
 
 A model is built under .partial and appears in one rename. A folder of the user's is only ever read.
@@ -69,7 +69,10 @@ class Model:
         return cached_repository(self.home / (self.entry.checkpoint or self.entry.folder))
 
     def path_for(self, provider: str) -> Path:
-        return self.home / provider if self.entry.checkpoint else self.path
+        if not self.entry.checkpoint:
+            return self.path
+        can_have = (self.home / provider).exists() or (self.home / self.entry.checkpoint).is_dir()
+        return self.path if provider == "webgpu" and not can_have else self.home / provider  # it runs the CPU's too
 
     def reference(self, provider: str) -> ModelRef:
         """Reads every file, so it takes a second or two for each gigabyte."""

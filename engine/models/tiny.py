@@ -19,7 +19,9 @@ CHAT_TEMPLATE = (
 )
 
 
-def write_tiny_checkpoint(folder: Path, *, seed: int = 0, extra_tokens: Sequence[str] = (), **changes: Any) -> None:
+def write_tiny_checkpoint(
+    folder: Path, *, seed: int = 0, spread: float = 0.1, extra_tokens: Sequence[str] = (), **changes: Any
+) -> None:
     """`changes` go into config.json. `extra_tokens` are spelled in the byte-level alphabet."""
     folder.mkdir(parents=True)
     vocabulary = [*CONTROL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *extra_tokens]
@@ -44,10 +46,10 @@ def write_tiny_checkpoint(folder: Path, *, seed: int = 0, extra_tokens: Sequence
         **changes,
     }
     write_json(folder / "config.json", config)
-    save_file(_weights(config, np.random.default_rng(seed)), folder / "model.safetensors")
+    save_file(_weights(config, np.random.default_rng(seed), spread), folder / "model.safetensors")
 
 
-def _weights(config: dict[str, Any], random: np.random.Generator) -> dict[str, Any]:
+def _weights(config: dict[str, Any], random: np.random.Generator, spread: float) -> dict[str, Any]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     q, kv, vocabulary = head * config["num_attention_heads"], head * config["num_key_value_heads"], config["vocab_size"]
     matrices = {"model.embed_tokens.weight": (vocabulary, hidden)}
@@ -68,7 +70,7 @@ def _weights(config: dict[str, Any], random: np.random.Generator) -> dict[str, A
         if config["model_type"] == "qwen3":
             gains |= {f"{layer}.self_attn.{part}_norm.weight": head for part in "qk"}
     # A spread of 0.1 keeps the logits apart, so that fp16 rounding seldom changes the likeliest token.
-    weights = {name: random.normal(0, 0.1, shape) for name, shape in {**matrices, **biases}.items()}
+    weights = {name: random.normal(0, spread, shape) for name, shape in {**matrices, **biases}.items()}
     weights |= {name: random.normal(1, 0.1, size) for name, size in gains.items()}
     if "lm_head.weight" in weights:
         # It writes only printable ASCII, so its text shows every token, and it never ends a reply early.

@@ -115,12 +115,11 @@ class WorkerProcess:
         with pipe:
             for line in pipe:
                 # Besides messages, this pipe carries the Python stack of a crash.
-                other, start, message = line.partition(protocol.MESSAGE_START)
+                other, message = protocol.split(line)
                 if other.strip():
                     self._deliver([other.decode("utf-8", "replace").rstrip()])
                 if message:
-                    with contextlib.suppress(ValueError):  # cut short by a kill
-                        post(self._loop, functools.partial(self.replies.put_nowait, protocol.decode(start + message)))
+                    post(self._loop, functools.partial(self.replies.put_nowait, message))
 
     def _read_output(self, pipe: IO[bytes]) -> None:
         decoder = MixedDecoder()

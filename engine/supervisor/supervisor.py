@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine import protocol
+from engine.background import in_thread
 from engine.case import DeviceInUse
-from engine.events import Listener, ModelLoaded, ModelUnloaded
-from engine.hardware import evidence
+from engine.events import GpuMemory, Listener, ModelLoaded, ModelUnloaded
+from engine.hardware import evidence, usage
 from engine.hardware.devices import Device
 from engine.runtimes.store import Runtime
 from engine.supervisor.worker import OnReply, Worker, WorkerError
@@ -21,8 +22,10 @@ from engine.supervisor.worker import OnReply, Worker, WorkerError
 MAX_RESTARTS = 3  # in a row, without a finished reply between them
 RENEW_AFTER_GENERATORS = 12  # on DirectML each generator leaks its captured graph until the process ends
 RENEW_AT_THE_LATEST = 24  # for someone who never leaves the worker idle
+_WEBGPU_LEAK = 3  # on WebGPU each leaks its whole KV cache, and so counts as this many
 RENEW_DELAY_S = 3.0
 RESTART_DELAY_S = 0.5
+_METER_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Supervisor:
         self.in_use = self._adapter_file = None
         try:
             loaded = await worker.load(placement.request)
-            self.in_use = evidence.confirm(placement.device, loaded, devices)
+            self.in_use = await in_thread(lambda _: evidence.confirm(placement.device, loaded, devices, worker.pid))
         except BaseException:
             worker.kill()
             raise
@@ -67,13 +70,15 @@ class Supervisor:
         worker.note("app", "info", f"Loaded with {loaded.runtime}. {self.in_use.evidence}")
         worker.exited.add_done_callback(lambda _: self._on_exit(worker))
         self._listener(ModelLoaded(placement.model, self.in_use, loaded.runtime, worker.pid))
+        await self._meter()
 
     async def activate(self, request: protocol.Activate) -> None:
-        assert self.worker
+        assert self.worker and self._placement
         if request.file == self._adapter_file:
             return
         with self._busy():
-            self.worker.generators += 2 * request.confirm
+            if self._placement.request.provider == "dml":  # elsewhere, those that confirm are too small to count
+                self.worker.generators += 2 * request.confirm
             try:
                 await self.worker.request(request, protocol.Activated)
             except asyncio.CancelledError:
@@ -83,9 +88,14 @@ class Supervisor:
 
     async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
         assert self.worker
-        with self._busy():
-            finished = await self.worker.generate(request, on_reply)
+        metering = asyncio.create_task(self._keep_metering())
+        try:
+            with self._busy():
+                finished = await self.worker.generate(request, on_reply)
+        finally:
+            metering.cancel()
         self._restarts = 0
+        await self._meter()
         return finished
 
     async def eject(self) -> None:
@@ -97,6 +107,19 @@ class Supervisor:
     def cancel_reload(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    async def _meter(self) -> None:
+        """On DirectML the worker reports its video memory. On WebGPU only the system knows it."""
+        placement, worker = self._placement, self.worker
+        if placement and worker and placement.device.provider == "webgpu":
+            memory = await in_thread(lambda _: usage.webgpu_memory(placement.device, worker.pid))
+            if memory and placement is self._placement:
+                self._listener(GpuMemory(*memory))
+
+    async def _keep_metering(self) -> None:
+        while True:
+            await asyncio.sleep(_METER_INTERVAL_S)
+            await self._meter()
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
@@ -118,8 +141,10 @@ class Supervisor:
                 self._later(RENEW_DELAY_S, self._renew)
 
     def _has_leaked(self, generators: int) -> bool:
-        on_directml = self._placement is not None and self._placement.request.provider == "dml"
-        return on_directml and self.worker is not None and self.worker.generators >= generators
+        if self._placement is None or self.worker is None:
+            return False
+        weight = {"dml": 1, "webgpu": _WEBGPU_LEAK}.get(self._placement.request.provider, 0)
+        return weight * self.worker.generators >= generators
 
     def _renew(self) -> None:
         self._unload()

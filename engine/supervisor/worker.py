@@ -42,7 +42,7 @@ class Worker:
         self.log = Log()
         self.stage: protocol.Stage = "start"
         self.libraries: dict[str, str | None] = {}
-        self.generators = 0
+        self.generators = 0  # how many it has made
         self.killed = False  # by us
         self._listener, self._capture, self._minidump = listener, capture, minidump
         self._on_gpu = self._greeted = False
@@ -169,6 +169,9 @@ class Worker:
                     raise WorkerError("error", message, device_lost=bool(removed_reason))
                 case protocol.Entered(_, stage):
                     self.stage = stage
+                case protocol.Rewound(_, tokens):
+                    self.generators -= 1
+                    self.note("app", "info", f"Reusing {tokens} tokens")
                 case protocol.Libraries(_, versions):
                     self.libraries = versions
                 case protocol.Layers(_, came_on):

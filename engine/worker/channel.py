@@ -24,11 +24,16 @@ class Channel:
         os.dup2(2, 1)
         faulthandler.enable(self._output)  # in the log, the runtime's threads would write through the stack
         self._requests: queue.SimpleQueue[protocol.Work] = queue.SimpleQueue()
+        self._arrived = threading.Event()
         self._cancelled_id = 0
         threading.Thread(target=self._read, daemon=True).start()
 
     def receive(self) -> protocol.Work:
         return self._requests.get()
+
+    def stays_quiet(self, wait_s: float) -> bool:
+        self._arrived.clear()
+        return self._requests.empty() and not self._arrived.wait(wait_s)
 
     def is_cancelled(self, request_id: int) -> bool:
         return self._cancelled_id == request_id
@@ -45,5 +50,6 @@ class Channel:
                     self._cancelled_id = request.id
                 else:
                     self._requests.put(request)
+                    self._arrived.set()
         finally:
             os._exit(0)  # there is nothing to save, and the runtime's destructors are known to crash

@@ -1,14 +1,16 @@
 """Run any ONNX graph with ONNX Runtime alone, for the lab. Tensors come and go as files."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
 from engine import protocol
 from engine.protocol import Entered
+from engine.worker import webgpu
 from engine.worker.channel import Channel
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "dml": "DmlExecutionProvider"}
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "dml": "DmlExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 
 
 def run_graph(channel: Channel, request: protocol.RunGraph) -> protocol.GraphRan:
@@ -34,9 +36,26 @@ def _open(ort: Any, request: protocol.RunGraph) -> Any:
     options.log_severity_level = 3
     options.enable_mem_pattern = request.provider != "dml"
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", request.folder)
-    chosen = (provider, {"device_id": request.gpu_index} if request.provider == "dml" else {})
-    session = ort.InferenceSession(Path(request.graph).read_bytes(), options, [chosen], enable_fallback=False)
+    chosen: Any = [(provider, {"device_id": request.gpu_index} if request.provider == "dml" else {})]
+    if request.provider == "webgpu":
+        options.add_provider_for_devices([_webgpu_device(ort, request.pci_ids)], {})
+        chosen = None
+    session = ort.InferenceSession(Path(request.graph).read_bytes(), options, chosen, enable_fallback=False)
     if provider not in session.get_providers():
         raise RuntimeError(f"This ONNX Runtime has no {provider}, and would have used the CPU instead.")
     session.disable_fallback()
     return session
+
+
+def _webgpu_device(ort: Any, pci_ids: list[int] | None) -> Any:
+    _register(ort, webgpu.plugin_path(pci_ids))
+    for offered in ort.get_ep_devices():
+        if offered.ep_name == _PROVIDERS["webgpu"] and (not pci_ids or offered.device.device_id == pci_ids[1]):
+            return offered
+    raise RuntimeError("The WebGPU plug-in does not offer this GPU.")
+
+
+@functools.cache
+def _register(ort: Any, path: str) -> None:
+    """A second time would be an error."""
+    ort.register_execution_provider_library("webgpu", path)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import protocol
+from engine.worker import webgpu
 
 _UNKNOWN_KEY = re.compile(r'JSON Error: ([\w:]*):? Unknown value "(.*)" at line')
 _GRAPH_NAME = "adapted.onnx"
@@ -27,6 +28,8 @@ def open_model(og: Any, request: protocol.Load) -> Any:
         # In capitals: 0.13 takes options for "dml" without complaint, ignores them, and uses the first GPU.
         config.append_provider("DML")
         config.set_provider_option("DML", "luid", _spelled(request.luid))
+    if request.provider == "webgpu":
+        _choose_webgpu(og, config, request)
     if request.graph:
         graph = Path(request.graph).read_bytes()  # the runtime keeps only a pointer to it, until the model is loaded
         config.overlay(json.dumps({"model": {"decoder": {"filename": _GRAPH_NAME}}}))
@@ -47,6 +50,15 @@ def unknown_keys(og: Any, config: dict[str, Any]) -> list[list[str]]:
                 unknown.append(path)
                 continue
         return unknown
+
+
+def _choose_webgpu(og: Any, config: Any, request: protocol.Load) -> None:
+    og.register_execution_provider_library("webgpu", webgpu.plugin_path(request.pci_ids))
+    config.append_provider("webgpu")
+    for name, value in request.provider_options.items():
+        config.set_provider_option("webgpu", name, value)
+    if request.pci_ids:
+        config.set_decoder_provider_options_hardware_device_id("webgpu", request.pci_ids[1])
 
 
 def _open_from_files(og: Any, request: protocol.Load) -> Any:

@@ -5,9 +5,10 @@ import re
 import sys
 from pathlib import Path
 
-# The runtime, DirectX, the C++ runtime, and the vendors' user-mode drivers.
+# The runtime, DirectX, Vulkan, the C++ runtime, and the vendors' user-mode drivers.
 _RELEVANT = re.compile(
-    r"(^|[\\/])((lib)?onnxruntime|directml|d3d12|dxgi|dxcore|msvcp140|vcruntime140|libstdc\+\+|nvwgf|amdxc|igd)[^\\/]*$",
+    r"(^|[\\/])((lib)?onnxruntime|directml|d3d12|dxgi|dxcore|msvcp140|vcruntime140|libstdc\+\+|nvwgf|amdxc|igd"
+    r"|libvulkan|libGLX_nvidia|amdvlk)[^\\/]*$",
     re.IGNORECASE,
 )
 

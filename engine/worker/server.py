@@ -22,6 +22,7 @@ def serve(parent_pid: int) -> None:
     channel.send(protocol.Hello(protocol.PROTOCOL_VERSION, os.getpid()))
     session = Session(channel)
     while True:
+        session.use_idle_time()
         request = channel.receive()
         try:
             match request:

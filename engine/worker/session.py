@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine import protocol
 from engine.protocol import Entered, Finished
@@ -11,7 +11,11 @@ from engine.worker import loading, machine
 from engine.worker.channel import Channel
 from engine.worker.generation import Generation
 
+if TYPE_CHECKING:
+    from engine.worker.continuation import Continuation
+
 _POLL_INTERVAL_S = 0.5
+_IDLE_AFTER_S = 0.2
 _PROBE_TOKENS = [40, 77, 120, 33, 90, 61]
 
 
@@ -24,6 +28,8 @@ class Session:
         self._loaded_adapters: set[str] = set()
         self._active: str | None = None
         self._base_logits: Any = None
+        self._kept: Continuation | None = None
+        self._longest_piece: int | None = None
         self._watch: Any = None  # a DeviceWatch, on DirectML
         self._polled_at = -math.inf
 
@@ -50,7 +56,7 @@ class Session:
                 self._channel.send(protocol.Layers(request.id, came_on))
 
             self._watch = DeviceWatch(on_layers if request.capture else None)
-        self._model = loading.open_model(self._og, request)
+        self._model, self._longest_piece = loading.open_model(self._og, request), request.longest_piece
         print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
         self.send_libraries(request.id)
         self._poll_gpu(request.id)
@@ -58,6 +64,7 @@ class Session:
 
     def activate(self, request: protocol.Activate) -> protocol.Activated:
         self._channel.send(Entered(request.id, "adapter"))
+        self._kept = None  # it was computed under another adapter
         if request.file and request.file not in self._loaded_adapters:
             if request.confirm and self._base_logits is None:
                 self._base_logits = self._logits(request.baseline and self._load_adapter(request.baseline))
@@ -72,18 +79,27 @@ class Session:
         return protocol.ConfigParsed(request.id, loading.unknown_keys(self._og, request.config))
 
     def generate(self, request: protocol.Generate) -> Finished:
-        """Each reply gets a new generator. On DirectML a rewound one gives wrong tokens without an error."""
         started = time.perf_counter()
         self._channel.send(Entered(request.id, "generator"))
         if self.removed_reason():
             raise RuntimeError("The GPU was removed or reset since the model was loaded.")
-        generation = self._begin(request.search, request.tokens, self._active)
+        generation = (
+            self._continue(request) if request.keep else self._begin(request.search, request.tokens, self._active)
+        )
         try:
             self._prefill(generation, request)
             return self._decode(generation, request, started)
         finally:
             del generation
             self._poll_gpu(request.id)
+
+    def use_idle_time(self) -> None:
+        """Read the last reply into the kept cache, until a request arrives."""
+        wait_s = _IDLE_AFTER_S
+        while self._kept and self._kept.has_unread_reply and self._channel.stays_quiet(wait_s):
+            wait_s = 0
+            if not self._kept.read_reply_piece():
+                self._kept = None
 
     def trace(self, request: protocol.Trace) -> protocol.Traced:
         import numpy as np
@@ -99,7 +115,7 @@ class Session:
             elif step:
                 generation.generator.append_tokens(np.array(request.forced[step - 1 : step], np.int32))
             rows.append(generation.logits())
-            if request.forced is None and generation.generator.is_done():
+            if request.forced is None and generation.is_full():
                 break
         np.save(request.file, np.stack(rows))
         return protocol.Traced(request.id, request.forced or tokens)
@@ -118,10 +134,26 @@ class Session:
             self._channel.send(protocol.Note(request_id, "dred", "error", text))
 
     def _begin(self, search: dict[str, Any], tokens: list[int], adapter: str | None) -> Generation:
-        generation = Generation(self._og, self._model, search, tokens)
+        self._kept = None  # two caches might not fit
+        generation = Generation(self._og, self._model, search, tokens, self._longest_piece)
+        self._adapt(generation, adapter)
+        return generation
+
+    def _continue(self, request: protocol.Generate) -> Generation:
+        from engine.worker.continuation import Continuation
+
+        if self._kept and self._kept.rewind_for(request.search, request.tokens if request.reuse else []):
+            self._channel.send(protocol.Rewound(request.id, self._kept.read))
+        else:
+            self._kept = None  # freed before the next is made
+            self._kept = Continuation(self._og, self._model, request.search, self._longest_piece)
+            self._adapt(self._kept, self._active)
+        self._kept.begin(request.search, request.tokens, request.reuse)
+        return self._kept
+
+    def _adapt(self, generation: Generation, adapter: str | None) -> None:
         if adapter:
             generation.generator.set_active_adapter(self._adapters, adapter)
-        return generation
 
     def _load_adapter(self, file: str) -> str:
         if not hasattr(self._og, "Adapters"):
@@ -155,7 +187,7 @@ class Session:
             count += 1
             if count == request.max_tokens:
                 return Finished(request.id, "max_tokens")
-            if generation.generator.is_done():
+            if generation.is_full():
                 return Finished(request.id, "context")
             if time.monotonic() - self._polled_at > _POLL_INTERVAL_S:
                 self._poll_gpu(request.id)

@@ -1,17 +1,20 @@
 import numpy as np
 import pytest
 
+from engine.adapters.mounting import Mounter
+from engine.adapters.store import AdapterStore
 from engine.models.convert import checkpoint as checkpoint_module
 from engine.models.convert import convert, decoder
 from engine.models.folder import file_hashes, open_folder
+from engine.models.library import Library
 from tests.reference import cases
-from tests.support.models import last_logits
+from tests.support.models import cpu_generator, last_logits
 
 
 @pytest.mark.parametrize("name", cases.MODELS)
-@pytest.mark.parametrize(("provider", "tolerance"), [("cpu", 1e-3), ("dml", 0.03)])
+@pytest.mark.parametrize(("provider", "tolerance"), [("cpu", 1e-3), ("dml", 0.03), ("webgpu", 0.03)])
 def test_each_family_gives_transformers_logits(tmp_path, name, provider, tolerance):
-    """DirectML's layout runs on the CPU here, and on DirectML in the Wine lane."""
+    """The GPUs' layouts run on the CPU here, and on their providers in tests/wine and tests/webgpu."""
     convert(cases.write_model(tmp_path / "source", name), tmp_path / "model", provider, "fp32")
 
     np.testing.assert_allclose(last_logits(tmp_path / "model"), cases.expected(name), atol=tolerance)
@@ -38,3 +41,13 @@ def test_the_context_ends_where_a_sliding_window_would_begin_to_matter(tmp_path)
     convert(cases.write_model(tmp_path / "source", "mistral"), tmp_path / "model", "dml", "fp32")
 
     assert open_folder(tmp_path / "model").config.model.context_length == 256
+
+
+def test_chat_computes_only_the_last_logits_while_the_folder_keeps_them_all(tiny, home):
+    mounter = Mounter(AdapterStore(home), home / "cache")
+    mount = mounter.mount(Library(home).find(str(tiny)), open_folder(tiny), "cpu", None, False, last_logits=True)
+
+    whole, last = (cpu_generator(tiny, cases.TOKENS, each).get_output("logits") for each in (None, mount))
+
+    assert (whole.shape[1], last.shape[1]) == (len(cases.TOKENS), 1)
+    np.testing.assert_allclose(last[0, 0], whole[0, -1], atol=1e-5)

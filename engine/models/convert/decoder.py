@@ -1,8 +1,4 @@
-"""Build the graph of a Llama-style decoder, with the node names that the runtime's own builder uses.
-
-The CPU gets fp32, one packed q/k/v projection and fused norms. DirectML gets fp16, and takes q, k and v apart and
-already rotated, because its attention kernel ignores `do_rotary`.
-"""
+"""Build the graph of a Llama-style decoder, with the node names that the runtime's own builder uses."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,19 +9,21 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from engine.models.convert.architecture import Architecture
 from engine.models.convert.checkpoint import Checkpoint
-from engine.models.convert.graph import BLOCK_SIZE, MICROSOFT, GraphWriter, quantize
+from engine.models.convert.graph import MICROSOFT, GraphWriter, quantize
+from engine.models.convert.layout import Layout
 
 _TRANSPOSE_VALUES = 2**23
 
 
 class DecoderBuilder:
     def __init__(
-        self, graph: GraphWriter, checkpoint: Checkpoint, architecture: Architecture, provider: str, bits: int | None
+        self, graph: GraphWriter, checkpoint: Checkpoint, architecture: Architecture, layout: Layout, bits: int | None
     ) -> None:
         self._graph, self._checkpoint, self._shape, self._bits = graph, checkpoint, architecture, bits
-        self._directml = provider == "dml"
-        self._dtype: Any = np.float16 if self._directml else np.float32
-        self._float = TensorProto.FLOAT16 if self._directml else TensorProto.FLOAT
+        self._layout = layout
+        self._dtype: Any = np.float16 if layout.half else np.float32
+        self._float = TensorProto.FLOAT16 if layout.half else TensorProto.FLOAT
+        self._residual_dtype = self._dtype if layout.fused else np.float32
 
     def build(self, on_step: Callable[[int, int], None]) -> ModelProto:
         shape, steps = self._shape, self._shape.num_hidden_layers + 2
@@ -59,7 +57,7 @@ class DecoderBuilder:
         inputs = [
             tensor("input_ids", TensorProto.INT64, "sequence_length"),
             tensor("attention_mask", TensorProto.INT64, "total_sequence_length"),
-            *([tensor("position_ids", TensorProto.INT64, "sequence_length")] if self._directml else []),
+            *([] if self._layout.fused else [tensor("position_ids", TensorProto.INT64, "sequence_length")]),
             *caches("past_key_values", "past_sequence_length"),
         ]
         logits = tensor("logits", self._float, "sequence_length", self._shape.vocab_size)
@@ -71,6 +69,11 @@ class DecoderBuilder:
     def _lengths(self) -> list[str]:
         """GroupQueryAttention wants the last used position of each row, and the mask's width."""
         op, one = self._graph.op, self._integers(1)
+        if self._layout.shapeless:
+            mask = self._cast("/mask/Cast", "attention_mask", TensorProto.INT32)
+            used = op("ReduceSum", "/mask/ReduceSum", [mask, one], keepdims=0)
+            last = op("Sub", "/mask/last", [used, self._graph.constant("int32[1]", np.array([1], np.int32))])
+            return [last, op("ReduceMax", "/mask/width", [used], keepdims=0)]
         used = op("ReduceSum", "/mask/ReduceSum", ["attention_mask", one], keepdims=0)
         last = op("Cast", "/mask/last", [op("Sub", "/mask/Sub", [used, one])], to=TensorProto.INT32)
         index = self._graph.constant("int64 1", np.array(1, np.int64))
@@ -82,7 +85,7 @@ class DecoderBuilder:
         self._checkpoint.require(name, self._shape.vocab_size, self._shape.hidden_size)
         table = self._graph.weight(name, (rows.astype(dtype) for rows in self._checkpoint.rows(name)))
         x = self._graph.op("Gather", "/model/embed_tokens/Gather", [table, "input_ids"])
-        return x if dtype == np.float32 else self._cast("/model/embed_tokens/Cast", x, TensorProto.FLOAT)
+        return x if dtype == self._residual_dtype else self._cast("/model/embed_tokens/Cast", x, TensorProto.FLOAT)
 
     def _attention(self, layer: int, x: str, lengths: list[str], rotary: list[str]) -> str:
         shape, op = self._shape, self._graph.op
@@ -90,7 +93,7 @@ class DecoderBuilder:
         heads = {"q": shape.num_attention_heads, "k": shape.kv_heads, "v": shape.kv_heads}
         widths = {part: count * shape.head_size for part, count in heads.items()}
         norms_heads = shape.model_type == "qwen3"
-        if self._directml or norms_heads:
+        if norms_heads or not self._layout.fused:
             qkv = {
                 part: self._linear(f"{name}/{part}_proj", x, {f"{key}.{part}_proj": width}, shape.hidden_size)
                 for part, width in widths.items()
@@ -98,7 +101,7 @@ class DecoderBuilder:
             for part in "qk":
                 if norms_heads:
                     qkv[part] = self._norm_heads(f"{key}.{part}_norm", qkv[part], widths[part])
-                if self._directml:
+                if not self._layout.fused:
                     operands = [qkv[part], "position_ids", *rotary]
                     qkv[part] = op("RotaryEmbedding", f"{name}/{part}_rotary", operands, domain=MICROSOFT)
             operands = list(qkv.values())
@@ -108,13 +111,13 @@ class DecoderBuilder:
         x = op(
             "GroupQueryAttention",
             f"{name}/GroupQueryAttention",
-            [*operands, *_cache_names("past_key_values", layer), *lengths, *([] if self._directml else rotary)],
+            [*operands, *_cache_names("past_key_values", layer), *lengths, *(rotary if self._layout.fused else [])],
             [f"{name}/output_0", *_cache_names("present", layer)],
             domain=MICROSOFT,
             num_heads=shape.num_attention_heads,
             kv_num_heads=shape.kv_heads,
             scale=shape.head_size**-0.5,
-            do_rotary=int(not self._directml),
+            do_rotary=int(self._layout.fused),
         )
         return self._linear(f"{name}/o_proj", x, {f"{key}.o_proj": shape.hidden_size}, widths["q"])
 
@@ -142,7 +145,8 @@ class DecoderBuilder:
         for tensor, width in zip(tensors, modules.values(), strict=True):
             self._checkpoint.require(tensor, width, inputs)
         stem, outputs, width = f"{_dotted(name)}.MatMul.weight", [output] if output else [], sum(modules.values())
-        if not bits or inputs % BLOCK_SIZE:
+        block = next((size for size in self._layout.block_sizes[bits] if inputs % size == 0), 0) if bits else 0
+        if not bits or not block:
             weight = self._graph.weight(stem, self._transposed(tensors, inputs, width))
             return self._graph.op("MatMul", f"{name}/MatMul", [x, weight], outputs)
         scales: list[NDArray[Any]] = []
@@ -150,14 +154,14 @@ class DecoderBuilder:
         def codes() -> Iterator[NDArray[np.uint8]]:
             for tensor in tensors:
                 for rows in self._checkpoint.rows(tensor):
-                    part, part_scales = quantize(rows, bits, self._dtype)
+                    part, part_scales = quantize(rows, bits, block, self._dtype)
                     scales.append(part_scales)
                     yield part
 
         operands = [x, self._graph.weight(f"{stem}_Q{bits}", codes()), self._graph.weight(f"{stem}_scales", scales)]
-        attributes: dict[str, Any] = {"K": inputs, "N": width, "bits": bits, "block_size": BLOCK_SIZE}
-        if not self._directml:
-            attributes["accuracy_level"] = 4  # int8 arithmetic
+        attributes: dict[str, Any] = {"K": inputs, "N": width, "bits": bits, "block_size": block}
+        if self._layout.int8_arithmetic:
+            attributes["accuracy_level"] = 4
         return self._graph.op("MatMulNBits", f"{name}/MatMul", operands, outputs, domain=MICROSOFT, **attributes)
 
     def _transposed(self, tensors: list[str], inputs: int, width: int) -> Iterator[NDArray[Any]]:
@@ -167,11 +171,11 @@ class DecoderBuilder:
             yield np.concatenate(parts).T.astype(self._dtype)
 
     def _add_and_norm(self, key: str, residual: str, branch: str | None, keep_sum: bool = True) -> tuple[str, str]:
-        """Return the normalised sum, and the sum. Both are computed in fp32: SmolLM2's sums overflow when squared."""
+        """Return the normalised sum, and the sum. Spelled out, they are in fp32: squares overflow fp16."""
         name, size = _slashed(key), self._shape.hidden_size
         if branch is None:
             return self._norm(key, residual, size), residual
-        if self._directml:
+        if not self._layout.fused:
             branch = self._cast(f"{name}/CastIn", branch, TensorProto.FLOAT)
             residual = self._graph.op("Add", f"{name}/Add", [residual, branch])
             return self._norm(key, residual, size), residual
@@ -184,15 +188,14 @@ class DecoderBuilder:
     def _norm_heads(self, key: str, x: str, width: int) -> str:
         name, size = _slashed(key), self._shape.head_size
         x = self._graph.op("Reshape", f"{name}/Split", [x, self._integers(0, 0, width // size, size)])
-        if self._directml:
+        if not self._layout.fused:
             x = self._cast(f"{name}/CastIn", x, TensorProto.FLOAT)
         return self._graph.op("Reshape", f"{name}/Join", [self._norm(key, x, size), self._integers(0, 0, width)])
 
     def _norm(self, key: str, x: str, size: int) -> str:
         op, name, gain, epsilon = self._graph.op, _slashed(key), self._gain(key, size), self._shape.rms_norm_eps
-        if not self._directml:
+        if self._layout.fused:
             return op("SimplifiedLayerNormalization", name, [x, gain], epsilon=epsilon, axis=-1, stash_type=1)
-        # Spelled out, because DirectML's fused norms give garbage for some models: microsoft/onnxruntime#29739.
         square = op("Mul", f"{name}/Square", [x, x])  # with Pow, the optimiser would fuse it again
         mean = op("ReduceMean", f"{name}/Mean", [square], axes=[-1])
         mean = op("Add", f"{name}/Epsilon", [mean, self._graph.constant("epsilon", np.array([epsilon], np.float32))])
@@ -200,7 +203,8 @@ class DecoderBuilder:
         return self._cast(f"{name}/CastOut", op("Mul", f"{name}/Gain", [y, gain]), self._float)
 
     def _gain(self, key: str, size: int) -> str:
-        return self._graph.constant(f"{key}.weight", self._checkpoint.vector(f"{key}.weight", size))
+        gain = self._checkpoint.vector(f"{key}.weight", size)
+        return self._graph.constant(f"{key}.weight", gain.astype(self._residual_dtype))
 
     def _cast(self, name: str, x: str, kind: int) -> str:
         return self._graph.op("Cast", name, [x], to=kind)

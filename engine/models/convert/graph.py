@@ -9,16 +9,15 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 DATA_NAME = "model.onnx.data"
 MICROSOFT = "com.microsoft"
-BLOCK_SIZE = 32
 _OPSET = 14  # DirectML refuses 21 before onnxruntime-genai 0.5.0, and the lab runs models on every release
 _INLINE_BYTES = 1024
 _ALIGNMENT = 4096  # lets the runtime map the weights instead of copying them
 
 
-def quantize(rows: NDArray[np.float32], bits: int, dtype: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+def quantize(rows: NDArray[np.float32], bits: int, block: int, dtype: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """Round blocks of each row to the nearest code, around the zero point that MatMulNBits assumes."""
     middle = 1 << (bits - 1)
-    blocks = rows.reshape(len(rows), -1, BLOCK_SIZE)
+    blocks = rows.reshape(len(rows), -1, block)
     high, low = blocks.max(-1), blocks.min(-1)
     # The value of largest magnitude lands on code 0, the longer side of the range.
     scales = (np.where(high > -low, high, low) / -middle).astype(dtype)

@@ -1,0 +1,52 @@
+"""The GPUs that the WebGPU provider can use: Vulkan's on Linux, and Apple's own on macOS."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import psutil
+
+_APPLE = 0x106B
+_METAL_SHARE = 2 / 3  # of the RAM: what macOS lets the GPU use, at least
+_PATIENCE_S = 10
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    name: str
+    kind: Literal["discrete", "integrated", "software"]
+    vendor_id: int
+    device_id: int
+    memory_bytes: int
+    driver: str | None = None
+    pci_address: str | None = None
+    has_fp16: bool = True
+
+
+def adapters() -> list[Adapter]:
+    """Raises OSError if a driver crashes or hangs."""
+    if os.environ.get("DMLCHAT_WEBGPU") == "0":
+        return []
+    return _apple() if platform.system() == "Darwin" else _vulkan()
+
+
+def _apple() -> list[Adapter]:
+    memory_bytes = int(psutil.virtual_memory().total * _METAL_SHARE)
+    return [Adapter("Apple GPU", "integrated", _APPLE, 0, memory_bytes)] if platform.machine() == "arm64" else []
+
+
+def _vulkan() -> list[Adapter]:
+    """The provider takes a software GPU only if it is told to, and if there is no real one."""
+    allows_software = os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"
+    if not allows_software and not any(any(Path("/dev").glob(nodes)) for nodes in ("dri/renderD*", "nvidiactl")):
+        return []
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan.py"))]
+    try:
+        done = subprocess.run(command, input=b"", capture_output=True, timeout=_PATIENCE_S)
+        found = msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=list[Adapter])
+    except (subprocess.TimeoutExpired, msgspec.DecodeError) as error:
+        raise OSError("a Vulkan driver crashed or hung. Update it, or set DMLCHAT_WEBGPU=0") from error
+    return [adapter for adapter in found if adapter.kind != "software"] or (found if allows_software else [])

@@ -1,0 +1,22 @@
+"""Have one of our own graphs compute the logits of a prompt's last token only.
+
+That is a fifth of the work of reading a prompt for a small model. It is done to a copy at load time, because old
+releases of the runtime, and other programs that open the folder, expect the logits of every token.
+"""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+def applies_to(model: onnx.ModelProto) -> bool:
+    return model.producer_name == "dmlchat" and model.graph.node[-1].name == "/lm_head/MatMul"
+
+
+def keep_last_logits(model: onnx.ModelProto) -> None:
+    graph, head = model.graph, model.graph.node[-1]
+    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), "last_position"))
+    last = helper.make_node("Gather", [head.input[0], "last_position"], ["/lm_head/last"], "/lm_head/Last", axis=1)
+    head.input[0] = last.output[0]
+    graph.node.insert(len(graph.node) - 1, last)
+    graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1

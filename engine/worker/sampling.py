@@ -1,0 +1,33 @@
+"""Draw tokens as the runtime does, so that a seed gives the same reply here and there.
+
+The runtime seeds a generator once, and so cannot sample a second reply repeatably from a cache that it keeps.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "random_seed")
+_SKIPS_A_CERTAIN_DRAW = sys.platform == "linux"  # only GCC's discrete_distribution does
+
+
+class Sampler:
+    def __init__(self, search: dict[str, Any], repetition_penalty: float) -> None:
+        self._temperature, self._top_k, self._top_p = search["temperature"], search["top_k"], search["top_p"]
+        self._penalty = repetition_penalty
+        self._random = np.random.RandomState(search["random_seed"])  # C++'s mt19937
+
+    def draw(self, logits: Any, sequence: list[int]) -> int:
+        logits = logits.ravel()
+        if self._penalty != 1:
+            seen = logits[sequence]
+            logits[sequence] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
+        best = np.argpartition(logits, -self._top_k)[-self._top_k :]
+        best = best[np.argsort(-logits[best])]
+        shares = np.exp((logits[best] - logits[best[0]]) / self._temperature).cumsum(dtype=np.float64)
+        shares = shares[: np.searchsorted(shares, self._top_p * shares[-1]) + 1]
+        if len(shares) == 1 and _SKIPS_A_CERTAIN_DRAW:
+            return int(best[0])
+        low, high = self._random.randint(2**32, size=2, dtype=np.uint32).tolist()
+        return int(best[np.searchsorted(shares, (high * 2**32 + low) / 2**64 * shares[-1])])

@@ -1,0 +1,20 @@
+"""Compare a reply that starts from the kept KV cache with one that does not."""
+
+import itertools
+import re
+
+from engine.case import Message
+
+
+def chat_of(*texts):
+    return [Message(role, text) for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
+
+
+async def ask_both_ways(service, question):
+    """The second run is the lab's: a new generator, and the runtime's own sampling."""
+    return await service.ask(question), await service.runner.run(question, guarded=False)
+
+
+def reused_tokens(outcome):
+    latest = "\n".join(line.text for line in outcome.log).rpartition("Generating from")[2]
+    return int(match[1]) if (match := re.search(r"Reusing (\d+) tokens", latest)) else 0

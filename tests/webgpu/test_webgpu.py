@@ -1,0 +1,153 @@
+import dataclasses
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import onnx.parser
+import pytest
+from msgspec.structs import replace
+
+from engine import protocol
+from engine.case import Outcome
+from engine.diagnostics.self_test import PROMPT, TOKENS
+from engine.errors import UserError
+from engine.events import GpuMemory, ModelLoaded
+from engine.hardware.devices import DeviceList
+from engine.planning import Choice, Planner
+from engine.runtimes.store import RuntimeStore
+from engine.supervisor.worker import Worker
+from tests.reference import cases
+from tests.support import case, dmlchat_json
+from tests.support.reuse import ask_both_ways, chat_of, reused_tokens
+
+
+async def add(service, source, precision="fp32"):
+    return (await service.add(source, "cpu", lambda _: None, precision=precision)).name
+
+
+async def logits_on(service, device, model, file, adapter=None):
+    planner = Planner(service.library, service.devices, lambda _: None)
+    plan = await planner.plan(Choice(model, device, adapter), Outcome(), checked=True, capture=False, pid=None)
+    worker = Worker(lambda _: None)
+    try:
+        await worker.load(plan.load)
+        await worker.request(plan.activation, protocol.Activated)
+        await worker.request(protocol.Trace(list(cases.TOKENS), 1, {"max_length": 256}, str(file)), protocol.Traced)
+    finally:
+        worker.kill()
+    return np.load(file)[0, cases.KEPT]
+
+
+@pytest.mark.parametrize(("name", "adapter"), [("llama", "everything"), ("qwen3", None)])
+async def test_the_gpu_gives_the_logits_of_transformers_and_peft(service, tmp_path, name, adapter):
+    model = await add(service, cases.write_model(tmp_path / "source", name))
+    folder = adapter and str(cases.write_adapter(tmp_path / adapter, adapter))
+
+    found = await logits_on(service, "gpu:0", model, tmp_path / "logits.npy", folder)
+
+    np.testing.assert_allclose(found, cases.expected(adapter or name), atol=0.04)
+
+
+async def test_a_chat_has_evidence_and_memory_switches_adapters_and_reuses_its_cache(service, events, tmp_path):
+    model = await add(service, cases.write_model(tmp_path / "source", "llama"), "int8")
+    adapter = await service.add_adapter(
+        str(cases.write_adapter(tmp_path / "lora", "everything")), model, lambda _: None
+    )
+
+    plain, adapted, again = [await service.ask(case(model, device="gpu:0", adapter=a)) for a in (None, adapter, None)]
+    first = await service.ask(case(model, "long " * 20, "gpu:0"))
+    reused, afresh = await ask_both_ways(service, case(model, chat_of("long " * 20, first.text, "More"), "gpu:0"))
+
+    assert (plain.device.id, plain.device.provider, plain.device.verified) == ("gpu:0", "webgpu", True)
+    assert plain.text == again.text != adapted.text and adapted.notices == []
+    assert reused.text == afresh.text and reused_tokens(reused) > 100
+    assert len(events.of(ModelLoaded)) == 1
+    assert 0 < events.of(GpuMemory)[-1].used_bytes < events.of(GpuMemory)[-1].budget_bytes
+
+
+async def test_the_worker_is_renewed_only_for_replies_that_need_a_new_generator(service, events, checkpoint):
+    """Each leaks its KV cache."""
+    model = await add(service, checkpoint)
+    texts = [(await service.ask(case(model, f"{turn % 2}", "gpu:0", max_tokens=3))).text for turn in range(10)]
+    assert len(events.of(ModelLoaded)) == 1 and texts[:2] == texts[-2:]
+
+    for turn in range(8):
+        await service.ask(case(model, device="gpu:0", max_tokens=1, context=64 + turn))
+
+    assert len(events.of(ModelLoaded)) == 2
+
+
+async def test_a_gpu_without_fp16_runs_the_cpus_conversion(service, checkpoint):
+    model = await add(service, checkpoint)
+    service.devices.devices[0] = replace(service.devices.devices[0], has_fp16=False)
+
+    outcome = await service.ask(case(model, PROMPT, "gpu:0", max_tokens=TOKENS))
+
+    assert (outcome.status, outcome.device.provider) == ("ok", "webgpu")
+    assert not service.library.find(model).path_for("webgpu").exists()
+
+
+async def test_a_model_whose_checkpoint_is_gone_still_runs(service, checkpoint, tmp_path):
+    model = await add(service, shutil.copytree(checkpoint, tmp_path / "source"))
+    shutil.rmtree(tmp_path / "source")
+
+    outcome = await service.ask(case(model, PROMPT, "gpu:0", max_tokens=TOKENS))
+
+    assert (outcome.status, outcome.device.provider) == ("ok", "webgpu")
+
+
+async def test_a_runtime_beside_ours_is_refused_the_gpu_and_auto_means_the_cpu(service, tiny, tmp_path, monkeypatch):
+    own = service.runtimes.find(None)
+    monkeypatch.setattr(RuntimeStore, "find", lambda *_: dataclasses.replace(own, site=tmp_path))
+    service.devices.devices[0] = replace(service.devices.devices[0], kind="discrete")
+    planner, outcome = Planner(service.library, service.devices, lambda _: None), Outcome()
+
+    plan = await planner.plan(Choice(str(tiny), "auto"), outcome, checked=True, capture=False, pid=None)
+
+    assert plan.device.id == "cpu" and "no WebGPU plug-in" in outcome.notices[0]
+    with pytest.raises(UserError, match="no WebGPU plug-in"):
+        await planner.plan(Choice(str(tiny), "gpu:0"), outcome, checked=True, capture=False, pid=None)
+
+
+async def test_one_worker_runs_graph_after_graph_for_the_lab(tmp_path):
+    graph = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 14]> g (float[2] x) => (float[2] y) {y = Neg(x)}'
+    )
+    onnx.save(graph, tmp_path / "g.onnx")
+    np.savez(tmp_path / "x.npz", np.array([1, -2], np.float32))
+    model, feeds, results = (str(tmp_path / name) for name in ("g.onnx", "x.npz", "y.npz"))
+    worker = Worker(lambda _: None)
+    try:
+        for level in protocol.OPTIMIZATIONS["none"], protocol.OPTIMIZATIONS["all"]:
+            request = protocol.RunGraph(model, str(tmp_path), "webgpu", 0, level, ["x"], feeds, results)
+            await worker.request(request, protocol.GraphRan)
+    finally:
+        worker.kill()
+
+    assert np.load(results)["arr_0"].tolist() == [-1, 2]
+
+
+def test_the_gpu_can_be_switched_off(monkeypatch):
+    assert [device.provider for device in DeviceList().devices][-2:] == ["webgpu", "cpu"]
+    monkeypatch.setenv("DMLCHAT_WEBGPU", "0")
+
+    assert [device.id for device in DeviceList().devices] == ["cpu"]
+
+
+def test_doctor_holds_the_gpu_to_the_cpus_tokens():
+    checkup = dmlchat_json("doctor")
+
+    assert checkup["findings"] == []
+    assert next(t for t in checkup["self_tests"] if t["device"] == "gpu:0")["result"].startswith("The same")
+
+
+def test_a_report_repeats_the_run_on_the_gpu(checkpoint, tmp_path):
+    name = dmlchat_json("models", "add", checkpoint, "--device", "gpu:0")["name"]
+    dmlchat_json("ask", "Hello", "--model", name, "--device", "gpu:0", "--max-tokens", 2)
+
+    dmlchat_json("report", "--out", tmp_path / "report.zip")
+
+    rerun = json.loads(zipfile.ZipFile(tmp_path / "report.zip").read("report.json"))["rerun"]
+    assert (rerun["status"], rerun["device"]["provider"]) == ("ok", "webgpu")
+    assert rerun["nodes"]["WebGpuExecutionProvider"] > 0
