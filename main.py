@@ -14,6 +14,7 @@ def main() -> int:
 
             return run_command(sys.argv[1:])
         startup.require_display()
+        startup.claim_taskbar_icon()
         from ui.desktop.app import run_window
 
         return run_window()

@@ -1,4 +1,4 @@
-"""Say why the app cannot start, and what helps. Nothing here needs a library that could be the missing one."""
+"""Ready the process for a window, or say why it cannot start. Nothing here needs a library that could be missing."""
 
 import ctypes
 import os
@@ -30,6 +30,12 @@ def require_display() -> None:
             "DML Chat cannot open its window: there is no display (neither DISPLAY nor WAYLAND_DISPLAY is set). "
             f"Start it from a desktop session, or connect with ssh -X.\n{_WITHOUT_A_WINDOW}"
         )
+
+
+def claim_taskbar_icon() -> None:
+    """Otherwise Windows groups the window with Python's, under Python's icon."""
+    if sys.platform == "win32":
+        ctypes.windll.shell32.SetCurrentProcessExplicitAppUserModelID("DMLChat")
 
 
 def explain_import_error(error: ImportError | OSError) -> str:

@@ -1,5 +1,50 @@
 """dmlchat bench"""
 
+from typing import TYPE_CHECKING
+
 import click
 
-COMMANDS: list[click.Command] = []
+from engine.errors import UserError
+from ui.cli.output import format_findings, json_option, print_json, warn, write
+from ui.cli.session import with_service
+from ui.cli.shortcut import shortcut
+
+if TYPE_CHECKING:
+    from engine.bench import Bench
+    from engine.events import Reporter
+    from engine.service import Service
+
+
+@click.command()
+@click.option("--model", metavar="NAME|PATH", help="Default: the window's choice.")
+@click.option("--device", metavar="auto|cpu|gpu:N", help="Default: each device in turn.")
+@click.option("--prompt-tokens", type=click.IntRange(1), help="Default: 512, or what fits the context.")
+@click.option("--max-tokens", "output_tokens", type=click.IntRange(2), help="Default: 64.")
+@click.option("--rounds", type=click.IntRange(1), help="Default: 3. No round begins after 20 s on a device.")
+@json_option
+def bench(model: str | None, device: str | None, as_json: bool, **given: int | None) -> int:
+    """Measure loading, reading, writing and memory, and print a table to paste."""
+    import msgspec
+
+    from engine.bench import Workload, as_markdown, measure
+
+    workload = Workload(**{name: value for name, value in given.items() if value is not None})
+
+    async def work(service: "Service", report: "Reporter") -> "Bench":
+        name = model if model is not None else service.default_model()
+        if name is None:
+            raise UserError("There is no model to measure. Get one with 'dmlchat models pull', or give --model.")
+        return await measure(service.library, service.devices, name, device, workload, report, service.runner.runtime)
+
+    measured = with_service(work)
+    failures = [result for result in measured.results if result.status != "ok"]
+    if as_json:
+        print_json(msgspec.structs.asdict(measured.results[0]) | msgspec.structs.asdict(measured))
+    else:
+        write(f"{as_markdown(measured)}\n")
+        for result in failures:
+            warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
+    return 1 if failures else 0
+
+
+COMMANDS: list[click.Command] = [bench, shortcut]

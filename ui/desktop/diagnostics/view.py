@@ -3,6 +3,7 @@
 from PySide6.QtWidgets import QTabWidget
 
 from ui.desktop.controller import Controller
+from ui.desktop.diagnostics.bench_pane import BenchPane
 from ui.desktop.diagnostics.explain_pane import ExplainPane
 from ui.desktop.diagnostics.log_pane import LogPane
 from ui.desktop.diagnostics.system_pane import SystemPane
@@ -12,6 +13,8 @@ class DiagnosticsView(QTabWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self.log, self.explain, self.system = LogPane(controller), ExplainPane(controller), SystemPane(controller)
+        self.bench = BenchPane(controller)
         self.addTab(self.log, "Live log")
         self.addTab(self.explain, "Explain a log")
         self.addTab(self.system, "System")
+        self.addTab(self.bench, "Speed")

@@ -1,0 +1,55 @@
+"""The app's entry in the Start menu, or in a Linux desktop's menu of applications."""
+
+import platform
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+import platformdirs
+
+import resources
+from engine.errors import UserError
+
+_ABOUT = "Chat with local language models"
+
+
+def entry_path() -> Path:
+    if platform.system() == "Darwin":
+        raise UserError("DML Chat has no entry for macOS's Dock or Launchpad. Start it with dmlchat-gui.")
+    if sys.platform == "win32":
+        from engine.windows.shell import programs_folder
+
+        folder, name = programs_folder(), "DML Chat.lnk"
+    else:
+        folder, name = platformdirs.user_data_path() / "applications", "dmlchat.desktop"
+    return folder / name
+
+
+def add_entry() -> None:
+    path, scripts = entry_path(), sysconfig.get_path("scripts")
+    program = Path(scripts, "dmlchat-gui.exe" if sys.platform == "win32" else "dmlchat-gui")
+    if not program.exists():
+        raise UserError(f"{scripts} has no dmlchat-gui to start. Install DML Chat, or use 'python run.py shortcut'.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        from engine.windows.shell import write_link
+
+        write_link(path, program, resources.FOLDER / "icon.ico", _ABOUT)
+    else:
+        path.write_text(_desktop_entry(str(program)), encoding="utf-8")
+
+
+def _desktop_entry(program: str) -> str:
+    # The specification has the argument escaped once for its quotes, and again as a value.
+    quoted = re.sub(r'["`$\\]', r"\\\g<0>", program).replace("\\", "\\\\").replace("%", "%%")
+    fields = {
+        "Type": "Application",
+        "Name": "DML Chat",
+        "Comment": _ABOUT,
+        "Exec": f'"{quoted}"',
+        "Icon": resources.FOLDER / "icon.svg",
+        "Categories": "Utility;",
+        "StartupWMClass": "DML Chat",
+    }
+    return "".join(["[Desktop Entry]\n", *(f"{key}={value}\n" for key, value in fields.items())])
