@@ -1,8 +1,12 @@
 """The measurements behind docs/performance.md. Each runs in the data folder that DMLCHAT_HOME names."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from engine import paths
 from engine.case import Case, Message, ModelRef, Options
+from engine.models.library import Model
 
 STORY = "Tell me a long story about a lighthouse."
 
@@ -10,3 +14,24 @@ STORY = "Tell me a long story about a lighthouse."
 def case(model: str, prompt: str = STORY, adapter: str | None = None, device: str = "cpu", **options: Any) -> Case:
     messages = [Message("user", prompt)]
     return Case(model=ModelRef(model), device=device, adapter=adapter, messages=messages, options=Options(**options))
+
+
+def filler(model: str, prompt_tokens: int, device: str = "cpu", **options: Any) -> Case:
+    return Case(model=ModelRef(model), device=device, prompt_tokens=prompt_tokens, options=Options(**options))
+
+
+def files() -> Path:
+    """Where the benchmarks keep what they convert. Delete it after a change to the converter."""
+    (folder := paths.home() / "benchmarks").mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def converted(model: Model, provider: str, precision: Any) -> Path:
+    from engine.models.convert import convert
+
+    assert model.entry.checkpoint, f"{model.name} has no checkpoint to convert."
+    if not (folder := files() / f"{model.name}-{provider}-{precision}").exists():
+        with tempfile.TemporaryDirectory(dir=files()) as scratch:
+            convert(model.home / model.entry.checkpoint, made := Path(scratch, "model"), provider, precision)
+            made.rename(folder)
+    return folder

@@ -1,11 +1,10 @@
-"""The estimate of memory against the worker's peak, on the CPU, on Linux:  python -m benchmarks.memory MODEL..."""
+"""The estimate of memory against the worker's peak, on the CPU:  python -m benchmarks.memory MODEL..."""
 
 import asyncio
-import re
 import sys
-from pathlib import Path
 
 from benchmarks import STORY, case
+from engine.hardware.usage import peak_memory_bytes
 from engine.service import Service
 
 
@@ -16,11 +15,11 @@ async def main(*models: str) -> None:
                 await service.runner.eject()
                 estimate = (await service.check(model, "cpu", context, lambda _: None)).estimate
                 outcome = await service.ask(case(model, STORY * repeats, context=context, max_tokens=8))
-                peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{service.runner.worker_pid}/status").read_text())
+                peak = (pid := service.runner.worker_pid) and peak_memory_bytes(pid)
                 assert estimate and peak
                 print(
-                    f"{model}, context {context}, prompt {outcome.prompt_tokens}: peak {int(peak[1]) >> 10} MB, "
-                    f"estimate {estimate}, ratio {estimate.total_bytes / (int(peak[1]) << 10):.2f}",
+                    f"{model}, context {context}, prompt {outcome.prompt_tokens}: peak {peak >> 20} MB, "
+                    f"estimate {estimate}, ratio {estimate.total_bytes / peak:.2f}",
                     flush=True,
                 )
 

@@ -1,0 +1,56 @@
+"""The runtime's own loop, as its examples write it, with nothing of ours around it."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+class Bare:
+    def __init__(self, folder: Path, threads: int, context: int, provider: str = "cpu") -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime_genai as og
+
+        config = og.Config(str(folder))
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        config.clear_providers()
+        if provider == "webgpu":
+            import onnxruntime_ep_webgpu as plugin
+
+            og.register_execution_provider_library(provider, plugin.get_library_path())
+            config.append_provider(provider)
+        self._og, self._model, self._context = og, og.Model(config), context
+
+    def speeds(self, prompt: list[int], steps: int) -> tuple[float, float]:
+        """Tokens a second: of the prompt up to the first token, and of the rest."""
+        started_s = time.perf_counter()
+        generator = self._begin(prompt, min_length=self._context)
+        generator.generate_next_token()
+        first_s = time.perf_counter()
+        for _ in range(steps - 1):
+            generator.generate_next_token()
+            generator.get_next_tokens()
+        return len(prompt) / (first_s - started_s), (steps - 1) / (time.perf_counter() - first_s)
+
+    def reply(self, prompt: list[int], steps: int) -> list[int]:
+        generator = self._begin(prompt)
+        while not generator.is_done() and generator.token_count() < len(prompt) + steps:
+            generator.generate_next_token()
+        return [int(token) for token in generator.get_sequence(0)[len(prompt) :]]
+
+    def predictions(self, prompt: list[int], reply: list[int]) -> list[int]:
+        """The likeliest token at each place of `reply`, given its earlier ones."""
+        return [int(token) for token in self.logits(prompt, reply).argmax(-1)]
+
+    def logits(self, prompt: list[int], reply: list[int]) -> Any:
+        return self._begin(prompt + reply[:-1]).get_output("logits")[0, -len(reply) :].astype(np.float32)
+
+    def _begin(self, prompt: list[int], **search: Any) -> Any:
+        params = self._og.GeneratorParams(self._model)
+        params.set_search_options(max_length=self._context, do_sample=False, **search)
+        generator = self._og.Generator(self._model, params)
+        generator.append_tokens(prompt)
+        return generator

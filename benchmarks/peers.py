@@ -1,0 +1,109 @@
+"""The app beside a bare loop and llama.cpp, on the CPU:  python -m benchmarks.peers MODEL [speed|agreement]
+
+MODEL is a Llama in the library, with its checkpoint. This needs the `peers` extra. The three take turns on the same
+prompt with the same threads, and each ratio is the median of those of the rounds.
+"""
+
+import asyncio
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import converted, files, filler
+from benchmarks.apart import Apart
+from benchmarks.bare import Bare
+from benchmarks.llama import KINDS, Llama, write_gguf
+from engine.bench import without_shortcuts
+from engine.case import Message
+from engine.chat.budget import prompt_for
+from engine.chat.prompt import Prompter
+from engine.hardware.usage import inference_threads
+from engine.models.library import Model
+from engine.models.names import DEFAULT_CONTEXT
+from engine.service import Service
+
+ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS = 9, 256, 64, 100
+QUESTIONS = (
+    "Tell me a long story about a lighthouse.",
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "What caused the First World War?",
+    "Give me a recipe for lentil soup.",
+    "Write a letter asking for a day off.",
+    "Why is the sky blue?",
+    "Plan a weekend in Rome.",
+    "Compare cats and dogs as pets.",
+    "How does a bank make money?",
+    "Describe the water cycle.",
+    "Write a poem about autumn.",
+)
+
+
+def gguf_of(model: Model, precision: str) -> Path:
+    assert model.entry.checkpoint
+    if not (file := files() / f"{model.name}-{precision}.gguf").exists():
+        write_gguf(model.home / model.entry.checkpoint, file, precision)
+    return file
+
+
+async def speed(service: Service, model: Model) -> None:
+    service.runner.adjust, settings = without_shortcuts, (inference_threads(), DEFAULT_CONTEXT)
+    for precision in KINDS:
+        folder, rounds = converted(model, "cpu", precision), []
+        question = filler(str(folder), PROMPT_TOKENS, max_tokens=OUTPUT_TOKENS)
+        prompt, _ = prompt_for(question, Prompter(folder), None)
+        with Apart(Bare, folder, *settings) as bare, Apart(Llama, gguf_of(model, precision), *settings) as llama:
+            for _ in range(ROUNDS + 1):
+                before = bare.call("speeds", prompt, OUTPUT_TOKENS)
+                outcome = await service.ask(question)
+                assert outcome.first_token_seconds and outcome.output_tokens == OUTPUT_TOKENS, outcome.error
+                ours = len(prompt) / outcome.first_token_seconds, outcome.tokens_per_second
+                rounds.append((ours, before, llama.call("speeds", prompt, OUTPUT_TOKENS)))
+        speeds = np.array(rounds[1:])  # the first warms up
+        for index, stage in enumerate(("prefill", "decode")):
+            app, loop, peer = speeds[:, :, index].T
+            print(
+                f"{model.name} {precision} {stage}: app {np.median(app):.0f}, bare loop {np.median(loop):.0f}, "
+                f"llama.cpp {np.median(peer):.0f} tok/s; against the loop {_ratio(app / loop)}, "
+                f"against llama.cpp {_ratio(app / peer)}",
+                flush=True,
+            )
+
+
+def agreement(model: Model) -> None:
+    """How often each predicts the same next token as the fp32 model, along the 8-bit model's replies."""
+    writer, settings = converted(model, "cpu", "int8"), (inference_threads(), 256)
+    prompter = Prompter(writer)
+    prompts = [prompter.encode([Message("user", question)]) for question in QUESTIONS]
+    with Apart(Bare, writer, *settings) as peer:
+        replies = [(prompt, peer.call("reply", prompt, REPLY_TOKENS)) for prompt in prompts]
+
+    def predictions(make: type, path: Path) -> list[int]:
+        with Apart(make, path, *settings) as peer:
+            return [token for pair in replies for token in peer.call("predictions", *pair)]
+
+    exact = predictions(Bare, converted(model, "cpu", "fp32"))
+    for precision in KINDS:
+        ours = np.equal(exact, predictions(Bare, converted(model, "cpu", precision))).mean()
+        theirs = np.equal(exact, predictions(Llama, gguf_of(model, precision))).mean()
+        print(f"{model.name} {precision} agreement: app {ours:.1%}, llama.cpp {theirs:.1%} of {len(exact)}", flush=True)
+
+
+def _ratio(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.2f} (quartiles {low:.2f} to {high:.2f})"
+
+
+async def main(name: str, *parts: str) -> None:
+    async with Service() as service:
+        model = service.library.find(name)
+        if "speed" in parts or not parts:
+            await speed(service, model)
+        if "agreement" in parts or not parts:
+            agreement(model)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
