@@ -1,6 +1,7 @@
 """Fit a conversation into the context, and say what had to leave."""
 
 import bisect
+import functools
 
 from engine.case import Case, Message
 from engine.chat.prompt import Prompter
@@ -22,22 +23,38 @@ def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[lis
 
 
 def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
-    """Return the prompt, and how many of the oldest messages it leaves out. The system prompt always stays."""
-    room = context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
-    tokens = prompter.encode(messages)
-    if len(tokens) <= room:
-        return tokens, 0
-    system = [message for message in messages if message.role == "system"]
-    turns = [message for message in messages if message.role != "system"]
-    starts = [index for index, message in enumerate(turns) if message.role == "user" and index]
-    left_out = 0
-    if starts:
-        first_fit = bisect.bisect_left(starts, True, key=lambda at: len(prompter.encode(system + turns[at:])) <= room)
-        left_out = starts[min(first_fit, len(starts) - 1)]
-        tokens = prompter.encode(system + turns[left_out:])
+    """Like `trim`, but refuses a last message that cannot fit even alone."""
+    tokens, left_out = trim(prompter, messages, context, max_tokens)
     if len(tokens) >= context:  # a prompt of exactly this length aborts the runtime
+        is_continued = messages[-1].role == "assistant"
+        what, step = ("The reply so far", "Raise") if is_continued else ("The message", "Shorten the message, or raise")
         raise UserError(
-            f"The message needs {len(tokens):,} tokens and one more for a reply, but the context holds {context:,}. "
-            "Shorten the message, or raise the context."
+            f"{what} needs {len(tokens):,} tokens and one more for a reply, but the context holds {context:,}. "
+            f"{step} the context."
         )
     return tokens, left_out
+
+
+def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
+    """Return the prompt, and how many of the oldest messages it leaves out. The system prompt always stays.
+
+    The search starts from the newest turn, so its cost follows the context and not the length of the chat.
+    """
+    room = context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
+    system = [message for message in messages if message.role == "system"]
+    turns = [message for message in messages if message.role != "system"]
+    starts = [*(at for at in range(len(turns) - 1, 0, -1) if turns[at].role == "user"), 0]
+
+    @functools.cache
+    def encode(start: int) -> list[int]:
+        return prompter.encode(system + turns[start:] if start else messages)
+
+    def overflows(start: int) -> bool:
+        return len(encode(start)) > room
+
+    reach = 1
+    while reach < len(starts) and not overflows(starts[reach - 1]):
+        reach *= 4
+    fitting = bisect.bisect_left(starts, True, reach // 4, min(reach, len(starts)), key=overflows)
+    left_out = starts[max(0, fitting - 1)]
+    return encode(left_out), left_out

@@ -1,21 +1,26 @@
 """Render a model's chat template and tokenise it, so that only the template can write control tokens."""
 
 import json
+import os
 import re
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
 from engine.case import Message
+from engine.chat.limits import require_short
 from engine.errors import UserError
 from engine.files import JSON_LIMIT_BYTES, read_json, read_text
 
-MESSAGE_LIMIT_CHARACTERS = 2_000_000
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 
 
@@ -51,23 +56,31 @@ class Prompter:
         self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
 
     def encode(self, messages: list[Message]) -> list[int]:
-        if (size := max((len(message.content) for message in messages), default=0)) > MESSAGE_LIMIT_CHARACTERS:
-            raise UserError(
-                f"The message has {size:,} characters; the limit is {MESSAGE_LIMIT_CHARACTERS:,}. Shorten it."
-            )
+        """A last message that is the assistant's is continued: it follows the prompt that it began from."""
+        for message in messages:
+            require_short(message.content)
         split_mark = f"-{self._mark}-"
         masked = [
             {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
             for message in messages
         ]
-        text = self._control.sub(lambda match: self._aliases[match[0]], self._render(masked)).replace(split_mark, "")
-        ids = self._tokenizer.encode(text, add_special_tokens=not self.has_template).ids
+        begun = masked.pop()["content"] if messages and messages[-1].role == "assistant" else ""
+        text = self._control.sub(lambda match: self._aliases[match[0]], self._render(masked)) + begun
+        ids = self._tokenise(text.replace(split_mark, ""), add_special_tokens=not self.has_template)
         return [self._real_ids.get(token, token) for token in ids]
+
+    def count(self, text: str) -> int:
+        return len(self._tokenise(text, add_special_tokens=False))
 
     def decode(self, tokens: list[int]) -> str:
         # A model whose vocabulary is padded can emit the ids that the aliases took.
         text: str = self._tokenizer.decode([token for token in tokens if token not in self._real_ids])
         return text
+
+    def _tokenise(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets go of the GIL, without which a long text would freeze the window.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
 
     def _add_aliases(self) -> None:
         controls = {
@@ -89,7 +102,9 @@ class Prompter:
     def _render(self, messages: list[dict[str, str]]) -> str:
         try:
             self._template = self._template or _environment().from_string(self._source)
-            return self._template.render(messages=messages, add_generation_prompt=True, **self._variables)
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._variables
+            )
         except Exception as error:  # the template is a program from outside, and can raise anything
             has_system = any(message["role"] == "system" for message in messages)
             step = "Try without a system prompt" if has_system else f"Correct the template in {self._folder}"
@@ -101,9 +116,10 @@ class TextStream:
 
     _MOST_HELD_TOKENS = 8  # a character has at most four bytes, so beyond this they are simply invalid
 
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, after: Sequence[int] = ()) -> None:
+        """`after` is the last token of a reply that these ones continue."""
         self._decode = prompter.decode
-        self._shown: list[int] = []  # some tokenizers need the previous token to place a space
+        self._shown = list(after)  # some tokenizers need the previous token to place a space
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
@@ -136,6 +152,7 @@ class TextStream:
 def _load_tokenizer(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path.parent} has no tokenizer.json. Copy it there from the model's original repository.")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch of one needs no pool of threads
     try:
         tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
@@ -156,6 +173,16 @@ def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
     return source if isinstance(source, str) and source else None
 
 
+class _Generation(jinja2.ext.Extension):
+    """The {% generation %} block, which only marks the assistant's text for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 def _environment() -> jinja2.Environment:
     """The settings and helpers that transformers gives to templates."""
 
@@ -163,7 +190,7 @@ def _environment() -> jinja2.Environment:
         raise jinja2.TemplateError(message)
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)

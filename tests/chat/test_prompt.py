@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from engine.case import Message, Outcome
+from engine.case import Message
 from engine.chat.budget import fit
-from engine.chat.conversation import Conversation, Turn
 from engine.chat.prompt import Prompter, TextStream
 from engine.errors import UserError
 from engine.models.tiny import CONTROL_TOKENS
@@ -48,6 +47,7 @@ def test_a_sentencepiece_tokenizer_gives_the_tokens_of_the_whole_rendered_text(t
     assert prompter.encode([Message("user", "ab a")]) == tokenizer.encode("<|user|>\nab a <|end|>a").ids
     stream = TextStream(prompter)
     assert "".join(stream.push(token) for token in (5, 3, 6, 5, 1, 3)) == "ab a b"
+    assert TextStream(prompter, after=[3]).push(5) == " a"
 
 
 @given(tokens=st.lists(st.integers(0, 265), max_size=60))
@@ -75,7 +75,7 @@ def test_a_model_without_a_template_gets_a_plain_transcript(checkpoint, tmp_path
     assert prompter.decode(prompter.encode([Message("user", "Hi")])) == "User: Hi\n\nAssistant:"
 
 
-@given(sizes=st.lists(st.integers(1, 60), min_size=1, max_size=6), context=st.integers(20, 400))
+@given(sizes=st.lists(st.integers(1, 60), min_size=1, max_size=25), context=st.integers(20, 1500))
 def test_the_budget_keeps_the_system_prompt_and_the_newest_turns(prompter, sizes, context):
     system = [Message("system", "S")]
     turns = [Message(role, "x" * size) for size in sizes for role in ("user", "assistant")][:-1]
@@ -86,10 +86,20 @@ def test_the_budget_keeps_the_system_prompt_and_the_newest_turns(prompter, sizes
         return
     assert len(tokens) < context and left_out % 2 == 0
     assert tokens == prompter.encode(system + turns[left_out:])
+    assert len(tokens) <= context - context // 4 or left_out == len(turns) - 1
     assert left_out == 0 or len(prompter.encode(system + turns[left_out - 2 :])) > context - context // 4
 
 
-def test_a_prompt_that_got_no_reply_joins_the_next_one():
-    conversation = Conversation([Turn("a", Outcome(text="part")), Turn("b", Outcome(status="crash")), Turn("c")])
+@given(text=typed, begun=typed)
+def test_a_last_message_of_the_assistant_is_continued_and_stays_text(prompter, text, begun):
+    tokens = prompter.encode([Message("user", text), Message("assistant", begun)])
 
-    assert conversation.messages() == [Message("user", "a"), Message("assistant", "part"), Message("user", "b\n\nc")]
+    assert [token for token in tokens if token < len(CONTROL_TOKENS)] == [1, 2, 1]
+    assert prompter.decode(tokens) == f"user\n{text}\nassistant\n{begun}"
+
+
+def test_a_template_gets_what_transformers_gives_it(checkpoint, tmp_path):
+    template = "{{ tools is none }} {% generation %}{{ messages[0].content }}{% endgeneration %}"
+    prompter = with_template(checkpoint, tmp_path, template)
+
+    assert prompter.decode(prompter.encode([Message("user", "Hi")])) == "True Hi"
