@@ -1,0 +1,52 @@
+"""Chats and files for the tests of the history."""
+
+import contextlib
+
+from engine.history.conversation import Conversation
+from engine.history.records import Request
+from engine.history.store import History, usual_path
+
+REQUEST = Request(model="model")
+
+
+def stored(on_problem=None):
+    """The history as another process would open it."""
+    return contextlib.closing(History(usual_path(), on_problem or _unexpected))
+
+
+def _unexpected(problem):
+    raise AssertionError(problem)
+
+
+def answer(conversation, turn, reply):
+    turn.reply, turn.state = turn.reply + reply, "done"
+    conversation.history.save_turn(conversation.chat.id, turn)
+    return turn
+
+
+def talk(history, *texts):
+    """A new chat of these prompts and replies, in turn."""
+    conversation = Conversation(history)
+    for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
+        answer(conversation, conversation.send(prompt, (), REQUEST), reply)
+    return conversation
+
+
+def write_pdf(path, *pages, password=None):
+    from pypdf import PdfWriter
+    from pypdf.generic import ContentStream, DictionaryObject, NameObject
+
+    def dictionary(**entries):
+        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
+
+    writer = PdfWriter()
+    font = dictionary(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+    for text in pages:
+        page, content = writer.add_blank_page(300, 300), ContentStream(None, None)
+        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
+        page[NameObject("/Resources")] = dictionary(Font=dictionary(F=font))
+        page.replace_contents(content)
+    if password is not None:
+        writer.encrypt(password, "owner")
+    writer.write(path)
+    return path
