@@ -40,10 +40,10 @@ def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
     return re.sub(r"\r\n?", "\n", str(match))
 
 
-def read_json(path: Path, kind: type[T], *, version: int | None = None) -> T:
+def read_json(path: Path, kind: type[T], *, version: int | None = None, limit_bytes: int = JSON_LIMIT_BYTES) -> T:
     """Read and validate a JSON file. `version` is the newest value of its "version" field that we know."""
     with path.open("rb") as stream:
-        data = read_limited(stream, JSON_LIMIT_BYTES, path)
+        data = read_limited(stream, limit_bytes, path)
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,22 +20,45 @@ if TYPE_CHECKING:
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
 
+model_option = click.option(
+    "--model", metavar="NAME|PATH", help="Default: the window's choice, or else the starter is fetched."
+)
+force_option = click.option("--force", is_flag=True, help="Load the model in spite of the check's warnings.")
+_REPLY_OPTIONS = (
+    click.option("--adapter", metavar="NAME|PATH", help="A LoRA adapter: see 'dmlchat adapters'."),
+    click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds."),
+    click.option("--max-tokens", type=int, help="Cut the reply after this many tokens."),
+    click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most."),
+    click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, which for most is greedy."),
+    click.option("--top-k", type=int, help="Sample among this many tokens; 0 is no limit."),
+    click.option("--top-p", type=float, help="Sample among the tokens that make up this probability."),
+    click.option("--repetition-penalty", type=float, help="Above 1, tokens that were used already are less likely."),
+    click.option("--stop", metavar="TEXT", multiple=True, help="End the reply before this text. Can be repeated."),
+    click.option("--seed", type=int, help="Default: a random one, which the Case records."),
+)
+
+
+def reply_options(command: Callable[..., int]) -> Callable[..., int]:
+    for option in reversed(_REPLY_OPTIONS):
+        command = option(command)
+    return command
+
 
 @click.command()
 @click.argument("prompt")
-@click.option("--model", metavar="NAME|PATH", help="Default: the window's choice, or else the starter is fetched.")
+@model_option
 @device_option
-@click.option("--adapter", metavar="NAME|PATH", help="A LoRA adapter: see 'dmlchat adapters'.")
-@click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds.")
-@click.option("--max-tokens", type=int, help="Cut the reply after this many tokens.")
-@click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most.")
-@click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, which for most is greedy.")
-@click.option("--top-k", type=int, help="Sample among this many tokens; 0 is no limit.")
-@click.option("--top-p", type=float, help="Sample among the tokens that make up this probability.")
-@click.option("--seed", type=int, help="Default: a random one, which the Case records.")
+@reply_options
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Attach a text, code or PDF file. Can be repeated.",
+)
 @runtime_option
 @click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
-@click.option("--force", is_flag=True, help="Load the model in spite of the check's warnings.")
+@force_option
 @click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
 @json_option
 def ask(
@@ -42,7 +66,7 @@ def ask(
     model: str | None,
     device: str,
     adapter: str | None,
-    system: str | None,
+    files: tuple[Path, ...],
     runtime: str | None,
     force: bool,
     save_case: Path | None,
@@ -52,11 +76,15 @@ def ask(
 ) -> int:
     """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
     from engine.case import Case, Message, ModelRef, Options
+    from engine.chat.attachments import read_attachment, require_few, with_attachments
     from engine.chat.options import validate
     from engine.files import write_json
 
-    messages = [*([Message("system", _checked(system))] if system else []), Message("user", _read_prompt(prompt))]
-    options = Options(**{name: value for name, value in given.items() if value is not None})
+    given, prompt = chosen(given), _read_prompt(prompt)
+    require_few(len(files))
+    messages = [Message("system", system)] if (system := given.pop("system", "")) else []
+    messages.append(Message("user", with_attachments(prompt, [read_attachment(file) for file in files])))
+    options = Options(**given)
 
     async def work(service: "Service", report: "Reporter") -> "Outcome":
         service.runner.capture = capture
@@ -74,9 +102,8 @@ def ask(
             if runtime:
                 await service.add_runtime(runtime, report)
             if name is None:
-                warn(f"There is no model yet, so the starter is fetched: {STARTER}")
-                await service.pull(STARTER, device, report)
-            return await _ask_until_interrupted(service, case, force)
+                await fetch_starter(service, device, report)
+            return await ask_until_interrupted(service, case, force)
         finally:
             if save_case:  # last, because the run may first have to make the files that the Case names
                 write_json(save_case, await service.pin(case))
@@ -90,13 +117,25 @@ def ask(
     return 0 if outcome.status == "ok" else 1
 
 
+def chosen(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the reply's options that the user gave."""
+    for text in given["system"] or "", *given["stop"]:
+        _checked(text)
+    return {name: value for name, value in given.items() if value not in (None, ())}
+
+
+async def fetch_starter(service: "Service", device: str, report: "Reporter") -> str:
+    warn(f"There is no model yet, so the starter is fetched: {STARTER}")
+    return (await service.pull(STARTER, device, report)).name
+
+
 def refusal(message: str) -> "Outcome":
     from engine.case import Outcome
 
     return Outcome(status="error", error=message)
 
 
-def print_outcome(outcome: "Outcome") -> None:
+def print_outcome(outcome: "Outcome", *, with_evidence: bool = True) -> None:
     from engine.diagnostics import wording
 
     for notice in outcome.notices:
@@ -110,10 +149,12 @@ def print_outcome(outcome: "Outcome") -> None:
             warn("To load it all the same, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
-        warn(f"[{' · '.join(wording.summary(outcome))}]\n[{outcome.device.evidence}]")
+        warn(f"[{' · '.join(wording.summary(outcome))}]")
+        if with_evidence:
+            warn(f"[{outcome.device.evidence}]")
 
 
-async def _ask_until_interrupted(service: "Service", case: "Case", force: bool) -> "Outcome":
+async def ask_until_interrupted(service: "Service", case: "Case", force: bool) -> "Outcome":
     import asyncio
 
     loop = asyncio.get_running_loop()
