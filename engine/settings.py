@@ -24,6 +24,10 @@ class Settings(msgspec.Struct):
     context: int | None = None
     library: str | None = None  # the models' folder, once it has been moved
     runtime: str | None = None  # a release that is installed side by side, instead of the app's own
+    text_percent: int = 100
+    idle_minutes: int = 30  # after which the window unloads the model; 0 is never
+    show_history: bool = True
+    show_side_panel: bool = True  # in a window that is wide enough for it
 
 
 class SettingsFile:

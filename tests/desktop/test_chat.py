@@ -97,7 +97,7 @@ async def test_a_killed_worker_leaves_the_partial_reply_and_a_card(window):
     assert "while writing the reply" in text_of(card) and card.outcome.exit.name in text_of(card)
     assert view.reply.text and view.footer.text().startswith("Interrupted")
     choose(window.toolbar.models, "scripted")
-    window.chat.conversation.turns[0].outcome.text = "short enough for the scripted model"
+    window.chat.conversation.turns[0].reply = "short enough for the scripted model"
     assert (await reply_to(window, "Again")).reply.text == REPLY
 
 

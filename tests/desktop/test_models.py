@@ -1,23 +1,13 @@
 import shutil
 
 import pytest
-from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
-from PySide6.QtGui import QDropEvent
 from PySide6.QtWidgets import QMessageBox, QPushButton
 
 from engine.chat import options
 from engine.events import GpuMemory
 from tests.reference import cases
 from tests.support import until
-from tests.support.window import cards, choose, reply_to, text_of
-
-
-def drop(window, path):
-    data = QMimeData()
-    data.setUrls([QUrl.fromLocalFile(path)])
-    window.dropEvent(
-        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
-    )
+from tests.support.window import cards, choose, choose_in_menu, drop, reply_to, text_of, turns
 
 
 async def click(widget, text):
@@ -51,6 +41,10 @@ async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_con
     assert "tiny + poet" in with_adapter.footer.text() and "poet" not in without.footer.text()
     assert (window.side.adapter.text(), window.side.loaded.pid) == ("Adapter: none", worker)
     assert with_adapter.reply.text != without.reply.text
+    choose_in_menu(with_adapter.more, "Regenerate with another adapter", "None")
+    await window.chat.session.reply_over()
+    (again,) = turns(window)
+    assert "poet" in again.other.footer.text() and "poet" not in again.footer.text()
 
 
 async def test_an_adapter_that_cannot_be_applied_is_refused_in_the_window(window, tmp_path):

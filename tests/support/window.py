@@ -1,5 +1,6 @@
 """Fixtures and helpers that drive the real window, on the event loop that the app uses."""
 
+import asyncio
 import functools
 import gc
 import os
@@ -7,14 +8,14 @@ import sys
 
 import pytest
 import qasync
-from PySide6.QtCore import QEvent, Qt
+from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDropEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QLabel
 
 from tests.support import until
 from ui.desktop.chat.failure_card import FailureCard
-from ui.desktop.chat.transcript import TurnView
-from ui.desktop.window import Window
+from ui.desktop.window import USUAL_SIZE, Window
 
 
 @functools.cache
@@ -26,9 +27,24 @@ def application():
     return app
 
 
+class _Loop(qasync.QSelectorEventLoop):
+    """qasync handles one more round of events after it has stopped, as between a fixture and its test. A task that a
+    timer starts in that round must still find its loop."""
+
+    def run_forever(self):
+        super().run_forever()
+        asyncio._set_running_loop(self)
+
+    def run_until_complete(self, future):
+        try:
+            return super().run_until_complete(future)
+        finally:
+            asyncio._set_running_loop(None)
+
+
 def qt_loop():
     gc.collect()  # earlier tests' Qt objects must die on this thread, not on whichever one collects next
-    return qasync.QSelectorEventLoop(application())
+    return _Loop(application())
 
 
 @pytest.fixture
@@ -38,6 +54,7 @@ async def open_window(monkeypatch, caplog):
 
     def open_():
         windows.append(window := Window())
+        window.resize(USUAL_SIZE)  # whatever the screen's size is
         window.show()
         window.activateWindow()
         return window
@@ -70,12 +87,30 @@ def choose(dropdown, text):
     dropdown.activated.emit(index)
 
 
+def choose_in_menu(button, *path):
+    button.click()
+    menu = opened = QApplication.activePopupWidget()
+    for text in path:
+        action = next(action for action in menu.actions() if action.text() == text and action.isEnabled())
+        menu = action.menu()
+    opened.close()
+    action.trigger()
+
+
+def drop(window, *paths):
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(path) for path in paths])
+    window.dropEvent(
+        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
+    )
+
+
 def turns(window):
-    return [view for view in window.findChildren(TurnView) if not view.isHidden()]
+    return list(window.chat.transcript.views.values())
 
 
 def cards(window):
-    return [card for card in window.findChildren(FailureCard) if not card.isHidden()]
+    return [card for card in window.findChildren(FailureCard) if card.isVisibleTo(window.chat)]
 
 
 def text_of(widget):

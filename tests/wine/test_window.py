@@ -6,7 +6,7 @@ from engine.hardware.devices import format_luid
 from engine.models.library import Library
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
-from tests.support.window import cards, choose, reply_to, send, text_of, turns
+from tests.support.window import cards, choose, choose_in_menu, reply_to, send, text_of, turns
 from tests.wine.machine import DISCRETE, INTEGRATED, WARP, cause_access_violation
 
 
@@ -28,6 +28,11 @@ async def test_a_switch_of_gpu_restarts_the_worker_there_and_is_remembered_acros
     assert window.side.device.text() == INTEGRATED.name and format_luid(INTEGRATED.luid) in window.side.evidence.text()
     assert is_gone(first.pid)
     assert [view.reply.text for view in turns(window)] == ["Hi 🎉 there"] * 2
+
+    choose_in_menu(turns(window)[1].more, "Regenerate with another GPU", f"{DISCRETE.name} (gpu:0)")
+    await window.chat.session.reply_over()
+    again = turns(window)[1]
+    assert DISCRETE.name in again.footer.text() and INTEGRATED.name in again.other.footer.text()
 
     await window.controller.close()
     laptop.install([replace(DISCRETE, luid=0x7001), replace(INTEGRATED, luid=0x7002), WARP])

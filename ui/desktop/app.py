@@ -1,9 +1,11 @@
 """Start Qt and run the window on one event loop that Qt and asyncio share."""
 
 import asyncio
+import gc
 import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import qasync
 from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstallMessageHandler
@@ -11,7 +13,9 @@ from PySide6.QtWidgets import QApplication
 
 from engine.errors import describe
 from ui import startup
-from ui.desktop.window import Window
+
+if TYPE_CHECKING:
+    from ui.desktop.window import Window
 
 
 def run_window() -> int:
@@ -24,12 +28,23 @@ def run_window() -> int:
     return 0
 
 
+def show_window() -> "Window":
+    """The collector would go through every module again and again: now, as they load, and in each full collection."""
+    gc.disable()
+    from ui.desktop.window import Window
+
+    window = Window()
+    window.show()
+    gc.freeze()
+    gc.enable()
+    return window
+
+
 async def _show_until_closed() -> None:
     try:
-        window = Window()
+        window = show_window()
     except OSError as error:
         startup.fail(f"DML Chat cannot use its data folder. {describe(error)}")
-    window.show()
     await window.closed.wait()
     await window.controller.close()
 

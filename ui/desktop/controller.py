@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PySide6.QtCore import QObject, Signal
+from PySide6.QtCore import QObject, QTimer, Signal
 
 from engine.adapters.store import is_adapter
-from engine.case import Case, Message, ModelRef, Options, Outcome
+from engine.case import Case, Outcome
 from engine.diagnostics.fixes import Fix
 from engine.errors import UserError, describe
-from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
+from engine.events import DevicesChanged, Event, Idle, LibraryChanged, Progress, Reporter
 from engine.models.library import Model
 from engine.models.names import DEFAULT_CONTEXT, Precision
 from engine.planning import Choice
 from engine.service import Service
 
 T = TypeVar("T")
+LONGEST_IDLE_MINUTES = 24 * 60
+_MINUTE_MS = 60_000
 _log = logging.getLogger(__name__)
 
 
@@ -31,6 +33,7 @@ class Controller(QObject):
     problem = Signal(str)
     report_requested = Signal(object)  # the Run to report, or None for the last one
     lab_requested = Signal(object)  # the Run to open there, or None to show the Lab as it is
+    closing = Signal()  # the intents have ended
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,6 +46,9 @@ class Controller(QObject):
         self._force = False  # until another model or device is chosen
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfer: asyncio.Task[None] | None = None
+        self._is_asking = False
+        self._idle_clock = QTimer(self, singleShot=True)
+        self._idle_clock.timeout.connect(self._on_idle_too_long)
 
     def start(self) -> None:
         """Call once the widgets listen."""
@@ -54,16 +60,17 @@ class Controller(QObject):
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.closing.emit()
         await self.service.runner.eject()
+        self._idle_clock.stop()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         """Run an intent. Whatever goes wrong is shown, never lost."""
 
         async def guarded() -> None:
             try:
-                await work
-            except (UserError, OSError) as error:
-                self.problem.emit(describe(error))
+                with self.reporting():
+                    await work
             except Exception as error:
                 _log.exception("Unexpected error")
                 self.problem.emit(f"DML Chat has a bug: {error!r}. Please send a report.")
@@ -71,15 +78,24 @@ class Controller(QObject):
         task = asyncio.ensure_future(guarded())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())  # in case that it was cancelled before it began
         return task
 
-    def case(self, messages: list[Message]) -> Case:
-        assert self.model
-        model, options = ModelRef(self.model), Options(context=self.context)
-        return Case(model=model, device=self.device, adapter=self.adapter, options=options, messages=messages)
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Show trouble that the user can mend, instead of raising it."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self.problem.emit(describe(error))
 
     async def ask(self, case: Case) -> Outcome:
-        return await self.service.ask(case, force=self._force)
+        self._is_asking = True
+        try:
+            return await self.service.ask(case, force=self._force)
+        finally:
+            self._is_asking = False
+            self._restart_idle_clock()
 
     def select(self, *, model: str | None = None, device: str | None = None) -> None:
         model, device = model or self.model, device or self.device
@@ -102,6 +118,10 @@ class Controller(QObject):
     def set_capture(self, on: bool) -> None:
         self.service.runner.capture = on
         self.remember(capture=on)
+
+    def set_idle_minutes(self, minutes: int) -> None:
+        self.remember(idle_minutes=minutes)
+        self._restart_idle_clock()
 
     def apply(self, fix: Fix, then: Callable[[], None]) -> None:
         """`then` is called once the fix is in place, which for a download is later, or never."""
@@ -189,7 +209,20 @@ class Controller(QObject):
                 self.adapter = None
             self.adapters_changed.emit()
 
+    def _restart_idle_clock(self) -> None:
+        self._idle_clock.stop()
+        if (minutes := min(self.service.settings.values.idle_minutes, LONGEST_IDLE_MINUTES)) > 0:
+            self._idle_clock.start(minutes * _MINUTE_MS)
+
+    def _on_idle_too_long(self) -> None:
+        if not self._is_asking:
+            self.eject()
+
     def _on_event(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._idle_clock.stop()
+        elif isinstance(event, Idle):
+            self._restart_idle_clock()
         if isinstance(event, LibraryChanged) and not (self.model and self.service.library.get(self.model)):
             self.model, self.adapter = self.service.default_model(), None
         if isinstance(event, LibraryChanged | DevicesChanged):

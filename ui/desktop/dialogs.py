@@ -1,10 +1,14 @@
 """Dialogs that answer through a callback. exec() would run a second event loop inside asyncio's."""
 
-from collections.abc import Callable
+import html
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QDialog, QFileDialog, QMessageBox, QWidget
+from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QMessageBox, QPlainTextEdit, QTextBrowser, QWidget
+
+from ui.desktop.theme import theme
+from ui.desktop.widgets import Button, Label, column, row
 
 
 def show(dialog: QDialog) -> None:
@@ -18,6 +22,45 @@ def confirm(parent: QWidget, title: str, question: str, action: str, on_yes: Cal
     box.addButton(QMessageBox.StandardButton.Cancel)
     box.addButton(action, QMessageBox.ButtonRole.AcceptRole).clicked.connect(lambda: on_yes())
     show(box)
+
+
+def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callable[[str], object]) -> None:
+    dialog, field = QDialog(parent), QLineEdit(text)
+    dialog.setWindowTitle(title)
+    field.setAccessibleName(name)
+    field.setMinimumWidth(360)
+    field.selectAll()
+    save = Button("Save", dialog.accept, role="primary")
+    dialog.setLayout(
+        column(Label(name, "caption"), field, 4, row(None, Button("Cancel", dialog.reject), save), margins=18)
+    )
+    save.setDefault(True)
+    dialog.accepted.connect(lambda: on_given(field.text()))
+    show(dialog)
+
+
+def show_text(parent: QWidget, title: str, text: str) -> None:
+    box = QPlainTextEdit(readOnly=True, tabChangesFocus=True)
+    box.setFont(theme().code_font)
+    box.setPlainText(text)
+    _show_sheet(parent, title, box, 520)
+
+
+def show_facts(parent: QWidget, title: str, facts: Mapping[str, str]) -> None:
+    """As text that the keyboard can move through and copy, which a grid of labels would not be."""
+    box, cell = QTextBrowser(), '<td style="padding: 3px 18px 3px 0; white-space: {}; font-weight: {}">{}</td>'.format
+    rows = (
+        cell("pre", 600, html.escape(name)) + cell("pre-wrap", 400, html.escape(value)) for name, value in facts.items()
+    )
+    box.setHtml(f"<table>{''.join(f'<tr>{each}</tr>' for each in rows)}</table>")
+    box.setTextInteractionFlags(box.textInteractionFlags() | Qt.TextInteractionFlag.TextSelectableByKeyboard)
+    _show_sheet(parent, title, box, len(facts) * (parent.fontMetrics().height() + 9) + 110)
+
+
+def choose_files(parent: QWidget, title: str, on_chosen: Callable[[list[Path]], object]) -> None:
+    dialog = QFileDialog(parent, title, fileMode=QFileDialog.FileMode.ExistingFiles)
+    dialog.filesSelected.connect(lambda paths: on_chosen([*map(Path, paths)]))
+    show(dialog)
 
 
 def choose_file(parent: QWidget, title: str, on_chosen: Callable[[Path], object]) -> None:
@@ -36,4 +79,13 @@ def choose_target(parent: QWidget, title: str, name: str, on_chosen: Callable[[P
 
 def _choose(dialog: QFileDialog, on_chosen: Callable[[Path], object]) -> None:
     dialog.fileSelected.connect(lambda path: on_chosen(Path(path)))
+    show(dialog)
+
+
+def _show_sheet(parent: QWidget, title: str, content: QWidget, height: int) -> None:
+    dialog = QDialog(parent)
+    dialog.setWindowTitle(title)
+    content.setAccessibleName(title)
+    dialog.setLayout(column(content, row(None, Button("Close", dialog.accept)), spacing=12, margins=18))
+    dialog.resize(theme().widened(640), min(height, parent.window().height() - 40))
     show(dialog)

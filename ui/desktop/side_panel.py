@@ -9,18 +9,19 @@ from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
 from PySide6.QtWidgets import QFrame, QWidget
 
 from engine.case import Outcome
-from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, ReplyGrew
+from engine.events import AdapterInUse, Event, GpuMemory, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
 from engine.hardware import usage
 from engine.hardware.devices import PROVIDER_NAMES
 from engine.units import format_bytes
 from ui.desktop.controller import Controller
 from ui.desktop.lab.verdict import VerdictRow
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Bar, Button, Icon, Label, column, frame, row, set_role, set_tooltip
+from ui.desktop.widgets import Bar, Button, Icon, Label, Page, column, frame, row, set_role, set_tooltip
 
 NOTHING = "–"
 _SPILL = "The model spills out of GPU memory, which is slow. Use a shorter context or a smaller model."
-_SAMPLE_S = 0.25
+_SHORTEST_SAMPLE_S = 0.2
+_REPLY_INTERVAL_MS = 500  # drawing at every token would take processor time from the worker
 
 
 class Sparkline(QWidget):
@@ -34,9 +35,7 @@ class Sparkline(QWidget):
 
     def count(self, tokens: int) -> None:
         now_s = time.monotonic()
-        if tokens > 1:
-            if now_s - self._sampled_at_s < _SAMPLE_S:
-                return
+        if tokens > self._sampled_tokens > 0 and now_s - self._sampled_at_s > _SHORTEST_SAMPLE_S:
             self._speeds.append((tokens - self._sampled_tokens) / (now_s - self._sampled_at_s))
             self.update()
         self._sampled_at_s, self._sampled_tokens = now_s, tokens
@@ -75,7 +74,6 @@ class SidePanel(QFrame):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self.setObjectName("side")
-        self.setFixedWidth(276)
         self._controller = controller
         self.loaded: ModelLoaded | None = None
         self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
@@ -91,7 +89,7 @@ class SidePanel(QFrame):
             self.device, self.provider, self.adapter, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
             self.comparison, spacing=3, margins=12,
         )  # fmt: skip
-        self.setLayout(
+        page = Page(
             column(
                 Label("IN USE", "caption"), frame(in_use, "card"), 8,
                 Label("LIVE", "caption"), column(self.speed, self._history, spacing=2), self.first_token, 2,
@@ -99,15 +97,25 @@ class SidePanel(QFrame):
                 spacing=9, margins=(16, 14, 16, 16),
             )
         )  # fmt: skip
+        page.setAccessibleName("In use")
+        self.setLayout(column(page, margins=(1, 0, 0, 0)))
+        self._unshown: Outcome | None = None
+        self._reply_clock = QTimer(self, singleShot=True, interval=_REPLY_INTERVAL_MS)
+        self._reply_clock.timeout.connect(self._show_reply)
         self._memory_clock = QTimer(self, interval=1000)
         self._memory_clock.timeout.connect(self._on_memory_clock)
         controller.happened.connect(self._on_event)
         controller.selection_changed.connect(lambda: self.eject.setEnabled(controller.model is not None))
+        theme().changed.connect(self._fit)
+        self._fit()
         self._show_unloaded()
 
     def forget_reply(self) -> None:
         for reading in self.speed, self.first_token, self.context:
             reading.show_value()
+
+    def _fit(self) -> None:
+        self.setFixedWidth(theme().widened(276))
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -116,14 +124,20 @@ class SidePanel(QFrame):
             case AdapterInUse(name, as_constants):
                 self.adapter.setText(f"Adapter: {name or 'none'}{' (as constants)' if name and as_constants else ''}")
                 self.adapter.show()
+            case Progress():  # a reply is about to begin
+                self._history.count(0)
             case ModelUnloaded():
                 self._show_unloaded()
             case ReplyGrew(_, outcome):
-                self._show_reply(outcome)
+                self._unshown = outcome
+                if not self._reply_clock.isActive():
+                    self._show_reply()
+            case Idle():
+                self._show_reply()
             case GpuMemory(used, budget):
                 self.gpu_memory.show_value(f"{format_bytes(used)} / {format_bytes(budget)}", used, budget)
                 self.spill.setVisible(used > budget)
-                set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that Windows gives it")
+                set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that the system gives it")
 
     def _show_loaded(self, event: ModelLoaded) -> None:
         self.loaded, device = event, event.device
@@ -160,10 +174,14 @@ class SidePanel(QFrame):
         set_role(self.verdict, role)
         self._badge.show_icon(icon, role)
 
-    def _show_reply(self, outcome: Outcome) -> None:
+    def _show_reply(self) -> None:
+        outcome, self._unshown = self._unshown, None
+        if outcome is None:
+            return
+        self._reply_clock.start()
         used, context = outcome.prompt_tokens + outcome.output_tokens, outcome.context or 0
         self.speed.show_value(f"{outcome.tokens_per_second:.1f} tok/s" if outcome.tokens_per_second else NOTHING)
-        self.first_token.show_value(f"{outcome.first_token_seconds:.2f} s")
+        self.first_token.show_value(f"{outcome.first_token_seconds:.2f} s" if outcome.first_token_seconds else NOTHING)
         self.context.show_value(f"{used:,} / {context:,}", used, context)
         self._history.count(outcome.output_tokens)
 

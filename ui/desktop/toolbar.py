@@ -1,16 +1,18 @@
 """The dropdowns for the model, the GPU and the LoRA adapter, and the Report button."""
 
+from collections.abc import Callable
+
 from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QFrame
 
 from engine.hardware.devices import Device
 from engine.units import format_bytes
 from ui.desktop.controller import Controller
-from ui.desktop.widgets import Button, Dropdown, Label, column, row, set_tooltip
+from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, row, set_tooltip
 
 
 class Toolbar(QFrame):
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, on_fold: Callable[[], None]) -> None:
         super().__init__()
         self.setObjectName("toolbar")
         self._controller = controller
@@ -18,10 +20,12 @@ class Toolbar(QFrame):
         self.models.setPlaceholderText("No model yet")
         self.report = Button("Report", lambda: controller.report_requested.emit(None), "bug-outline")
         set_tooltip(self.report, "Run the last message again with debug logs, and pack a zip. Nothing is uploaded.")
-        layout = row(spacing=12, margins=(16, 8, 16, 10))
+        layout = row(spacing=12, margins=(16, 8, 12, 10))
         for dropdown, share in (self.models, 5), (self.devices, 5), (self.adapters, 3):
             layout.addLayout(column(Label(dropdown.accessibleName(), "caption"), dropdown, spacing=3), share)
-        layout.addLayout(column(None, self.report))
+        layout.addLayout(
+            column(None, row(self.report, IconButton("Show or hide the side panel", "dock-right", on_fold), spacing=6))
+        )
         self.setLayout(layout)
         self.models.activated.connect(lambda: controller.select(model=self.models.currentData()))
         self.devices.activated.connect(lambda: controller.select(device=self.devices.currentData()))

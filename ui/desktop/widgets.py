@@ -4,8 +4,8 @@ import html
 from collections.abc import Callable
 from typing import TypeVar
 
-from PySide6.QtCore import QRect, QSize, Qt, QTimer
-from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent
+from PySide6.QtCore import QPoint, QRect, QSize, Qt, QTimer
+from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QGuiApplication, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QComboBox,
@@ -13,6 +13,7 @@ from PySide6.QtWidgets import (
     QHBoxLayout,
     QLabel,
     QLayout,
+    QMenu,
     QProgressBar,
     QPushButton,
     QScrollArea,
@@ -87,10 +88,30 @@ def set_tooltip(widget: QWidget, text: str) -> None:
     widget.setToolTip(f"<p style='white-space: pre-wrap'>{html.escape(text)}</p>" if text else "")
 
 
+def announce(widget: QWidget, text: str) -> None:
+    """Have a screen reader say it, without moving the focus."""
+    if text and QAccessible.isActive():
+        QAccessible.updateAccessibility(QAccessibleAnnouncementEvent(widget, text))
+
+
+def pop_up(parent: QWidget, point: QPoint, fill: Callable[[QMenu], None]) -> None:
+    menu = QMenu(parent)
+    menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    fill(menu)
+    menu.popup(point)
+
+
+def add_action(menu: QMenu, text: str, on_chosen: Callable[[], object], *, enabled: bool = True) -> None:
+    action = menu.addAction(text.replace("&", "&&"))
+    action.setEnabled(enabled)
+    action.triggered.connect(lambda: on_chosen())
+
+
 class Page(QScrollArea):
     def __init__(self, layout: QLayout) -> None:
         super().__init__()
         self.setObjectName("page")
+        self.setAccessibleName("Page")
         self.setWidgetResizable(True)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setWidget(frame(centred(layout)))
@@ -107,6 +128,19 @@ class Label(QLabel):
             self.setWordWrap(True)
             self.setMinimumWidth(1)  # or else one long path would widen the whole page
             self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+
+
+class ShortenedLabel(Label):
+    """One line that takes the room there is, and ends in an ellipsis if that is too little."""
+
+    def __init__(self, role: str = "") -> None:
+        super().__init__(role=role)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        text = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideRight, self.width())
+        with QPainter(self) as painter:
+            painter.drawText(self.rect(), Qt.AlignmentFlag.AlignVCenter, text)
 
 
 class Icon(QWidget):
@@ -130,22 +164,44 @@ class Button(QPushButton):
         self.setProperty("role", role)
         self.setCursor(Qt.CursorShape.PointingHandCursor)
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # a click leaves the caret in the composer
-        self.setIconSize(QSize(14, 14) if role == "flat" else QSize(17, 17))
+        self.setIconSize(QSize(14, 14) if role == "flat" and text else QSize(17, 17))
         self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
         self.setAutoDefault(False)
+        self._icon = ""
         self.present(text, icon)
         self.clicked.connect(lambda: on_click())
         theme().changed.connect(self._on_theme_changed)
 
     def present(self, text: str, icon: str) -> None:
         self.setText(text.replace("&", "&&"))
-        self._icon = icon
-        self._on_theme_changed()
+        if icon != self._icon:
+            self._icon = icon
+            self._on_theme_changed()
+
+    def describe(self, name: str) -> None:
+        """For a screen reader and as a tooltip, where the button's own text says too little."""
+        self.setAccessibleName(name)
+        set_tooltip(self, name)
 
     def _on_theme_changed(self) -> None:
         if self._icon:
             colour = {"primary": "on_accent", "flat": "muted"}.get(self.property("role"), "text")
             self.setIcon(theme().icon(self._icon, colour))
+
+
+class IconButton(Button):
+    def __init__(self, name: str, icon: str, on_click: Callable[[], object]) -> None:
+        super().__init__("", on_click, icon, "flat")
+        self.describe(name)
+
+
+class MenuButton(IconButton):
+    def __init__(self, name: str, fill: Callable[[QMenu], None]) -> None:
+        super().__init__(name, "dots-horizontal", self._on_clicked)
+        self._fill = fill
+
+    def _on_clicked(self) -> None:
+        pop_up(self.window(), self.mapToGlobal(self.rect().bottomLeft()), self._fill)
 
 
 class CopyButton(Button):
@@ -155,7 +211,8 @@ class CopyButton(Button):
 
     def _on_clicked(self) -> None:
         QGuiApplication.clipboard().setText(self._source())
-        self.present("Copied", "check")
+        self.present("Copied" if self._text else "", "check")
+        announce(self, "Copied")
         QTimer.singleShot(1500, self, lambda: self.present(self._text, "content-copy"))
 
 
@@ -204,3 +261,4 @@ class Notice(QFrame):
     def show_text(self, text: str) -> None:
         self.label.setText(text)
         self.show()
+        announce(self, text)

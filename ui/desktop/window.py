@@ -1,88 +1,206 @@
 """The main window: the rail, the dropdowns, the current view and the side panel."""
 
 import asyncio
+import time
+from collections import deque
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from PySide6.QtCore import QSize
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QKeySequence, QShortcut
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QResizeEvent
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
+from engine.adapters.store import is_adapter
 from engine.diagnostics.last_run import Run
+from engine.events import Event, Logged
+from engine.models.folder import CONFIG_NAME
+from engine.supervisor.logs import TAIL_LINES
 from ui.desktop import dialogs
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller
-from ui.desktop.diagnostics.view import DiagnosticsView
-from ui.desktop.lab.view import LabView
-from ui.desktop.models.view import ModelsView
+from ui.desktop.keyboard import Shortcuts, move_focus
+from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
 from ui.desktop.side_panel import SidePanel
 from ui.desktop.theme import app_icon, theme
 from ui.desktop.toolbar import Toolbar
 from ui.desktop.widgets import Notice, column, frame, row
 
+if TYPE_CHECKING:
+    from ui.desktop.diagnostics.view import DiagnosticsView
+    from ui.desktop.lab.view import LabView
+    from ui.desktop.models.view import ModelsView
+
+View = TypeVar("View", bound=QWidget)
+USUAL_SIZE = QSize(1360, 840)
+_ROOM_FOR_BOTH_PANELS = 1200
+_MODEL_SUFFIXES = (".onnx", ".gguf", ".safetensors")
+_TOGETHER_S = 1.0
+
 
 class Window(QMainWindow):
     def __init__(self) -> None:
+        theme()  # which sets the font that the first widget takes
         super().__init__()
         self.closed = asyncio.Event()
         self.controller = controller = Controller()
-        theme().choose(controller.service.settings.values.theme)
         self.setWindowTitle("DML Chat")
         self.setAcceptDrops(True)
         self.setWindowIcon(app_icon())
-        self.toolbar, self.notice, self.side = Toolbar(controller), Notice(), SidePanel(controller)
-        self.chat, self.models = ChatView(controller), ModelsView(controller)
-        self.diagnostics, self.lab = DiagnosticsView(controller), LabView(controller)
-        self._buttons: dict[QWidget, RailButton] = {
-            self.chat: RailButton("Chat", "message-text-outline"),
-            self.models: RailButton("Models", "cube-outline"),
-            self.diagnostics: RailButton("Diagnostics", "stethoscope"),
-            self.lab: RailButton("Lab", "flask-outline"),
+        self.toolbar = Toolbar(controller, self.toggle_side_panel)
+        self.notice, self.side, self.chat = Notice(), SidePanel(controller), ChatView(controller)
+        self.notice.setObjectName("banner")
+        self.buttons = {
+            "chat": RailButton("Chat", "message-text-outline"),
+            "models": RailButton("Models", "cube-outline"),
+            "diagnostics": RailButton("Diagnostics", "stethoscope"),
+            "lab": RailButton("Lab", "flask-outline"),
         }
+        for name, button in self.buttons.items():
+            button.clicked.connect(partial(self._on_rail_clicked, name))
         self._views = QStackedWidget()
-        for number, (view, button) in enumerate(self._buttons.items(), 1):
-            self._views.addWidget(view)
-            button.clicked.connect(lambda _=False, view=view: self.show_view(view))
-            QShortcut(QKeySequence(f"Ctrl+{number}"), self, button.click)
-        middle = column(self.toolbar, column(self.notice, margins=(16, 8, 16, 0)), self._views, spacing=0)
+        self._views.addWidget(self.chat)
+        self._names: dict[QWidget, str] = {self.chat: "chat"}
+        self._early_log: deque[Logged] = deque(maxlen=TAIL_LINES)  # until the Diagnostics view is there to listen
+        self._is_side_open_when_narrow = False
+        self._problem_at_s = 0.0
+        rail = Rail(list(self.buttons.values()), self.show_preferences)
+        middle = column(self.toolbar, self.notice, self._views, spacing=0)
         middle.setStretchFactor(self._views, 1)
-        self.setCentralWidget(frame(row(Rail(controller, list(self._buttons.values())), middle, self.side, spacing=0)))
-        self.resize(self.screen().availableSize().boundedTo(QSize(1240, 800)))
+        self.setCentralWidget(frame(row(rail, middle, self.side, spacing=0)))
+        settings = controller.service.settings.values
+        theme().choose(settings.theme, settings.text_percent)  # not before: each move into a layout would style again
+        self.resize(self.screen().availableSize().boundedTo(USUAL_SIZE))
 
-        QShortcut(QKeySequence("Esc"), self, self.chat.stop)
-        QShortcut(QKeySequence.StandardKey.New, self, self.chat.ask_to_clear)
-        controller.problem.connect(self.notice.show_text)
+        self.shortcuts = Shortcuts(self)
+        controller.problem.connect(self._on_problem)
+        controller.happened.connect(self._keep_log)
         controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
         controller.report_requested.connect(self._on_report_requested)
         controller.lab_requested.connect(self._on_lab_requested)
-        self.chat.turn_started.connect(self.notice.hide)
-        self.chat.cleared.connect(self.side.forget_reply)
+        theme().changed.connect(self._fit_panels)
+        self.chat.session.reply_started.connect(self.notice.hide)
+        self.chat.session.opened.connect(self.side.forget_reply)
+        self.chat.fold_requested.connect(self.toggle_history)
         self.chat.welcome.models_requested.connect(self._on_models_requested)
         controller.start()
+        self.chat.session.start()
+        self._fit_panels()
         self.show_view(self.chat)
 
+    # The other views are built on first use, so that the window is ready for typing sooner.
+
+    @cached_property
+    def models(self) -> "ModelsView":
+        from ui.desktop.models.view import ModelsView
+
+        return self._add_view("models", ModelsView(self.controller))
+
+    @cached_property
+    def diagnostics(self) -> "DiagnosticsView":
+        from ui.desktop.diagnostics.view import DiagnosticsView
+
+        view = self._add_view("diagnostics", DiagnosticsView(self.controller))
+        self.controller.happened.disconnect(self._keep_log)
+        while self._early_log:
+            self.controller.happened.emit(self._early_log.popleft())
+        return view
+
+    @cached_property
+    def lab(self) -> "LabView":
+        from ui.desktop.lab.view import LabView
+
+        return self._add_view("lab", LabView(self.controller))
+
     def show_view(self, view: QWidget) -> None:
-        self._buttons[view].setChecked(True)
+        self.buttons[self._names[view]].setChecked(True)
         self._views.setCurrentWidget(view)
         view.setFocus()
+
+    def show_preferences(self) -> None:
+        dialogs.show(Preferences(self.controller, self.shortcuts.show_list, self))
+
+    def search_chats(self) -> None:
+        if self.chat.history.isHidden():
+            self.toggle_history()
+        self.chat.history.search.setFocus()
+        self.chat.history.search.selectAll()
+
+    def toggle_history(self) -> None:
+        self._is_side_open_when_narrow = False
+        self.controller.remember(show_history=self.chat.history.isHidden())
+        self._fit_panels()
+
+    def toggle_side_panel(self) -> None:
+        if self._is_narrow:
+            self._is_side_open_when_narrow = self.side.isHidden()
+        else:
+            self.controller.remember(show_side_panel=self.side.isHidden())
+        self._fit_panels()
+
+    def focusNextPrevChild(self, next: bool) -> bool:
+        move_focus(self, 1 if next else -1)
+        return True
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit_panels()
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         if any(url.isLocalFile() for url in event.mimeData().urls()):
             event.acceptProposedAction()
 
     def dropEvent(self, event: QDropEvent) -> None:
-        path = next(Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile())
-        if self._views.currentWidget() is self.diagnostics and path.is_file():
+        paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+        path, shown = paths[0], self._names[self._views.currentWidget() or self.chat]
+        if shown == "diagnostics" and path.is_file():
             self.diagnostics.setCurrentWidget(self.diagnostics.explain)
             self.diagnostics.explain.open(path)
-        elif self._views.currentWidget() is self.lab and path.is_file():
+        elif shown == "lab" and path.is_file():
             self.lab.open(path)
+        elif shown == "chat" and not _is_for_the_library(path):
+            self.chat.session.attach(paths)
         else:
             self.controller.add(path)
 
     def closeEvent(self, event: QCloseEvent) -> None:
         self.closed.set()
         super().closeEvent(event)
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self.width() < theme().widened(_ROOM_FOR_BOTH_PANELS)
+
+    def _fit_panels(self) -> None:
+        """A narrow window shows one panel at a time."""
+        settings = self.controller.service.settings.values
+        side = self._is_side_open_when_narrow if self._is_narrow else settings.show_side_panel
+        history = settings.show_history and not (self._is_narrow and side)
+        self.side.setVisible(side)
+        self.chat.history.setVisible(history)
+        self.chat.header.new_chat.setVisible(not history)
+
+    def _add_view(self, name: str, view: View) -> View:
+        self._names[view] = name
+        self._views.addWidget(view)
+        self.controller.selection_changed.emit()  # what the view would have heard at the start
+        self.controller.adapters_changed.emit()
+        return view
+
+    def _keep_log(self, event: Event) -> None:
+        if isinstance(event, Logged):
+            self._early_log.append(event)
+
+    def _on_rail_clicked(self, name: str) -> None:
+        self.show_view(getattr(self, name))
+
+    def _on_problem(self, text: str) -> None:
+        """Problems that come together, as at the start, are shown together."""
+        is_together = not self.notice.isHidden() and time.monotonic() - self._problem_at_s < _TOGETHER_S
+        earlier = self.notice.label.text() if is_together else ""
+        self._problem_at_s = time.monotonic()
+        self.notice.show_text(earlier if text in earlier else f"{earlier}\n{text}".lstrip())
 
     def _on_models_requested(self) -> None:
         self.models.tabs.setCurrentWidget(self.models.catalog)
@@ -97,7 +215,13 @@ class Window(QMainWindow):
         from ui.desktop.diagnostics.report_dialog import ReportDialog
 
         async def open_dialog() -> None:
-            await self.chat.finish_turn()  # a reply under way is stopped, and becomes the run to report
+            await self.chat.session.finish_turn()  # a reply under way is stopped, and becomes the run to report
             dialogs.show(ReportDialog(self.controller, run or self.controller.service.run_to_report(), self))
 
         self.controller.spawn(open_dialog())
+
+
+def _is_for_the_library(path: Path) -> bool:
+    is_part_of_an_adapter = path.name.startswith("adapter_") or path.suffix == ".onnx_adapter"
+    is_part_of_a_model = path.suffix in _MODEL_SUFFIXES or path.name == CONFIG_NAME
+    return path.is_dir() or is_part_of_a_model or (is_part_of_an_adapter and is_adapter(path))

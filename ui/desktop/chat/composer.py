@@ -1,26 +1,44 @@
 """Where a message is typed. Enter sends, and Shift+Enter breaks a line."""
 
+from msgspec.structs import replace
 from PySide6.QtCore import QMimeData, Qt, Signal
 from PySide6.QtGui import QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
-from ui.desktop.widgets import Button, Label, column, row
+from ui.desktop import dialogs
+from ui.desktop.chat.attachment_chips import AttachmentChips
+from ui.desktop.chat.context_meter import ContextMeter
+from ui.desktop.chat.session import Session
+from ui.desktop.theme import theme
+from ui.desktop.widgets import Button, Icon, Label, column, frame, row
 
 _MOST_LINES = 8
 
 
 class _Editor(QPlainTextEdit):
     submitted = Signal()
+    recalled = Signal()  # Up, with nothing typed
+    paged = Signal(int)  # -1 for Page Up and 1 for Page Down, when there is nothing here to scroll
 
     def __init__(self) -> None:
         super().__init__()
         self.setAccessibleName("Message")
         self.setTabChangesFocus(True)
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        theme().changed.connect(self._fit)
         self._fit()
 
+    def text(self) -> str:
+        """As it was typed: toPlainText would change no-break spaces."""
+        return self.document().toRawText().replace("\u2029", "\n")
+
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+        key = event.key()
+        if key == Qt.Key.Key_Up and self.document().isEmpty():
+            self.recalled.emit()
+        elif key in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown) and not self.verticalScrollBar().maximum():
+            self.paged.emit(-1 if key == Qt.Key.Key_PageUp else 1)
+        elif key not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             super().keyPressEvent(event)
         elif event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
             self.insertPlainText("\n")
@@ -38,52 +56,72 @@ class _Editor(QPlainTextEdit):
 
 
 class Composer(QFrame):
-    send_requested = Signal(str)
-    stop_requested = Signal()
-    new_chat_requested = Signal()
-
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
         self.setProperty("role", "composer")
-        self._busy = self._has_model = False
-        self.editor = _Editor()
+        self._session, self._shown = session, session.draft
+        self.editor, self.chips, self.meter = _Editor(), AttachmentChips(session.detach), ContextMeter(session)
+        self.editor.setAccessibleDescription("Enter sends, and Shift+Enter breaks a line")
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
-        self.new_chat = Button("New chat", self.new_chat_requested.emit, "plus", "flat")
-        self._hint = Label(role="small")
-        self._hint.setMinimumWidth(1)
-        self.setLayout(
-            column(self.editor, row(self.new_chat, None, self._hint, 4, self.button), spacing=2, margins=(10, 8, 8, 8))
-        )
+        self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
+        self.attach.describe("Attach text, code or PDF files. They can also be dropped on the window.")
+        note = Label("Editing a message. Sending it starts a branch; the old one is kept.", "small", wrap=True)
+        cancel = Button("Cancel", session.cancel_edit, role="flat")
+        self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
+        bottom = row(self.attach, None, self.meter, 4, self.button)
+        self.setLayout(column(self.editing, self.chips, self.editor, bottom, spacing=2, margins=(10, 8, 8, 8)))
+        self.editing.hide()
         self.setFocusProxy(self.editor)
-        self.editor.submitted.connect(self._on_submitted)
-        self.editor.textChanged.connect(self._refresh)
-
-    def set_state(self, *, busy: bool, model: str | None) -> None:
-        self._busy, self._has_model = busy, model is not None
-        self.editor.setPlaceholderText(f"Message {model}" if model else "Get a model first")
-        self.button.present(*(("Stop", "stop") if busy else ("Send", "arrow-up")))
-        self._hint.setText("Esc stops" if busy else "Enter sends · Shift+Enter breaks a line")
-        self.new_chat.setEnabled(not busy)
-        self._refresh()
-
-    def put_back(self, text: str) -> None:
-        self.editor.setPlainText("\n\n".join(filter(None, (text, self.editor.toPlainText()))))
-        self.editor.moveCursor(QTextCursor.MoveOperation.End)
-
-    def _can_send(self) -> bool:
-        return self._has_model and not self._busy and bool(self.editor.toPlainText().strip())
+        self.editor.submitted.connect(session.send)
+        self.editor.recalled.connect(self._on_recalled)
+        self.editor.textChanged.connect(self._on_typed)
+        self.meter.measured.connect(self._show_costs)
+        session.draft_changed.connect(self._on_draft_changed)
+        session.changed.connect(self._refresh)
+        session.controller.selection_changed.connect(self._refresh)
 
     def _refresh(self) -> None:
-        self.button.setEnabled(self._busy or self._can_send())
+        session, model = self._session, self._session.controller.model
+        if session.is_busy:
+            hint = "Esc stops the reply" if session.is_writing_here else "A reply is being written in another chat"
+        else:
+            hint = f"Message {model}" if model else "Get a model first"
+        if hint != self.editor.placeholderText():
+            self.editor.setPlaceholderText(hint)
+            self.editor.viewport().update()  # which Qt leaves out
+        self.button.present(*(("Stop", "stop") if session.is_busy else ("Send", "arrow-up")))
+        self.button.setEnabled(session.is_busy or (session.can_ask and not session.draft.is_blank))
 
-    def _on_submitted(self) -> None:
-        if self._can_send():
-            text = self.editor.toPlainText().strip("\n").rstrip()
-            self.editor.clear()
-            self.send_requested.emit(text)
+    def _show_costs(self) -> None:
+        self.chips.show_costs(self.meter.usage.attachments if self.meter.usage else {})
+
+    def _on_draft_changed(self) -> None:
+        before, self._shown = self._shown, (draft := self._session.draft)
+        if draft.text != before.text:
+            self.editor.setPlainText(draft.text)
+            self.editor.moveCursor(QTextCursor.MoveOperation.End)
+        if draft.attachments != before.attachments:
+            self.chips.show_files(draft.attachments)
+            self._show_costs()
+        if (draft.editing, draft.attachments) != (before.editing, before.attachments):
+            self.editing.setVisible(draft.editing is not None)
+            self.setFocus()
+        self._refresh()
+
+    def _on_typed(self) -> None:
+        if (text := self.editor.text()) != self._shown.text:
+            self._shown = replace(self._shown, text=text)
+            self._session.set_draft(self._shown)
+
+    def _on_recalled(self) -> None:
+        if self._session.can_ask and (turns := self._session.conversation.turns) and not self._shown.editing:
+            self._session.edit(turns[-1])
+
+    def _on_attach_clicked(self) -> None:
+        dialogs.choose_files(self, "Attach text, code or PDF files", self._session.attach)
 
     def _on_button_clicked(self) -> None:
-        if self._busy:
-            self.stop_requested.emit()
+        if self._session.is_busy:
+            self._session.stop()
         else:
-            self._on_submitted()
+            self._session.send()

@@ -1,10 +1,17 @@
 """A failure, in the transcript: what happened, at which stage, and what to do about it."""
 
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QGridLayout
 
 from engine.case import Outcome
 from engine.diagnostics import wording
+from engine.diagnostics.fixes import Fix, fixes_for
+from engine.diagnostics.last_run import Run
+from ui.desktop.chat.session import Session
 from ui.desktop.diagnostics.findings import finding_text
 from ui.desktop.widgets import Button, Icon, Label, column, row
 
@@ -28,3 +35,27 @@ class FailureCard(QFrame):
         cause = finding_text(outcome.findings[0]) if outcome.findings else unknown
         notices = [Label(notice, "muted", wrap=True) for notice in outcome.notices if outcome.stage == "idle"]
         self.setLayout(column(title, cause, facts, *notices, row(*buttons, None), spacing=10, margins=14))
+
+    def show_fixes(self, shown: bool) -> None:
+        """Report, which is the last button, stays."""
+        for button in self.buttons[:-1]:
+            button.setVisible(shown)
+
+
+def offer_fixes(
+    session: Session, outcome: Outcome, run: Callable[[], Run | None], again: Callable[[], None]
+) -> FailureCard:
+    """`again` is called once a fix is in place."""
+    controller = session.controller
+
+    def apply(fix: Fix) -> None:
+        if fix.context and (settings := session.conversation.chat.settings).context:  # which would outrank the fix
+            with controller.reporting():
+                session.configure(replace(settings, context=fix.context))
+        controller.apply(fix, again)
+
+    fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)
+    if outcome.stage != "idle" and not any(fix.force for fix in fixes):
+        fixes.append(Fix("Try again"))
+    report = Button("Report", lambda: controller.report_requested.emit(run()), "bug-outline")
+    return FailureCard(outcome, [*(Button(fix.label, partial(apply, fix)) for fix in fixes), report])

@@ -1,83 +1,185 @@
-"""The conversation on screen. It follows a growing reply only while the reader is at the bottom."""
+"""The conversation on screen. It follows a growing reply only while the reader is at the bottom.
 
-import math
+Only the turns near the viewport have widgets; the others have an estimated height. The scroll position is kept as a
+turn and an offset into it, so the text stays still when an estimate gives way to a measure.
+"""
 
-from PySide6.QtCore import QSize
-from PySide6.QtWidgets import QSizePolicy, QWidget
+import bisect
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from engine.case import Outcome
-from engine.diagnostics import wording
-from ui.desktop.chat.text_views import MarkdownView, TextView
-from ui.desktop.widgets import CopyButton, Label, Page, clear, column, frame, row
+from PySide6.QtCore import QEvent, QObject, Qt, Signal
+from PySide6.QtGui import QResizeEvent, QShowEvent
+from PySide6.QtWidgets import QScrollArea, QWidget
+
+from engine.history.records import Turn
+from ui.desktop.widgets import PAGE_WIDTH, column, frame
+
+if TYPE_CHECKING:
+    from ui.desktop.chat.turn_view import TurnView
 
 _AT_BOTTOM_PIXELS = 12
-_BUBBLE_WIDTH = 600
+_MARGIN, _GAP, _BAR_WIDTH = 24, 14, 12
+_AHEAD_PIXELS = 300
+_MOST_VIEWS = 16
 
 
-class _PromptText(TextView):
-    def __init__(self, text: str) -> None:
-        super().__init__("Your message")
-        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
-        self.setPlainText(text)
-        unwrapped = self.document().clone()
-        unwrapped.setTextWidth(_BUBBLE_WIDTH)
-        self._width = math.ceil(unwrapped.idealWidth()) + 4
+class Transcript(QScrollArea):
+    view_built = Signal(int, object)  # the turn's place in the branch, and its TurnView
 
-    def sizeHint(self) -> QSize:
-        return QSize(self._width, self.height())
-
-
-class TurnView(QWidget):
-    def __init__(self, prompt: str) -> None:
+    def __init__(self, make_view: Callable[[Turn], "TurnView"]) -> None:
         super().__init__()
-        self.reply, self.footer = MarkdownView(), Label(role="small", wrap=True)
-        bubble = frame(column(_PromptText(prompt), margins=(13, 9, 11, 9)), "bubble")
-        self._layout = column(row(48, None, bubble), 8, self.reply, spacing=6)
-        self.setLayout(self._layout)
-
-    def finish(self, outcome: Outcome) -> None:
-        self.reply.flush()
-        if outcome.text or outcome.status == "ok":
-            self.footer.setText(" · ".join(wording.summary(outcome)))
-            copy = CopyButton(lambda: self.reply.text)
-            copy.setAccessibleName("Copy reply")
-            copy.setEnabled(bool(outcome.text))
-            self._layout.addLayout(row(self.footer, copy))
-        for notice in outcome.notices:
-            self._layout.addWidget(Label(f"Note: {notice}", "small", wrap=True))
-
-
-class Transcript(Page):
-    def __init__(self) -> None:
-        self._items = column(spacing=16)
-        super().__init__(column(self._items, None, margins=(24, 20, 24, 12)))
+        self.setObjectName("page")
         self.setAccessibleName("Conversation")
-        self._following = True
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self._make_view = make_view
+        self.held: TurnView | None = None  # kept while its reply grows, wherever the reader goes
+        self._turns: list[Turn] = []
+        self._views: dict[int, TurnView] = {}
+        self._heights: list[int] = []
+        self._anchor: tuple[int, int] | None = None  # None at the bottom
+        self._is_arranging = False
+        self._content, self.below = QWidget(), column(spacing=_GAP)  # for what belongs to no turn
+        self._below = frame(self.below)
+        self._below.setParent(self._content)
+        self.setWidget(self._content)
         self.verticalScrollBar().valueChanged.connect(self._on_scrolled)
-        self.verticalScrollBar().rangeChanged.connect(self._on_resized)
 
     @property
-    def is_empty(self) -> bool:
-        return self._items.count() == 0
+    def views(self) -> dict[int, "TurnView"]:
+        """Those that exist, in order, by their turn's place in the branch."""
+        return dict(sorted(self._views.items()))
 
-    def add(self, widget: QWidget) -> None:
-        self._items.addWidget(widget)
+    def show_turns(self, turns: list[Turn]) -> None:
+        same = sum(
+            1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(self._turns, turns, strict=False))
+        )
+        for index in [index for index in self._views if index >= same]:
+            self._drop(index)
+        self._turns, self._heights[same:] = turns, map(self._estimate, turns[same:])
+        self._arrange()
 
-    def remove(self, widget: QWidget) -> None:
-        self._items.removeWidget(widget)
-        widget.hide()
-        widget.deleteLater()
-
-    def clear(self) -> None:
-        clear(self._items)
+    def hold(self, view: "TurnView | None") -> None:
+        if self.held and self.held not in self._views.values():
+            self.held.deleteLater()
+        self.held = view
+        if view:
+            view.setParent(self._content)
 
     def follow(self) -> None:
-        self._following = True
-        self._on_resized()
+        self._anchor = None
+        self._arrange()
+
+    def turn_page(self, direction: int) -> None:
+        bar = self.verticalScrollBar()
+        bar.setValue(bar.value() + direction * bar.pageStep() * 9 // 10)
+
+    def reveal(self, turn: Turn, find: Callable[["TurnView"], int] = lambda _: 0) -> None:
+        """Scroll to a turn, and then to the height in it that `find` returns."""
+        index = self._turns.index(turn)
+        self._anchor = index, -_GAP
+        self._arrange()
+        if index in self._views:
+            self._anchor = index, max(-_GAP, find(self._views[index]) - self.viewport().height() // 3)
+            self._arrange()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.LayoutRequest and watched is self.widget():  # a turn's height has changed
+            self._arrange()
+        return super().eventFilter(watched, event)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._is_arranging, was_arranging = True, self._is_arranging  # so that this is not taken for scrolling
+        super().resizeEvent(event)
+        self._is_arranging = was_arranging
+        self._arrange()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._arrange()
+
+    def _arrange(self) -> None:
+        if self._is_arranging or not self.isVisible():
+            return
+        self._is_arranging = True
+        try:
+            width = min(PAGE_WIDTH, self.width()) - 2 * _MARGIN
+            below = max(0, self.below.totalHeightForWidth(width)) if self.below.count() else 0
+            for index, view in self._views.items():
+                self._heights[index] = _measure(view, width)
+            tops, position = self._build_around_viewport(width, below)
+            left = (self.width() - width) // 2
+            for index, view in self._views.items():
+                view.setGeometry(left, tops[index], width, self._heights[index] - _GAP)
+            self._below.setGeometry(left, tops[-1], width, below)
+            self._content.resize(self.width() - _BAR_WIDTH, tops[-1] + below)
+            self.verticalScrollBar().setValue(position)
+        finally:
+            self._is_arranging = False
+
+    def _build_around_viewport(self, width: int, below: int) -> tuple[list[int], int]:
+        """Return the top of each turn and then the end of the last, and the scroll position."""
+        height, count = self.viewport().height(), len(self._turns)
+        while True:
+            tops = self._tops()
+            end = max(0, tops[-1] + below - height)
+            centre = min(self._anchor[0], count) if self._anchor else count
+            position = max(0, min(end, tops[centre] + self._anchor[1])) if self._anchor else end
+            first = max(0, bisect.bisect(tops, position - _AHEAD_PIXELS) - 1)
+            near = range(first, min(count, bisect.bisect(tops, position + height + _AHEAD_PIXELS)))
+            if not (missing := [index for index in near if index not in self._views]):
+                break
+            self._build(min(missing, key=lambda index: abs(index - centre)), width)
+        spare = sorted((index for index in self._views if index not in near), key=lambda index: -abs(index - centre))
+        for index in spare[: max(0, len(self._views) - _MOST_VIEWS)]:
+            self._drop(index)
+        return tops, position
+
+    def _build(self, index: int, width: int) -> None:
+        turn = self._turns[index]
+        view = self._views[index] = self.held if self.held and self.held.turn is turn else self._make_view(turn)
+        if view is not self.held:
+            view.setParent(self._content)
+        view.resize(width, self._heights[index])
+        view.show()
+        _settle(view)
+        self._heights[index] = _measure(view, width)
+        self.view_built.emit(index, view)
+
+    def _drop(self, index: int) -> None:
+        view = self._views.pop(index)
+        if view.isAncestorOf(self.window().focusWidget()):
+            self.setFocus()  # or else Qt would pass the focus on, and scroll to wherever that is
+        view.hide()
+        if view is not self.held:
+            view.deleteLater()
+
+    def _tops(self) -> list[int]:
+        return list(itertools.accumulate(self._heights, initial=_GAP))
+
+    def _estimate(self, turn: Turn) -> int:
+        lines = sum(text.count("\n") * 0.7 + len(text) / 110 + 1 for text in (turn.prompt, turn.reply))
+        return int(lines * self.fontMetrics().lineSpacing() * 1.25) + 90
 
     def _on_scrolled(self, value: int) -> None:
-        self._following = value >= self.verticalScrollBar().maximum() - _AT_BOTTOM_PIXELS
+        if self._is_arranging:
+            return
+        tops = self._tops()
+        index = max(0, bisect.bisect(tops, value) - 1)
+        is_at_bottom = value >= self.verticalScrollBar().maximum() - _AT_BOTTOM_PIXELS
+        self._anchor = None if is_at_bottom else (index, value - tops[index])
+        self._arrange()
 
-    def _on_resized(self) -> None:
-        if self._following:
-            self.verticalScrollBar().setValue(self.verticalScrollBar().maximum())
+
+def _settle(view: QWidget) -> None:
+    """Work out the layouts now, innermost first. Qt would take several passes, and the text would jump at each."""
+    for part in reversed([view, *view.findChildren(QWidget)]):
+        if layout := part.layout():
+            layout.activate()
+
+
+def _measure(view: QWidget, width: int) -> int:
+    if view.width() != width:
+        view.resize(width, view.height())
+        _settle(view)
+    return (view.heightForWidth(width) if view.hasHeightForWidth() else view.sizeHint().height()) + _GAP

@@ -1,165 +1,213 @@
-"""The Chat view: send a turn, stream its reply, and show how it ended."""
+"""The Chat view: the list of chats, the open one's transcript, and the composer."""
 
-import asyncio
-import functools
+import importlib
+from typing import TYPE_CHECKING
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
+from engine.background import in_thread
 from engine.case import Outcome
-from engine.chat.conversation import Conversation, Turn
-from engine.diagnostics import wording
-from engine.diagnostics.fixes import Fix, fixes_for
-from engine.diagnostics.last_run import Run
-from engine.events import BackgroundFailure, Event, Idle, Progress, ReplyGrew
+from engine.chat.thinking import answer_of
+from engine.diagnostics.wording import headline
+from engine.events import BackgroundFailure, Event, Idle, Progress
+from engine.history import wording
+from engine.history.conversation import Conversation
+from engine.history.records import Entry, Turn
 from ui.desktop.activity import ActivityBar
 from ui.desktop.chat.composer import Composer
-from ui.desktop.chat.failure_card import FailureCard
-from ui.desktop.chat.transcript import Transcript, TurnView
+from ui.desktop.chat.failure_card import offer_fixes
+from ui.desktop.chat.header import Header
+from ui.desktop.chat.history_panel import HistoryPanel
+from ui.desktop.chat.keeping import Keeping
+from ui.desktop.chat.session import Session
+from ui.desktop.chat.toast import Toast
+from ui.desktop.chat.transcript import Transcript
 from ui.desktop.chat.welcome import Welcome
 from ui.desktop.controller import Controller
-from ui.desktop.dialogs import confirm
-from ui.desktop.widgets import Button, centred, column
+from ui.desktop.theme import theme
+from ui.desktop.widgets import announce, centred, clear, column, row
+
+if TYPE_CHECKING:
+    from ui.desktop.chat.turn_view import TurnView
+
+_WARM_UP_DELAY_MS = 500
 
 
 class ChatView(QWidget):
-    turn_started = Signal()
-    cleared = Signal()
+    fold_requested = Signal()  # of the list of chats
 
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
-        self.conversation = Conversation()
-        self.streaming: TurnView | None = None
-        self._replying: asyncio.Task[None] | None = None
-        self._retry_buttons: list[Button] = []
-        self.welcome, self.transcript, self.composer = Welcome(controller), Transcript(), Composer()
-        self.activity, transfer = ActivityBar(self._on_cancel_clicked), ActivityBar(controller.cancel_transfer)
-        self._pages = QStackedWidget()
+        self.session = session = Session(controller)
+        self.keeping = keeping = Keeping(session, self)
+        self.history = HistoryPanel(session, keeping, self.new_chat)
+        self.header = Header(session, keeping, self.fold_requested.emit, self.new_chat)
+        self.welcome, self.transcript, self.composer = (
+            Welcome(controller),
+            Transcript(self._make_view),
+            Composer(session),
+        )
+        self.activity, self.toast = ActivityBar(self._on_cancel_clicked), Toast(keeping.undo)
+        transfer, self._pages = ActivityBar(controller.cancel_transfer), QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
-        layout = column(
-            self._pages, centred(column(transfer, self.activity, self.composer, margins=(20, 6, 20, 16))), spacing=0
-        )
-        layout.setStretch(0, 1)
-        self.setLayout(layout)
+        bottom = column(self.toast, transfer, self.activity, self.composer, margins=(20, 6, 20, 16))
+        main = column(self.header, self._pages, centred(bottom), spacing=0)
+        main.setStretch(1, 1)
+        self.setLayout(row(self.history, main, spacing=0))
         self.setFocusProxy(self.composer)
-        self.composer.send_requested.connect(self.send)
-        self.composer.stop_requested.connect(self.stop)
-        self.composer.new_chat_requested.connect(self.ask_to_clear)
+        self.history.chosen.connect(self._on_chosen)
+        self.composer.meter.measured.connect(self._on_measured)
+        self.composer.editor.paged.connect(self.transcript.turn_page)
+        self.transcript.view_built.connect(self._mark_context)
+        keeping.said.connect(self.toast.say)
+        session.opened.connect(self._on_opened)
+        session.changed.connect(self._refresh)
+        session.reply_started.connect(self._on_reply_started)
+        session.reply_grew.connect(self._on_reply_grew)
+        session.reply_ended.connect(self._on_reply_ended)
         controller.happened.connect(self._on_event)
-        controller.transfer_changed.connect(
-            lambda step: transfer.show_progress(None if self.transcript.is_empty else step)
-        )
         controller.selection_changed.connect(self._refresh)
+        controller.transfer_changed.connect(lambda step: transfer.show_progress(None if self._is_empty else step))
+        warm_up = QTimer(self, singleShot=True)
+        warm_up.timeout.connect(lambda: controller.spawn(_warm_up()))
+        warm_up.start(_WARM_UP_DELAY_MS)
+        controller.closing.connect(warm_up.stop)
 
-    def send(self, prompt: str) -> None:
-        self._retire_retry_buttons()
-        self.conversation.turns.append(Turn(prompt))
-        self.streaming = TurnView(prompt)
-        self.transcript.add(self.streaming)
-        self.transcript.follow()
-        self._refresh()
-        self.turn_started.emit()
-        self._replying = self._controller.spawn(self._reply(self.conversation.turns[-1], self.streaming))
+    @property
+    def conversation(self) -> Conversation:
+        return self.session.conversation
+
+    @property
+    def streaming(self) -> "TurnView | None":
+        return self.transcript.held
 
     def stop(self) -> None:
-        self._controller.service.runner.stop()
+        self.session.stop()
 
-    async def finish_turn(self) -> None:
-        self.stop()
-        if self._replying:
-            await asyncio.wait([self._replying])
+    def new_chat(self) -> None:
+        self.session.open(None)
+        self.composer.setFocus()
 
-    def ask_to_clear(self) -> None:
-        if not self.streaming and not self.transcript.is_empty:
-            confirm(self, "New chat", "Discard this conversation? It is not saved.", "Discard", self._clear)
-
-    async def _reply(self, turn: Turn, view: TurnView) -> None:
-        case = self._controller.case(self.conversation.messages())
-        try:
-            turn.outcome = await self._controller.ask(case)
-        except Exception:  # refused before it ran
-            self._take_back(view)
-            self.composer.put_back(turn.prompt)
-            raise
+    def escape(self) -> None:
+        if self.history.search.hasFocus():
+            self.history.search.clear()
+        elif self.session.is_busy:
+            self.stop()
         else:
-            view.finish(turn.outcome)
-            if turn.outcome.status != "ok":
-                self._show_failure(turn.outcome, Run(case=case, outcome=turn.outcome), view)
-        finally:
-            self.streaming = None
-            self._refresh()
+            self.session.cancel_edit()
+        if self.isVisible():
+            self.composer.setFocus()
 
-    def _show_failure(self, outcome: Outcome, run: Run | None, view: TurnView | None) -> None:
-        """`view` is the turn that failed, if any did."""
-        controller = self._controller
+    @property
+    def _is_empty(self) -> bool:
+        return not self.conversation.turns and not self.transcript.below.count()
 
-        def send_again() -> None:
-            if self._retry_buttons is not buttons:  # the chat has moved on during a download
-                return
-            if view is None:  # only a load had failed, and it is under way again
-                self._retire_retry_buttons()
-                self.transcript.remove(card)
-                self._refresh()
-            elif outcome.text:
-                self.send(self.conversation.turns[-1].prompt)
-            else:  # nothing to keep, so the turn is simply run again
-                self.transcript.remove(card)
-                self.send(self._take_back(view))
+    def _make_view(self, turn: Turn) -> "TurnView":
+        from ui.desktop.chat.turn_view import TurnView  # with Markdown, which an empty chat starts faster without
 
-        fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)
-        if outcome.stage != "idle" and not any(fix.force for fix in fixes):
-            fixes.append(Fix("Try again"))
-        self._retire_retry_buttons()
-        buttons = [Button(fix.label, functools.partial(controller.apply, fix, send_again)) for fix in fixes]
-        self._retry_buttons = buttons
-        report = Button("Report", lambda: controller.report_requested.emit(run), "bug-outline")
-        card = FailureCard(outcome, [*buttons, report])
-        self.transcript.add(card)
-        self._refresh()
-
-    def _take_back(self, view: TurnView) -> str:
-        self.transcript.remove(view)
-        return self.conversation.turns.pop().prompt
-
-    def _retire_retry_buttons(self) -> None:
-        for button in self._retry_buttons:
-            button.hide()
-        self._retry_buttons = []
-
-    def _clear(self) -> None:
-        self._retry_buttons = []
-        self.conversation = Conversation()
-        self.transcript.clear()
-        self._refresh()
-        self.cleared.emit()
+        return TurnView(self.session, turn)
 
     def _refresh(self) -> None:
-        self.composer.set_state(busy=self.streaming is not None, model=self._controller.model)
-        self._pages.setCurrentWidget(self.welcome if self.transcript.is_empty else self.transcript)
+        self.transcript.show_turns(self.conversation.turns)
+        if self.transcript.isHidden():  # a hidden page has no size yet, and its turns would be laid out twice
+            self.transcript.resize(self._pages.size())
+        self._pages.setCurrentWidget(self.welcome if self._is_empty else self.transcript)
+        for view in self.transcript.views.values():
+            view.refresh()
+
+    def _mark_context(self, index: int, view: "TurnView") -> None:
+        left_out = self.composer.meter.turns_left_out
+        view.mark_context(is_left_out=index < left_out, is_first_seen=0 < left_out == index)
+
+    def _on_measured(self) -> None:
+        for index, view in self.transcript.views.items():
+            self._mark_context(index, view)
+
+    def _on_opened(self) -> None:
+        clear(self.transcript.below)
+        self.transcript.show_turns([])
+        self.transcript.follow()
+
+    def _on_chosen(self, entry: Entry, query: str) -> None:
+        self.session.open(entry.id)
+        if turn := self.conversation.tree.get(entry.turn):
+            self.session.show(turn)
+        if turn and turn in self.conversation.turns:
+            self.transcript.reveal(turn, lambda view: view.highlight(query))
+        else:
+            self.composer.setFocus()
+
+    def _on_reply_started(self, turn: Turn, beside: Turn | None) -> None:
+        clear(self.transcript.below)
+        self.toast.hide()
+        self.transcript.hold(view := self._make_view(turn))
+        view.compare_with(beside)
+        self.transcript.show_turns(self.conversation.turns)
+        self.transcript.follow()
+        if self.isVisible():
+            self.composer.setFocus()
+
+    def _on_reply_grew(self, text: str) -> None:
+        if self.streaming:
+            self.streaming.reply.append(text)
+
+    def _on_reply_ended(self, turn: Turn) -> None:
+        if self.streaming:
+            self.streaming.reply.flush()
+        self.transcript.hold(None)
+        if turn.outcome:
+            has_failed = turn.outcome.status != "ok"
+            ending = headline(turn.outcome) if has_failed else ", ".join(wording.summary(turn)[:1])
+            announce(self, f"{answer_of(turn.reply)}\n{ending}")
+            if has_failed and turn not in self.conversation.turns:
+                self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")
 
     def _on_cancel_clicked(self) -> None:
-        if self.streaming:
+        if self.session.is_busy:
             self.stop()
         else:
             self._controller.eject()
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case ReplyGrew(text) if self.streaming:
-                self.streaming.reply.append(text)
             case Progress():
                 self.activity.show_progress(event)
             case Idle():
                 self.activity.show_progress(None)
-            case BackgroundFailure(outcome) if not self.streaming:  # a waiting turn reports its own failure
+            case BackgroundFailure(outcome) if not self.session.is_busy:  # a waiting turn reports its own failure
                 self._on_background_failure(outcome)
 
     def _on_background_failure(self, outcome: Outcome) -> None:
         if outcome.stage == "start" and outcome.exit is None:  # refused, in words that say it all
             self._controller.problem.emit(outcome.error)
             return
-        self._show_failure(outcome, self._controller.service.run_to_report(), None)
-        if not self.isVisible():
-            self._controller.problem.emit(f"{wording.headline(outcome)}. The Chat view has the details.")
+        run = self._controller.service.run_to_report()
+        clear(self.transcript.below)
+        self.transcript.below.addWidget(card := offer_fixes(self.session, outcome, lambda: run, self._on_loading_again))
+        card.show()
+        self._refresh()
+        self.transcript.follow()
+        if self.isVisible():
+            announce(self, headline(outcome))
+        else:
+            self._controller.problem.emit(f"{headline(outcome)}. The Chat view has the details.")
+
+    def _on_loading_again(self) -> None:
+        clear(self.transcript.below)
+        self._refresh()
+
+
+async def _warm_up() -> None:
+    """Load what a turn needs, once the window is up and before the first one is shown."""
+
+    def work(_: object) -> None:
+        from ui.desktop.chat import markdown
+
+        markdown.warm_up(code_style)
+
+    code_style = theme().colours.code_style
+    await in_thread(work)
+    importlib.import_module("ui.desktop.chat.turn_view")  # here, because Qt's classes belong to this thread

@@ -1,0 +1,50 @@
+"""Attached files: in the composer with their cost, and in the transcript."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QScrollArea
+
+from engine.chat.attachments import Attachment
+from ui.desktop import dialogs
+from ui.desktop.widgets import Button, IconButton, Label, clear, frame, row
+
+_NAME_PIXELS = 200
+
+
+class AttachmentButton(Button):
+    """Shows the text that the model gets from the file."""
+
+    def __init__(self, file: Attachment, role: str = "") -> None:
+        super().__init__("", lambda: dialogs.show_text(self.window(), file.name, file.text), role=role)
+        name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
+        self.present(name, "file-document-outline")
+        self.describe(f"Show the text of {file.name}")
+
+
+class AttachmentChips(QScrollArea):
+    def __init__(self, on_remove: Callable[[Attachment], None]) -> None:
+        super().__init__()
+        self._on_remove = on_remove
+        self.costs: dict[Attachment, Label] = {}
+        self._row = row(spacing=6)
+        self.setObjectName("chips")
+        self.setWidget(frame(row(self._row, None)))
+        self.setWidgetResizable(True)
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.hide()
+
+    def show_files(self, files: Sequence[Attachment]) -> None:
+        clear(self._row)
+        self.costs = {file: Label(role="small") for file in files}
+        for file, cost in self.costs.items():
+            remove = IconButton(f"Remove {file.name}", "close", partial(self._on_remove, file))
+            self._row.addWidget(frame(row(AttachmentButton(file, "flat"), cost, remove, spacing=2, margins=2), "chip"))
+        self.setFixedHeight(self.fontMetrics().height() + 14 + self.horizontalScrollBar().sizeHint().height())
+        self.setVisible(bool(files))
+
+    def show_costs(self, tokens: Mapping[Attachment, int]) -> None:
+        for file, label in self.costs.items():
+            label.setText(f"{tokens[file]:,} tokens" if file in tokens else "")

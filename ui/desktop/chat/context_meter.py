@@ -1,0 +1,98 @@
+"""In the composer: the tokens that the next message would take, counted off the event loop as it is typed."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import QTimer, Signal
+from PySide6.QtWidgets import QSizePolicy, QWidget
+
+from engine.background import in_thread
+from engine.chat.attachments import with_attachments
+from engine.errors import UserError
+from engine.history.branches import messages_for, turns_left_out
+from ui.desktop.chat.session import Session
+from ui.desktop.widgets import Bar, Label, row, set_role, set_tooltip
+
+if TYPE_CHECKING:
+    from engine.chat.meter import Meter, Usage
+
+_DELAY_MS = 200
+
+
+class ContextMeter(QWidget):
+    measured = Signal()
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.usage: Usage | None = None
+        self.turns_left_out = 0
+        self._meter: Meter | None = None
+        self._is_measuring = self._is_stale = False
+        self.label, self._bar = Label(role="small"), Bar("Context used")
+        self.label.setMinimumWidth(1)
+        self._bar.setFixedWidth(56)
+        self.setLayout(row(self._bar, self.label))
+        self.setSizePolicy(QSizePolicy.Policy.Maximum, QSizePolicy.Policy.Fixed)
+        set_tooltip(
+            self, "What the model will read for your next message. Old turns leave early, to make room for a reply."
+        )
+        self._bar.hide()
+        self._delay = QTimer(self, singleShot=True, interval=_DELAY_MS)
+        self._delay.timeout.connect(self._on_delay_over)
+        for changed in session.draft_changed, session.changed, session.controller.selection_changed:
+            changed.connect(self._on_changed)
+        session.opened.connect(lambda: self._show(None, 0))
+        session.controller.closing.connect(self._delay.stop)
+
+    def _on_changed(self) -> None:
+        self._is_stale = True
+        if not self._delay.isActive() and not self._is_measuring:
+            self._delay.start()
+
+    def _on_delay_over(self) -> None:
+        self._is_measuring, self._is_stale = True, False
+        self._session.controller.spawn(self._measure())
+
+    async def _measure(self) -> None:
+        session, controller = self._session, self._session.controller
+        conversation, draft, model = session.conversation, session.draft, controller.model
+        edited, settings = conversation.tree.get(draft.editing), conversation.chat.settings
+        earlier = conversation.tree.branch_to(edited)[:-1] if edited else conversation.turns
+        options, usage = settings.options(controller.context), None
+
+        def work(_: object) -> "Usage":
+            messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
+            meter = self._meter_for(controller.service.library.find(model or "").path)
+            return meter.measure(messages, draft.attachments, options)
+
+        try:
+            with contextlib.suppress(UserError, OSError):  # sending the message says what is wrong
+                usage = await in_thread(work) if model else None
+        finally:
+            self._is_measuring = False
+        if conversation is session.conversation:
+            self._show(usage, turns_left_out(earlier, usage.left_out) if usage else 0)
+        if self._is_stale:
+            self._delay.start()
+
+    def _meter_for(self, folder: Path) -> "Meter":
+        from engine.chat.meter import Meter
+
+        if self._meter is None or self._meter.folder != folder:
+            self._meter = Meter(folder)
+        return self._meter
+
+    def _show(self, usage: "Usage | None", left_out: int) -> None:
+        self.usage, self.turns_left_out = usage, left_out
+        text = f"{usage.tokens:,} / {usage.context:,} tokens" if usage else ""
+        if usage and not usage.fits:
+            text += " · too long to send"
+        elif left_out:
+            text += f" · {left_out:,} turn{'' if left_out == 1 else 's'} left out"
+        self.label.setText(text)
+        set_role(self.label, "alarm" if usage and not usage.fits else "small")
+        self._bar.setVisible(usage is not None)
+        self._bar.set_share(*((usage.tokens, usage.context) if usage else (0, 1)))
+        self.measured.emit()

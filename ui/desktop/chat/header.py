@@ -1,0 +1,58 @@
+"""Above the transcript: the chat's title, its settings and its menu."""
+
+from collections.abc import Callable
+
+from PySide6.QtWidgets import QFrame, QMenu
+
+from engine.history.records import Chat, ChatSettings
+from ui.desktop import dialogs
+from ui.desktop.chat.keeping import Keeping
+from ui.desktop.chat.session import Session
+from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
+
+
+class Header(QFrame):
+    def __init__(
+        self, session: Session, keeping: Keeping, on_fold: Callable[[], None], on_new: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self.setObjectName("chatHeader")
+        self._session, self._keeping = session, keeping
+        self.title, self.unsaved = ShortenedLabel("strong"), Label("Not being saved", "alarm")
+        fold = IconButton("Show or hide the list of chats", "dock-left", on_fold)
+        self.new_chat = IconButton("New chat", "plus", on_new)
+        self.settings = Button("", self.show_settings, role="flat")
+        self.more = MenuButton("More for this chat", self._fill_menu)
+        self.setLayout(
+            row(
+                fold,
+                self.new_chat,
+                self.title,
+                self.unsaved,
+                self.settings,
+                self.more,
+                spacing=4,
+                margins=(10, 6, 12, 6),
+            )
+        )
+        session.changed.connect(self._refresh)
+
+    @property
+    def stored_chat(self) -> Chat | None:
+        return chat if (chat := self._session.conversation.chat).turns else None
+
+    def show_settings(self) -> None:
+        from ui.desktop.chat.settings_dialog import SettingsDialog
+
+        dialogs.show(SettingsDialog(self._session, self.window()))
+
+    def _fill_menu(self, menu: QMenu) -> None:
+        self._keeping.fill_menu(self.stored_chat, menu)
+
+    def _refresh(self) -> None:
+        chat = self._session.conversation.chat
+        self.title.setText(chat.title if chat.turns else "New chat")
+        self.unsaved.setVisible(not self._session.is_saved)
+        self.settings.present(
+            "Chat settings" + ("" if chat.settings == ChatSettings() else " (changed)"), "tune-variant"
+        )

@@ -1,0 +1,178 @@
+"""The settings of one chat, and saved presets. An empty field is the model's own value, which it shows in grey."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QVBoxLayout, QWidget
+
+from engine.case import Options
+from engine.chat.options import search_options, validate
+from engine.errors import UsageError, UserError, describe
+from engine.history.records import ChatSettings, clean_title
+from engine.models.folder import open_folder
+from ui.desktop import dialogs
+from ui.desktop.chat.session import Session
+from ui.desktop.widgets import Button, Dropdown, Label, announce, column, row, set_tooltip
+
+_NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
+    "temperature": ("Temperature", float, "0 always takes the likeliest token. Higher is more varied."),
+    "top_k": ("Top-k", int, "Sample among this many tokens; 0 is no limit."),
+    "top_p": ("Top-p", float, "Sample among the tokens that make up this probability."),
+    "repetition_penalty": ("Repetition penalty", float, "Above 1, tokens that were used already are less likely."),
+    "seed": ("Seed", int, "With the same seed and settings, a reply can be repeated."),
+    "max_tokens": ("Reply limit", int, "Cut a reply after this many tokens."),
+    "context": ("Context length", int, "Tokens for the conversation and the reply together. More needs more memory."),
+}
+_COLUMNS = 4
+
+
+class SettingsDialog(QDialog):
+    def __init__(self, session: Session, parent: QWidget) -> None:
+        super().__init__(parent)
+        self.setWindowTitle("Chat settings")
+        self._session = session
+        self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
+        self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
+        self.stop = self._text_box("Stop strings", "One a line. Write \\n for a line break.", 2)
+        self.fields = {name: QLineEdit(maxLength=16) for name in _NUMBERS}
+        grid, defaults = QGridLayout(), self._defaults()
+        grid.setSpacing(10)
+        for index, (name, (label, _, about)) in enumerate(_NUMBERS.items()):
+            field = self.fields[name]
+            field.setAccessibleName(label)
+            field.setAccessibleDescription(about)
+            field.setPlaceholderText(defaults.get(name, ""))
+            set_tooltip(field, about)
+            grid.addLayout(_captioned(field), *divmod(index, _COLUMNS))
+        self._remove = Button("Delete", self._on_remove_clicked)
+        presets = row(self.presets, Button("Save as…", self._on_save_as_clicked), self._remove)
+        presets.setStretch(0, 1)
+        self.apply = Button("Apply", self._on_apply_clicked, role="primary")
+        self.apply.setDefault(True)
+        hint = Label("An empty field takes the value in grey. Changes apply from the next reply.", "small", wrap=True)
+        self.setLayout(
+            column(
+                column(Label("Preset", "caption"), presets, spacing=3), _captioned(self.system), grid,
+                _captioned(self.stop), self.problem, row(hint, Button("Cancel", self.reject), self.apply),
+                spacing=12, margins=18,
+            )
+        )  # fmt: skip
+        self.resize(620, self.heightForWidth(620))
+        self.problem.hide()
+        self.presets.activated.connect(self._on_preset_chosen)
+        self._show(session.conversation.chat.settings)
+        with self._checking():
+            self._list_presets()
+        for changed in self.system.textChanged, self.stop.textChanged, *(f.textChanged for f in self.fields.values()):
+            changed.connect(self._on_edited)
+        self.system.setFocus()
+
+    def save_preset(self, name: str) -> None:
+        with self._checking():
+            if not (name := clean_title(name)):
+                raise UsageError("A preset needs a name. Give it one.")
+            self._session.history.set_note("preset", name, self._read())
+            self._list_presets(name)
+
+    def _defaults(self) -> dict[str, str]:
+        controller = self._session.controller
+        defaults = {"seed": "Random", "max_tokens": "None"}
+        with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
+            config = open_folder(controller.service.library.find(controller.model or "").path).config
+            own = search_options(Options(context=controller.context), config, "cpu")
+            sampling = search_options(Options(temperature=1.0), config, "cpu")
+            defaults |= {
+                "temperature": f"{own['temperature']:g}" if own["do_sample"] else "0 (greedy)",
+                "top_k": f"{sampling['top_k']}",
+                "top_p": f"{sampling['top_p']:g}",
+                "repetition_penalty": f"{config.search.repetition_penalty:g}",
+                "context": f"{min(own['max_length'], config.model.context_length)} of {config.model.context_length}",
+            }
+        return defaults
+
+    def _show(self, settings: ChatSettings) -> None:
+        self.system.setPlainText(settings.system)
+        self.stop.setPlainText("\n".join(stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in settings.stop))
+        for name, field in self.fields.items():
+            field.setText("" if (value := getattr(settings, name)) is None else str(value))
+
+    def _read(self) -> ChatSettings:
+        numbers: dict[str, Any] = {name: _number(name, field.text().strip()) for name, field in self.fields.items()}
+        lines = filter(None, self.stop.toPlainText().split("\n"))
+        stop = tuple(re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), line) for line in lines)
+        settings = ChatSettings(system=self.system.toPlainText().strip(), stop=stop, **numbers)
+        validate(settings.options())
+        return settings
+
+    def _list_presets(self, chosen: str | None = None) -> None:
+        """Without a `chosen` one, the preset that equals the fields is shown, if any does."""
+        history, current = self._session.history, self._session.conversation.chat.settings
+        self.presets.clear()
+        self.presets.setPlaceholderText("Custom")
+        self.presets.addItem("The model's defaults", None)
+        for name in history.note_names("preset"):
+            self.presets.addItem(name, name)
+            chosen = chosen or (name if history.note("preset", name, ChatSettings) == current else None)
+        self.presets.setCurrentIndex(
+            self.presets.findData(chosen) if chosen else 0 if current == ChatSettings() else -1
+        )
+        self._remove.setEnabled(chosen is not None)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        self.problem.hide()
+        try:
+            yield
+        except (UserError, OSError) as error:
+            text = describe(error).replace("max-tokens", "the reply limit")
+            self.problem.setText(text[0].upper() + text[1:])
+            self.problem.show()
+            announce(self, text)
+
+    def _text_box(self, name: str, placeholder: str, lines: int) -> QPlainTextEdit:
+        box = QPlainTextEdit(placeholderText=placeholder, tabChangesFocus=True)
+        box.setAccessibleName(name)
+        box.setFixedHeight(lines * self.fontMetrics().lineSpacing() + 24)
+        return box
+
+    def _on_preset_chosen(self) -> None:
+        index, name = self.presets.currentIndex(), self.presets.currentData()
+        with self._checking():
+            self._show(self._session.history.note("preset", name or "", ChatSettings) or ChatSettings())
+        self.presets.setCurrentIndex(index)
+        self._remove.setEnabled(name is not None)
+
+    def _on_edited(self) -> None:
+        self.presets.setCurrentIndex(-1)
+        self._remove.setEnabled(False)
+
+    def _on_save_as_clicked(self) -> None:
+        dialogs.ask_text(
+            self, "Save as a preset", "Name (the name of a saved preset replaces it)", "", self.save_preset
+        )
+
+    def _on_remove_clicked(self) -> None:
+        with self._checking():
+            self._session.history.set_note("preset", self.presets.currentData(), None)
+            self._list_presets()
+
+    def _on_apply_clicked(self) -> None:
+        with self._checking():
+            self._session.configure(self._read())
+            self.accept()
+
+
+def _captioned(field: QWidget) -> QVBoxLayout:
+    return column(Label(field.accessibleName(), "caption"), field, spacing=3)
+
+
+def _number(name: str, text: str) -> float | None:
+    """A comma groups the digits of a whole number, and is the decimal mark of any other."""
+    label, kind, _ = _NUMBERS[name]
+    try:
+        return kind(re.sub(r"[, ](?=\d{3})", "", text) if kind is int else text.replace(",", ".")) if text else None
+    except ValueError as error:
+        wanted = "a whole number" if kind is int else "a number"
+        raise UsageError(f"{label} must be {wanted}, not “{text}”. Change it, or leave it empty.") from error

@@ -1,0 +1,23 @@
+"""Above the composer: what was just done with a chat, and Undo where it can be undone."""
+
+from collections.abc import Callable
+
+from PySide6.QtWidgets import QFrame
+
+from ui.desktop.widgets import Button, IconButton, ShortenedLabel, announce, row, set_tooltip
+
+
+class Toast(QFrame):
+    def __init__(self, on_undo: Callable[[], None]) -> None:
+        super().__init__()
+        self.setProperty("role", "chip")
+        self.label, self.undo = ShortenedLabel(), Button("Undo", on_undo, "undo", "flat")
+        self.setLayout(row(self.label, self.undo, IconButton("Dismiss", "close", self.hide), margins=(12, 4, 4, 4)))
+        self.hide()
+
+    def say(self, text: str, can_undo: bool) -> None:
+        self.label.setText(text)
+        set_tooltip(self.label, text)
+        self.undo.setVisible(can_undo)
+        self.setVisible(bool(text))
+        announce(self, text)

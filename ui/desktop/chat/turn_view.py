@@ -1,0 +1,137 @@
+"""One turn: the message, its reply, what wrote it, and what can be done with it."""
+
+import math
+from functools import partial
+
+from PySide6.QtCore import QPoint, QSize
+from PySide6.QtWidgets import QSizePolicy, QWidget
+
+from engine.chat.thinking import answer_of
+from engine.history import wording, words
+from engine.history.records import Turn
+from ui.desktop.chat import turn_menus
+from ui.desktop.chat.attachment_chips import AttachmentButton
+from ui.desktop.chat.failure_card import FailureCard, offer_fixes
+from ui.desktop.chat.reply_view import ReplyView
+from ui.desktop.chat.session import Session
+from ui.desktop.chat.text_view import TextView
+from ui.desktop.chat.versions import OtherVersion, Switcher, caption
+from ui.desktop.theme import theme
+from ui.desktop.widgets import Button, CopyButton, IconButton, Label, MenuButton, column, frame, row
+
+_BUBBLE_WIDTH = 600
+_MEASURED_CHARACTERS = 4000
+
+
+class _PromptText(TextView):
+    def __init__(self, text: str) -> None:
+        super().__init__("Your message")
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
+        self.setPlainText(text)
+        self._measure()
+        theme().changed.connect(self._measure)
+
+    def sizeHint(self) -> QSize:
+        return QSize(self._width, self.height())
+
+    def _measure(self) -> None:
+        self._width = _BUBBLE_WIDTH
+        if self.document().characterCount() < _MEASURED_CHARACTERS:
+            unwrapped = self.document().clone()
+            unwrapped.setTextWidth(_BUBBLE_WIDTH)
+            self._width = math.ceil(unwrapped.idealWidth()) + 4
+        self.updateGeometry()
+
+
+class TurnView(QWidget):
+    """The parts that few turns have are made only when needed, because turns are built while the reader scrolls."""
+
+    def __init__(self, session: Session, turn: Turn) -> None:
+        super().__init__()
+        self._session, self.turn = session, turn
+        self.reply, self.footer = ReplyView(turn.reply), Label(role="small", wrap=True)
+        self.context_mark = Label(role="mark", wrap=True)
+        self.edit = IconButton("Edit message", "pencil-outline", partial(session.edit, turn))
+        self.copy = CopyButton(lambda: answer_of(turn.reply), "")
+        self.copy.describe("Copy reply")
+        self.regenerate = IconButton("Regenerate", "refresh", partial(session.regenerate, turn))
+        self.more = MenuButton("More for this reply", partial(turn_menus.fill, session, self))
+        self.switcher: Switcher | None = None
+        self.extend: Button | None = None
+        self.other: OtherVersion | None = None
+        self._card: FailureCard | None = None
+        self._has_ended = False
+        files = [row(48, None, AttachmentButton(file)) for file in turn.attachments]
+        message = row(24, None, column(None, self.edit), spacing=4)
+        if turn.prompt:
+            message.addWidget(frame(column(_PromptText(turn.prompt), margins=(13, 9, 11, 9)), "bubble"))
+        self._actions = row(self.copy, self.regenerate, self.more, None, spacing=2)
+        self._heading = Label(role="caption", wrap=True)
+        self._own = column(self._heading, self.reply, self.footer, None, spacing=8)
+        self._columns = row(self._own, spacing=16)
+        self._layout = column(self.context_mark, *files, message, 6, self._columns, self._actions, spacing=4)
+        self.setLayout(self._layout)
+        self.context_mark.hide()
+        self._heading.hide()
+        self.refresh()
+
+    def refresh(self) -> None:
+        session, turn = self._session, self.turn
+        is_live, versions = session.is_writing(turn), session.conversation.tree.versions(turn)
+        if not is_live and not self._has_ended:
+            self._has_ended = True
+            self._show_ending()
+        if len(versions) > 1 and not self.switcher:
+            self.switcher = Switcher(session, turn, self.compare_with)
+            self._actions.insertWidget(0, self.switcher)
+        if self.switcher:
+            self.switcher.refresh(comparing=self.other is not None)
+        for button in self.copy, self.regenerate, self.more:
+            if is_live or button.isHidden():
+                button.setVisible(not is_live)
+        for asking in filter(None, (self.edit, self.regenerate, self.extend)):
+            asking.setEnabled(session.can_ask)
+        if self.other:
+            self.other.use.setEnabled(not session.is_writing_here)
+        self.copy.setEnabled(bool(turn.reply))
+        if self._card:
+            self._card.show_fixes(session.can_ask and session.conversation.turns[-1:] == [turn])
+
+    def compare_with(self, version: Turn | None) -> None:
+        """Show another version beside this one, or none."""
+        if self.other:
+            self.other.hide()
+            self.other.deleteLater()
+        self.other = OtherVersion(self._session, self.turn, version, self.compare_with) if version else None
+        if self.other:
+            self._columns.insertWidget(0, self.other, 1)
+            self._columns.setStretchFactor(self._own, 1)
+            self._heading.setText(caption(self._session, self.turn))
+            self._heading.setMinimumHeight(self.other.header_height)
+        self._heading.setVisible(self.other is not None)
+        self.refresh()
+
+    def mark_context(self, *, is_left_out: bool, is_first_seen: bool) -> None:
+        text = "The model no longer sees the turns above: they do not fit its context" if is_first_seen else ""
+        self.context_mark.setText("Out of context: the model no longer sees this turn" if is_left_out else text)
+        self.context_mark.setVisible(is_left_out or is_first_seen)
+
+    def highlight(self, query: str) -> int:
+        """Mark a search's hits, and return how far down the first is."""
+        thinking = self.reply.thinking
+        if thinking and not thinking.toggle.isChecked() and words.find(query, thinking.text, 1):
+            thinking.toggle.click()
+        hits = ((view, view.highlight(query)) for view in self.findChildren(TextView))
+        return min((view.mapTo(self, QPoint(0, y)).y() for view, y in hits if y is not None), default=0)
+
+    def _show_ending(self) -> None:
+        session, turn, outcome = self._session, self.turn, self.turn.outcome
+        self.footer.setText(" · ".join(wording.summary(turn)))
+        if wording.is_cut_short(turn):
+            self.extend = Button("Continue", partial(session.extend, turn), "play-outline", "flat")
+            self._actions.insertWidget(self._actions.indexOf(self.more) + 1, self.extend)
+        for notice in outcome.notices if outcome else ():
+            self._layout.addWidget(Label(f"Note: {notice}", "small", wrap=True))
+        if outcome and outcome.status != "ok":
+            self._card = offer_fixes(session, outcome, partial(session.run_of, turn), partial(session.retry, turn))
+            self._layout.addWidget(self._card)

@@ -1,0 +1,123 @@
+"""The shortcuts, their list, and the order in which Tab goes through the window."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QGuiApplication, QKeySequence, QShortcut
+from PySide6.QtWidgets import QLayout, QScrollArea, QScrollBar, QWidget
+
+from engine.chat.thinking import answer_of
+from engine.history.records import Turn
+from ui.desktop import dialogs
+from ui.desktop.preferences import set_text_size
+from ui.desktop.theme import TEXT_PERCENTS, theme
+
+if TYPE_CHECKING:
+    from ui.desktop.window import Window
+
+Action = Callable[[], object]
+# The widgets that have these keys handle them themselves.
+_IN_WIDGETS = {
+    "Enter, Shift+Enter": "Send; break a line",
+    "Up": "In an empty composer, edit the last message",
+    "Page Up, Page Down": "In the composer, scroll the conversation",
+    "Enter, F2, Delete, Menu": "In the list of chats: open, rename, delete, more",
+    "Tab, Shift+Tab": "Go through every control, message and link",
+}
+
+
+class Shortcuts:
+    def __init__(self, window: "Window") -> None:
+        self._window, self._listed = window, dict(_IN_WIDGETS)
+        chat, session = window.chat, window.chat.session
+        self._add("Stop the reply, or cancel an edit or a search", {"Esc": chat.escape})
+        in_chat: dict[str, dict[str, Action]] = {
+            "Start a new chat": {"Ctrl+N": chat.new_chat},
+            "Search the chats": {"Ctrl+F": window.search_chats},
+            "Go to the composer": {"Ctrl+L": chat.composer.setFocus},
+            "Attach files": {"Ctrl+O": chat.composer.attach.click},
+            "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(session.regenerate)},
+            "Continue the last reply": {"Ctrl+G": self._on_last_turn(session.extend)},
+            "Copy the last reply": {"Ctrl+Shift+C": self._on_last_turn(_copy)},
+            "Show its previous or next version": {
+                "Alt+Left": self._on_last_turn(partial(session.step, by=-1)),
+                "Alt+Right": self._on_last_turn(partial(session.step, by=1)),
+            },
+            "Export the chat as Markdown": {
+                "Ctrl+S": self._on_last_turn(lambda _: chat.keeping.ask_to_export(chat.conversation.chat, "markdown"))
+            },
+            "Open the chat's settings": {"Ctrl+P": chat.header.show_settings},
+            "Show or hide the list of chats": {"Ctrl+B": window.toggle_history},
+        }
+        for about, keys in in_chat.items():
+            self._add(about, {key: partial(self._in_chat, action) for key, action in keys.items()})
+        self._add("Show or hide the side panel", {"Ctrl+J": window.toggle_side_panel})
+        self._add(
+            "Show Chat, Models, Diagnostics, Lab",
+            {f"Ctrl+{number}": button.click for number, button in enumerate(window.buttons.values(), 1)},
+        )
+        self._add(
+            "Make the text larger, smaller, as it was",
+            {"Ctrl++": partial(self._zoom, 1), "Ctrl+-": partial(self._zoom, -1), "Ctrl+0": partial(self._zoom, 0)},
+        )
+        QShortcut(QKeySequence("Ctrl+="), window, partial(self._zoom, 1))  # the same key, without Shift
+        self._add("Open the app's settings", {"Ctrl+,": window.show_preferences})
+        self._add("List the shortcuts", {"F1": self.show_list})
+
+    def show_list(self) -> None:
+        dialogs.show_facts(self._window, "Keyboard shortcuts", self._listed)
+
+    def _add(self, about: str, keys: dict[str, Action]) -> None:
+        self._listed[", ".join(keys)] = about
+        for key, action in keys.items():
+            QShortcut(QKeySequence(key), self._window, action)
+
+    def _in_chat(self, action: Action) -> None:
+        if not self._window.chat.isVisible():
+            self._window.show_view(self._window.chat)
+        action()
+
+    def _on_last_turn(self, action: Callable[[Turn], object]) -> Action:
+        return lambda: (turns := self._window.chat.conversation.turns) and action(turns[-1])
+
+    def _zoom(self, steps: int) -> None:
+        index = min(max(0, TEXT_PERCENTS.index(theme().text_percent) + steps), len(TEXT_PERCENTS) - 1)
+        set_text_size(self._window.controller, TEXT_PERCENTS[index] if steps else 100)
+
+
+def move_focus(window: QWidget, step: int) -> None:
+    """Follow the layouts. Qt's own order is that of creation, and turns are created as they scroll into view."""
+    focus = window.focusWidget()
+    stops = [widget for widget in _in_reading_order(window) if widget is focus or _takes_tab(widget)]
+    target = stops[(stops.index(focus) + step if focus in stops else 0) % len(stops)]
+    target.setFocus(Qt.FocusReason.TabFocusReason if step > 0 else Qt.FocusReason.BacktabFocusReason)
+    for area in window.findChildren(QScrollArea):
+        if area is not target and area.isAncestorOf(target):
+            area.ensureWidgetVisible(target)
+
+
+def _takes_tab(widget: QWidget) -> bool:
+    return bool(widget.focusPolicy() & Qt.FocusPolicy.TabFocus) and widget.isEnabled() and not widget.focusProxy()
+
+
+def _in_reading_order(widget: QWidget) -> Iterator[QWidget]:
+    yield widget
+    placed = list(_widgets_in(layout)) if (layout := widget.layout()) else []
+    others = [child for child in widget.children() if isinstance(child, QWidget) and child not in placed]
+    for child in *placed, *sorted(others, key=lambda child: (child.y(), child.x())):
+        if child.isVisible() and not child.isWindow() and not isinstance(child, QScrollBar):
+            yield from _in_reading_order(child)
+
+
+def _widgets_in(layout: QLayout) -> Iterator[QWidget]:
+    for item in filter(None, map(layout.itemAt, range(layout.count()))):
+        if widget := item.widget():
+            yield widget
+        elif inner := item.layout():
+            yield from _widgets_in(inner)
+
+
+def _copy(turn: Turn) -> None:
+    QGuiApplication.clipboard().setText(answer_of(turn.reply))

@@ -1,0 +1,55 @@
+"""The settings of the app as a whole. Each applies as soon as it is changed."""
+
+from collections.abc import Callable
+from typing import get_args
+
+from PySide6.QtWidgets import QDialog, QFormLayout, QSpinBox, QWidget
+
+from engine.settings import Theme
+from ui.desktop.controller import LONGEST_IDLE_MINUTES, Controller
+from ui.desktop.theme import TEXT_PERCENTS, theme
+from ui.desktop.widgets import Button, Dropdown, Label, column, row
+
+
+def set_text_size(controller: Controller, percent: int) -> None:
+    theme().set_text_size(percent)
+    controller.remember(text_percent=theme().text_percent)
+
+
+class Preferences(QDialog):
+    def __init__(self, controller: Controller, show_shortcuts: Callable[[], None], parent: QWidget) -> None:
+        super().__init__(parent)
+        self.setWindowTitle("Settings")
+        self._controller, settings = controller, controller.service.settings.values
+        self.theme, self.text_size, self.idle = Dropdown("Theme"), Dropdown("Text size"), QSpinBox()
+        for choice in get_args(Theme):
+            self.theme.addItem(choice.capitalize(), choice)
+        self.theme.setCurrentIndex(self.theme.findData(settings.theme))
+        for percent in TEXT_PERCENTS:
+            self.text_size.addItem(f"{percent}%", percent)
+        self.text_size.setCurrentIndex(self.text_size.findData(theme().text_percent))
+        self.idle.setAccessibleName("Unload an idle model after")
+        self.idle.setRange(0, LONGEST_IDLE_MINUTES)
+        self.idle.setSuffix(" min")
+        self.idle.setSpecialValueText("Never")
+        self.idle.setKeyboardTracking(False)
+        self.idle.setValue(settings.idle_minutes)
+        form = QFormLayout()
+        form.setSpacing(10)
+        for field in self.theme, self.text_size, self.idle:
+            form.addRow(Label(field.accessibleName()), field)
+        hint = Label(
+            "An unloaded model holds no memory, and loads with your next message. 0 is never.", "small", wrap=True
+        )
+        buttons = row(
+            Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"), None, Button("Close", self.accept)
+        )
+        self.setLayout(column(form, hint, buttons, spacing=12, margins=18))
+        self.theme.activated.connect(self._on_theme_chosen)
+        self.text_size.activated.connect(lambda: set_text_size(controller, self.text_size.currentData()))
+        self.idle.valueChanged.connect(controller.set_idle_minutes)
+        self.finished.connect(lambda: self.idle.interpretText())
+
+    def _on_theme_chosen(self) -> None:
+        theme().choose(self.theme.currentData())
+        self._controller.remember(theme=self.theme.currentData())
