@@ -43,9 +43,14 @@ def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
 def read_json(path: Path, kind: type[T], *, version: int | None = None, limit_bytes: int = JSON_LIMIT_BYTES) -> T:
     """Read and validate a JSON file. `version` is the newest value of its "version" field that we know."""
     with path.open("rb") as stream:
-        data = read_limited(stream, limit_bytes, path)
+        return parse_json(read_limited(stream, limit_bytes, path), path, kind, version=version)
+
+
+def parse_json(data: bytes, path: object, kind: type[T], *, version: int | None = None) -> T:
     try:
         document = json.loads(data)
+        if version is not None:
+            msgspec.json.encode(document)  # JSON can spell half a character, which could be neither shown nor saved
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Correct it, or get a fresh copy.") from error
     found = document.get("version") if isinstance(document, dict) else None

@@ -184,7 +184,7 @@ def _load_request(
     if device.provider == "cpu":
         threads = folder.config.model.decoder.session_options.intra_op_num_threads
         session["intra_op_num_threads"] = usage.inference_threads() if threads is None else threads
-        session |= WITHOUT_FP16_FUSION if mount.switchable else {}
+        session |= WITHOUT_FP16_FUSION if mount.switchable and clearance.is_fp16 else {}  # old releases refuse it
     power = "low-power" if device.kind == "integrated" else "high-performance"
     elsewhere = mount.weights_folder not in (None, folder.path.resolve())
     return protocol.Load(

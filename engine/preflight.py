@@ -39,6 +39,7 @@ class Clearance:
     context: int | None = None
     estimate: "Estimate | None" = None
     budget_bytes: int | None = None
+    is_fp16: bool = False
 
     def blocks(self, force: bool) -> bool:
         return any(f.level == "problem" or (f.level == "warning" and not force) for f in self.findings)
@@ -77,9 +78,9 @@ class Preflight:
             budget = await in_thread(lambda _: usage.budget_bytes(device, own_pid))
             findings += (too_large := check.too_large(estimate, context, budget, device.name))
             self._fitted = None if too_large else trial
-        return Clearance(
-            sorted(findings, key=lambda f: f.level == "corrected"), folder, config, context, estimate, budget
-        )
+        findings.sort(key=lambda f: f.level == "corrected")
+        is_fp16 = inspection.graph is not None and inspection.graph.value_bytes == 2
+        return Clearance(findings, folder, config, context, estimate, budget, is_fp16)
 
     async def _ask_runtime(self, folder: GenaiFolder, runtime: Runtime | None) -> list[list[str]]:
         if (key := (folder.stamp, runtime)) not in self._unknown_keys:

@@ -138,13 +138,15 @@ class Runner:
             outcome.adapter = plan.mount.adapter
             self._listener(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
             if case and request:
-                await self._generate(self.adjust(request), plan, case.options.stop, outcome)
+                await self._generate(self.adjust(request), plan, case, outcome)
         return plan
 
-    async def _generate(self, request: protocol.Generate, plan: Plan, stops: tuple[str, ...], outcome: Outcome) -> None:
+    async def _generate(self, request: protocol.Generate, plan: Plan, case: Case, outcome: Outcome) -> None:
         from engine.chat.prompt import TextStream
 
-        stream, stopper, total = TextStream(plan.prompter), StopFilter(stops), len(request.tokens)
+        is_continued = bool(case.messages) and case.messages[-1].role == "assistant"
+        stream = TextStream(plan.prompter, after=request.tokens[-1:] if is_continued else [])
+        stopper, total = StopFilter(case.options.stop), len(request.tokens)
 
         def grow(text: str) -> None:
             outcome.text += text

@@ -87,7 +87,7 @@ class Service:
     async def pull(
         self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
     ) -> Model:
-        provider = self.devices.resolve(device).provider
+        provider = self.devices.resolve(device).layout
 
         def work(report: Reporter) -> Model:
             from engine.models.pull import pull
@@ -99,7 +99,7 @@ class Service:
     async def add(
         self, path: Path, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
     ) -> Model:
-        provider = self.devices.resolve(device).provider
+        provider = self.devices.resolve(device).layout
         return self._changed(await in_thread(lambda r: self.library.add(path, name, precision, provider, r), report))
 
     async def remove(self, name: str) -> Path:
@@ -111,7 +111,7 @@ class Service:
 
     async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
         chosen, found = self.devices.resolve(device), self.library.find(model)
-        path = await in_thread(lambda report: self.library.prepare(found, chosen.provider, report), report)
+        path = await in_thread(lambda report: self.library.prepare(found, chosen.layout, report), report)
         return await Preflight().check(
             path, chosen, context, self.runner.worker_pid, self.runtimes.find(self.runner.runtime)
         )
@@ -209,7 +209,7 @@ class Service:
         def work(report: Reporter) -> Model:
             from engine.lab.compare import repair
 
-            return repair(self.library, self.library.find(model), self.devices.resolve(device).provider, report)
+            return repair(self.library, self.library.find(model), self.devices.resolve(device).layout, report)
 
         return self._changed(await in_thread(work, report))
 

@@ -25,7 +25,7 @@ def test_the_reference_is_what_help_prints():
 def test_the_manuals_links_lead_somewhere():
     for page in ROOT / "README.md", *PAGE.parent.glob("*.md"):
         for target in re.findall(r"\]\(([^):]+)\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+            assert (page.parent / target.partition("#")[0]).exists(), f"{page.name}: {target}"
 
 
 if __name__ == "__main__":

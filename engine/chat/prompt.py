@@ -19,7 +19,8 @@ from tokenizers import AddedToken, Tokenizer
 from engine.case import Message
 from engine.chat.limits import require_short
 from engine.errors import UserError
-from engine.files import JSON_LIMIT_BYTES, read_json, read_text
+from engine.files import read_json
+from engine.models.template import template_source
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 
@@ -36,7 +37,7 @@ class Prompter:
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
         config_path = folder / "tokenizer_config.json"
         config = read_json(config_path, dict[str, Any]) if config_path.exists() else {}
-        source = _template_source(folder, config)
+        source = template_source(folder, config)
         self.has_template = source is not None
         self._source = source or _PLAIN_TEMPLATE
         self._template: jinja2.Template | None = None
@@ -160,17 +161,6 @@ def _load_tokenizer(path: Path) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.is_file():
-        with path.open("rb") as stream:
-            return read_text(stream, JSON_LIMIT_BYTES, path) or None
-    source = config.get("chat_template")
-    if isinstance(source, list):
-        source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
-    return source if isinstance(source, str) and source else None
 
 
 class _Generation(jinja2.ext.Extension):

@@ -45,8 +45,8 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     for device, outcome in outcomes.items():
         result, found = _assess(device, outcome, reference)
         tests.append(SelfTest(device.id, device.name, not found, result))
-        findings += [finding for finding in found if all(finding.id != earlier.id for earlier in findings)]
-    return Checkup(findings, rows, tests)
+        findings += found
+    return Checkup(known_issues.first_of_each(findings), rows, tests)
 
 
 def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.case import Outcome
 from engine.errors import UserError
-from engine.hardware.devices import Device
+from engine.hardware.devices import PROVIDER_NAMES, Device
 from engine.models.folder import choose_variant, variants_in
 from engine.models.library import Library, Model
 
@@ -45,7 +45,7 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
 
 
 def _variant(model: Model, provider: str) -> list[Fix]:
-    kind = "DirectML" if provider == "dml" else "CPU"
+    kind = PROVIDER_NAMES.get(provider, provider)
     if model.entry.checkpoint:
         return []  # we convert those for each device ourselves
     if model.entry.source:

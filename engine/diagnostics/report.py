@@ -90,7 +90,7 @@ async def gather(
         dump_bytes = dump.read_bytes() if dump.exists() else None
     case = pinning.result() if pinning.result().model.files else await pin(run.case, library, devices)
     outcomes = [outcome for outcome in (rerun, run.outcome) if outcome]
-    model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library))
+    model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library, devices))
     libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
     rows = installation.result() + versions.worker_rows(devices.devices, probing.result(), libraries) + model_rows
     findings = [*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)]
@@ -130,8 +130,10 @@ def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
     return verdict(original, rerun)
 
 
-def _describe_model(case: Case, outcomes: list[Outcome], library: Library) -> tuple[list[Row], dict[str, Any] | None]:
-    provider = next((outcome.device.provider for outcome in outcomes if outcome.device), "cpu")
+def _describe_model(
+    case: Case, outcomes: list[Outcome], library: Library, devices: DeviceList
+) -> tuple[list[Row], dict[str, Any] | None]:
+    provider = devices.layout_of(next((outcome.device.id for outcome in outcomes if outcome.device), None))
     rows, config = [], None
     with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong
         model = library.find(case.model.name)

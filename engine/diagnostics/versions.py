@@ -68,16 +68,16 @@ def findings_of(rows: list[Row]) -> list[Finding]:
     versions = {
         row.name: row.value for row in rows if row.section == "Packages" and row.name.startswith(("onnx", "ort"))
     }
-    found = {finding.id: finding for finding in known_issues.match("", packages.facts(versions))}
+    found = known_issues.match("", packages.facts(versions))
     for row in rows:
         if row.verdict == "known bad":
             evidence = f"{row.name}: {row.value}. {row.reason}".strip()
             if row.finding:
-                found.setdefault(row.finding, known_issues.general_issue(row.finding).finding(evidence))
+                found.append(known_issues.general_issue(row.finding).finding(evidence))
             else:
                 fix = "Reinstall DML Chat into a new environment, on a supported system."
-                found.setdefault("installation", Finding("installation", "The installation cannot work", evidence, fix))
-    return list(found.values())
+                found.append(Finding("installation", "The installation cannot work", evidence, fix))
+    return known_issues.first_of_each(found)
 
 
 def _system() -> Iterator[Line]:

@@ -73,11 +73,12 @@ class DeviceList:
         before, self.devices = self.devices, self._list()
         return self.devices != before
 
-    def resolve(self, choice: str) -> Device:
-        """`choice` is "auto", an id or a key."""
+    def resolve(self, choice: str, *, webgpu: bool = True) -> Device:
+        """`choice` is "auto", an id or a key. For a runtime without `webgpu`, "auto" skips such GPUs."""
         if choice == "auto":
             order = ("discrete", "integrated", "cpu", "software")
-            return min((d for d in self.devices if d.usable), key=lambda d: order.index(d.kind))
+            usable = (d for d in self.devices if d.usable and (webgpu or d.provider != "webgpu"))
+            return min(usable, key=lambda d: order.index(d.kind))
         device = next((d for d in self.devices if choice in (d.id, d.key)), None)
         offered = ", ".join(f"{d.id} ({d.name})" for d in self.devices if d.usable)
         if device is None and not re.fullmatch(r"gpu:\d+|pci:.+", choice):
@@ -87,6 +88,9 @@ class DeviceList:
         if not device.usable:
             raise UserError(f"{device.name} is a software adapter, which DirectML skips. Choose auto, {offered}.")
         return device
+
+    def layout_of(self, device_id: str | None) -> str:
+        return next((device.layout for device in self.devices if device.id == device_id), "cpu")
 
     def _list(self) -> list[Device]:
         cpu = Device("cpu", cpu_name(), "cpu", "cpu", "cpu", psutil.virtual_memory().total)

@@ -87,6 +87,8 @@ class Bisector:
             raise UsageError(
                 f"{first} and {last} are not two releases of one flavour. Choose an older and a newer one."
             )
+        if job.devices.resolve(self._case.device).provider == "webgpu":
+            raise UserError("Only the app's own runtime has WebGPU, so there is nothing to bisect. Choose the CPU.")
         span = await in_thread(lambda report: releases_between(job.runtimes, ends[0], ends[1], report), job.report)
         try:
             await find_changes(len(span), lambda place: self._test(span[place]), scan=scan)

@@ -157,7 +157,7 @@ async def _trace(
     await job.admit(device)
     worker = Worker(lambda _: None, runtime)
     try:
-        evidence.confirm(device, await worker.load(load), job.devices.devices)
+        evidence.confirm(device, await worker.load(load), job.devices.devices, worker.pid)
         traced = await worker.request(trace, protocol.Traced)
     except WorkerError as error:
         job.count(device, outcome := failure_of(worker, error))

@@ -23,6 +23,7 @@ from engine.models.folder import CONFIG_NAME, open_folder, sha256
 from engine.models.library import Library, Model
 from engine.models.names import Precision
 from engine.runtimes.releases import FLAVOURS
+from engine.runtimes.store import OWN_NAME, own_runtime
 
 _HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
 # Keys of genai_config.json that make the runtime load a library or write a file.
@@ -54,17 +55,20 @@ class Choices:
 async def locate(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
     """Return the Case to run, and a notice of each way in which it is not the same."""
     case, notices = subject.case, list[str]()
-    device = job.devices.resolve(choices.device) if choices.device else _device(job, subject, notices)
     runtime = choices.runtime or case.runtime
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in FLAVOURS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
+    webgpu = runtime in (None, OWN_NAME, own_runtime().name)
+    device = (
+        job.devices.resolve(choices.device, webgpu=webgpu) if choices.device else _device(job, subject, webgpu, notices)
+    )
     library = await job.library_for(choices.model or case.model.name)
 
     def find(report: Reporter) -> Model:
         report(Progress("Looking for the model"))
         model = library.find(choices.model) if choices.model else _find(library, subject, device)
-        path = library.prepare(model, device.provider, report)
+        path = library.prepare(model, device.layout, report)
         if not choices.model:
             _require_inert(model, path)
         if case.model.files and not _has_files(path, case.model.files):
@@ -77,16 +81,16 @@ async def locate(job: Job, subject: Subject, choices: Choices) -> tuple[Case, li
     return replace(case, model=reference, device=device.id, runtime=runtime, adapter=_adapter(subject)), notices
 
 
-def _device(job: Job, subject: Subject, notices: list[str]) -> Device:
+def _device(job: Job, subject: Subject, webgpu: bool, notices: list[str]) -> Device:
     wanted, theirs = subject.case.device, subject.expected.device if subject.expected else None
     if theirs and theirs.provider == "cpu":
         return job.devices.resolve("cpu")
     if subject.report is None:
         with contextlib.suppress(UserError):
-            return job.devices.resolve(wanted)
+            return job.devices.resolve(wanted, webgpu=webgpu)
     # Another machine's GPU number means nothing here.
     twin = next((d for d in job.devices.devices if theirs and d.usable and d.name == theirs.name), None)
-    device = twin or job.devices.resolve("cpu" if wanted == "cpu" else "auto")
+    device = twin or job.devices.resolve("cpu" if wanted == "cpu" else "auto", webgpu=webgpu)
     if not twin and (theirs or wanted not in ("auto", "cpu")):
         notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")
     return device
@@ -104,7 +108,7 @@ def _find(library: Library, subject: Subject, device: Device) -> Model:
     def candidates() -> Iterator[Model]:
         if wanted.files:
             yield from (
-                m for m in models if any(_has_files(p, wanted.files) for p in {m.path, m.path_for(device.provider)})
+                m for m in models if any(_has_files(p, wanted.files) for p in {m.path, m.path_for(device.layout)})
             )
         if wanted.source:
             yield from (m for m in models if (m.entry.source, m.entry.precision) == (wanted.source, wanted.precision))

@@ -4,7 +4,6 @@ Nothing is unpacked: one member is read, up to a limit, and checked against its 
 here, or in engine.lab.locate, before anything uses it.
 """
 
-import tempfile
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from engine.case import Case, Finding, Outcome, read_case
 from engine.chat.options import validate
 from engine.diagnostics.report import REPORT_VERSION, Report
 from engine.errors import UsageError, UserError
-from engine.files import JSON_LIMIT_BYTES, read_json, read_limited
+from engine.files import JSON_LIMIT_BYTES, parse_json, read_json, read_limited
 from engine.runtimes.releases import parse_release
 from engine.runtimes.store import OWN_NAME
 from engine.units import format_bytes
@@ -80,9 +79,7 @@ def _read_zip(path: Path) -> Report:
                 data = read_limited(member, JSON_LIMIT_BYTES, f"{_MEMBER} in {path}")  # type: ignore[arg-type]
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         raise UserError(f"{path} is damaged, incomplete or encrypted ({error}). Ask for a fresh copy.") from error
-    with tempfile.TemporaryDirectory(prefix="dmlchat-") as scratch:
-        Path(scratch, _MEMBER).write_bytes(data)
-        return read_json(Path(scratch, _MEMBER), Report, version=REPORT_VERSION)
+    return parse_json(data, f"{_MEMBER} in {path}", Report, version=REPORT_VERSION)
 
 
 def _vetted(case: Case, path: Path) -> Case:

@@ -40,7 +40,7 @@ class SpotCheck:
     def __init__(self, library: Library, devices: DeviceList, choice: Choice) -> None:
         self._library, self._devices, self._choice = library, devices, choice
         self._device = devices.resolve(choice.device)
-        self._path = library.find(choice.model).path_for(self._device.provider)
+        self._path = library.find(choice.model).path_for(self._device.layout)
         pairing = (stamp_of(self._path), self._device.key, self._device.driver, choice.runtime or own_runtime().name)
         self._key = hashlib.sha256(repr(pairing).encode()).hexdigest()[:24]
 

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -63,30 +62,22 @@ def _choose_webgpu(og: Any, config: Any, request: protocol.Load) -> None:
 
 def _open_from_files(og: Any, request: protocol.Load) -> Any:
     """Before 0.9.0 a config cannot be changed in memory, so a changed one is written to a folder of its own."""
-    folder = Path(request.folder)
+    folder = Path(request.folder).resolve()
     config = _merged(request.config or json.loads((folder / "genai_config.json").read_bytes()), request.overlay)
     decoder = config["model"]["decoder"]
     on_gpu = [] if request.luid is None else [{"dml": {"luid": _spelled(request.luid)}}]
     decoder["session_options"]["provider_options"] = on_gpu
-    with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
+    # The graph's name is appended to the config's folder, so it must be relative, which needs the same drive.
+    near = None if Path(tempfile.gettempdir()).resolve().drive == folder.drive else folder.parent
+    with tempfile.TemporaryDirectory(prefix=".dmlchat-", dir=near, ignore_cleanup_errors=True) as scratch:
         stage = Path(scratch).resolve()
         if request.graph:
             _link(folder, stage / "model", request.graph)
             decoder["filename"] = f"model/{_GRAPH_NAME}"
         else:
-            decoder["filename"] = str(_way_to(folder.resolve(), stage) / decoder["filename"])
+            decoder["filename"] = os.path.relpath(folder / decoder["filename"], stage)
         (stage / "genai_config.json").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
         return og.Model(str(stage))
-
-
-def _way_to(folder: Path, stage: Path) -> Path:
-    """The graph's name is appended to the config's folder, so it must be relative."""
-    if sys.platform == "win32" and folder.drive.lower() != stage.drive.lower():
-        import _winapi
-
-        _winapi.CreateJunction(str(folder), str(stage / "model"))
-        return Path("model")
-    return Path(os.path.relpath(folder, stage))
 
 
 def _link(folder: Path, links: Path, graph: str) -> None:

@@ -35,6 +35,8 @@ class Session:
 
     def import_runtime(self, request_id: int) -> str:
         self._channel.send(Entered(request_id, "import"))
+        # numpy first, as in users' scripts: with another order, a release that damages the heap ends otherwise.
+        import numpy  # noqa: F401
         import onnxruntime_genai as og
 
         if not hasattr(og, "Model"):

@@ -70,6 +70,7 @@ def test_oversized_and_malformed_ones_are_refused_by_name(tmp_path, monkeypatch)
         zipped(SAMPLE, method=zipfile.ZIP_BZIP2): "unusual compression",
         zipped("[" * 100_000): "not valid JSON",
         zipped('{"version": 99}'): "newer DML Chat",
+        zipped('{"created": "\\ud800"}'): "not valid JSON",
         zipped('{"case": 3}'): "unexpected content",
         zipped("hello", "notes.txt"): "not a DML Chat report",
         good[: len(good) // 2]: "damaged, incomplete",

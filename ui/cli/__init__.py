@@ -11,7 +11,7 @@ import click
 
 import engine
 from engine.errors import UsageError, UserError, describe
-from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, graphs, lab, models, runtimes
+from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, graphs, lab, models, runtimes, shortcut
 from ui.cli.output import print_json, warn
 
 
@@ -23,7 +23,8 @@ def cli() -> None:
 
 for _command in (
     ask.ask,
-    *chats.COMMANDS,
+    chats.chat,
+    chats.chats,
     devices.devices,
     models.models,
     models.check,
@@ -39,7 +40,8 @@ for _command in (
     lab.shrink,
     graphs.probe,
     graphs.compare,
-    *bench.COMMANDS,
+    bench.bench,
+    shortcut.shortcut,
 ):
     cli.add_command(_command)
 

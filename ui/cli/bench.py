@@ -7,7 +7,6 @@ import click
 from engine.errors import UserError
 from ui.cli.output import format_findings, json_option, print_json, warn, write
 from ui.cli.session import with_service
-from ui.cli.shortcut import shortcut
 
 if TYPE_CHECKING:
     from engine.bench import Bench
@@ -45,6 +44,3 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
         for result in failures:
             warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
     return 1 if failures else 0
-
-
-COMMANDS: list[click.Command] = [bench, shortcut]

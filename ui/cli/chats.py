@@ -213,6 +213,3 @@ def _print_entries(entries: list["Entry"], if_none: str, as_json: bool) -> None:
         print_table(("Id", "Updated", "Title", "Found")[:columns], (row[:columns] for row in rows))
     else:
         warn(if_none)
-
-
-COMMANDS: list[click.Command] = [chat, chats]

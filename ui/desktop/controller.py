@@ -32,7 +32,8 @@ class Controller(QObject):
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
     problem = Signal(str)
     report_requested = Signal(object)  # the Run to report, or None for the last one
-    lab_requested = Signal(object)  # the Run to open there, or None to show the Lab as it is
+    lab_requested = Signal(object)  # the Run to open there
+    comparison_requested = Signal()  # of the chosen GPU with the CPU, in the Lab
     closing = Signal()  # the intents have ended
 
     def __init__(self) -> None:

@@ -79,6 +79,7 @@ class Window(QMainWindow):
         controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
         controller.report_requested.connect(self._on_report_requested)
         controller.lab_requested.connect(self._on_lab_requested)
+        controller.comparison_requested.connect(self._on_comparison_requested)
         theme().changed.connect(self._fit_panels)
         self.chat.session.reply_started.connect(self.notice.hide)
         self.chat.session.opened.connect(self.side.forget_reply)
@@ -206,9 +207,12 @@ class Window(QMainWindow):
         self.models.tabs.setCurrentWidget(self.models.catalog)
         self.show_view(self.models)
 
-    def _on_lab_requested(self, run: Run | None) -> None:
-        if run:
-            self.lab.open_run(run)
+    def _on_lab_requested(self, run: Run) -> None:
+        self.lab.open_run(run)
+        self.show_view(self.lab)
+
+    def _on_comparison_requested(self) -> None:
+        self.lab.start_comparison()
         self.show_view(self.lab)
 
     def _on_report_requested(self, run: Run | None) -> None:

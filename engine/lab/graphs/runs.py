@@ -68,7 +68,15 @@ class GraphRunner:
             worker = self._workers[device.id] = Worker(lambda _: None)
         index, level = int(device.id.partition(":")[2] or 0), protocol.OPTIMIZATIONS[optimization]
         request = protocol.RunGraph(
-            str(model), str(graph.folder), device.provider, index, level, names, str(given), str(results)
+            str(model),
+            str(graph.folder),
+            device.provider,
+            index,
+            level,
+            names,
+            str(given),
+            str(results),
+            pci_ids=device.pci_ids,
         )
         try:
             ran = await worker.request(request, protocol.GraphRan)

@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 
+BLOCK_SIZE = 32  # of the weights that share a scale
+
 
 @dataclass(frozen=True)
 class Layout:
     half: bool  # fp16 activations
     fused: bool  # packed projections, fused norms, and rotation inside the attention
-    block_sizes: dict[int, tuple[int, ...]]  # by bits: the first that divides a matrix's inputs is used
     int8_arithmetic: bool = False
     shapeless: bool = False  # no node reads a shape, which would put it on the CPU and rule graph capture out
 
 
 LAYOUTS = {
-    "cpu": Layout(half=False, fused=True, block_sizes={4: (32,), 8: (64, 32)}, int8_arithmetic=True),
+    "cpu": Layout(half=False, fused=True, int8_arithmetic=True),
     # DirectML's attention ignores `do_rotary`, and its fused norms give garbage: microsoft/onnxruntime#29739.
-    "dml": Layout(half=True, fused=False, block_sizes={4: (32,), 8: (32,)}),
-    "webgpu": Layout(half=True, fused=True, block_sizes={4: (32,), 8: (32,)}, shapeless=True),
+    "dml": Layout(half=True, fused=False),
+    "webgpu": Layout(half=True, fused=True, shapeless=True),
 }

@@ -25,7 +25,7 @@ class VerdictRow(QWidget):
         self._check: SpotCheck | None = None  # the one that is still to do
         self._task: asyncio.Task[None] | None = None
         self._icon, self.title, self.detail = Icon("clock-outline"), Label(wrap=True), Label(role="small", wrap=True)
-        self.why = Button("Find out why", lambda: controller.lab_requested.emit(None), "flask-outline")
+        self.why = Button("Find out why", controller.comparison_requested.emit, "flask-outline")
         self.setLayout(
             column(row(self._icon, self.title, spacing=5), self.detail, self.why, spacing=3, margins=(0, 6, 0, 0))
         )

@@ -53,6 +53,10 @@ class LabView(QWidget):
         self._show_a_case_pane()
         self.bench.open_run(run)
 
+    def start_comparison(self) -> None:
+        self.tabs.setCurrentWidget(self.compare)
+        self.compare.start.click()
+
     def _pane(self) -> Pane:
         pane = self.tabs.currentWidget()
         assert isinstance(pane, Pane)
