@@ -29,7 +29,7 @@ def quantised(tmp_path_factory):
     write_tiny_checkpoint(source, max_position_embeddings=131072)
     weights = load_file(source / "model.safetensors")
     head = weights["lm_head.weight"]
-    head += np.random.default_rng(0).normal(0, 1e-3, head.shape)
+    head += np.random.default_rng(0).normal(0, 0.1, head.shape)  # near ties would be sorted by their last bit
     head[END_TOKEN] = 0
     save_file(weights, source / "model.safetensors")
     convert(source, folder, "cpu", "int8")

@@ -92,10 +92,6 @@ def _flaw(chat: Chat) -> str | None:
         if turn.id in seen or turn.parent not in seen:
             return f"has the turn {turn.id} twice, or before its parent"
         seen.add(turn.id)
-    try:
-        msgspec.json.encode(chat)
-    except UnicodeEncodeError:
-        return "has text that is not valid Unicode"
     return None if chat.turns else "has no turns"
 
 

@@ -42,7 +42,7 @@ def test_an_export_imports_whole_and_again_adds_only_what_is_new(history, tmp_pa
         (lambda export: export.pop("chats"), "missing required field `chats`"),
         (lambda export: export["chats"][0]["turns"].reverse(), "before its parent"),
         (lambda export: export["chats"][0].update(updated=1e300), "updated"),
-        (lambda export: export["chats"][0].update(title="\ud800"), "not valid Unicode"),
+        (lambda export: export["chats"][0].update(title="\ud800"), "not valid JSON"),
     ],
 )
 def test_a_flawed_export_is_refused_before_anything_is_imported(history, tmp_path, spoil, message):

@@ -119,7 +119,7 @@ def open_graph(path: Path) -> Graph:
         raise UserError(f"{path} is above ONNX's limit of {format_bytes(GRAPH_LIMIT_BYTES)}. Save its weights apart.")
     graph = Graph(load_graph(path), path.parent.resolve())
     real = {}
-    for name in graph.weight_files():
+    for name in sorted(graph.weight_files()):
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise UserError(f"{path} names weights outside its folder ({name[:200]}), which the runtime refuses too.")
         real[name] = (path.parent / name).resolve()
