@@ -59,7 +59,14 @@ def open_subject(path: Path) -> Subject:
     if max(len(report.findings), len(report.versions), len(report.matrix)) > _MOST_SHOWN:
         raise UserError(f"{path} lists more than {_MOST_SHOWN} findings, versions or cells. Ask for a fresh report.")
     report = replace(report, findings=[_with_our_link(finding) for finding in report.findings])
-    return Subject(path.name, _vetted(report.case, path), expected, report)
+    return Subject(path.name, as_it_ran(_vetted(report.case, path), report.original), expected, report)
+
+
+def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
+    """Without the messages that chat left out to fit the context. With them, the lab would meet another failure."""
+    turns = [index for index, message in enumerate(case.messages) if message.role != "system"]
+    gone = set(turns[: max(0, outcome.left_out)] if outcome else [])
+    return replace(case, messages=[message for index, message in enumerate(case.messages) if index not in gone])
 
 
 def _read_zip(path: Path) -> Report:

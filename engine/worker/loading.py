@@ -15,6 +15,7 @@ from engine.worker import webgpu
 
 _UNKNOWN_KEY = re.compile(r'JSON Error: ([\w:]*):? Unknown value "(.*)" at line')
 _GRAPH_NAME = "adapted.onnx"
+_NEEDS_WEIGHTS_FOLDER = ("0.13.", "0.14.")  # older releases refuse the option, and with newer ones it breaks the load
 
 
 def open_model(og: Any, request: protocol.Load) -> Any:
@@ -31,7 +32,11 @@ def open_model(og: Any, request: protocol.Load) -> Any:
         _choose_webgpu(og, config, request)
     if request.graph:
         graph = Path(request.graph).read_bytes()  # the runtime keeps only a pointer to it, until the model is loaded
-        config.overlay(json.dumps({"model": {"decoder": {"filename": _GRAPH_NAME}}}))
+        decoder: dict[str, Any] = {"filename": _GRAPH_NAME}
+        if og.__version__.startswith(_NEEDS_WEIGHTS_FOLDER):
+            # Without it, ONNX Runtime 1.24 fails in any optimiser that reads a weight: "model_path must not be empty".
+            decoder["session_options"] = {"session.model_external_initializers_file_folder_path": request.folder}
+        config.overlay(json.dumps({"model": {"decoder": decoder}}, ensure_ascii=False))
         config.add_model_data(_GRAPH_NAME, graph)
     with contextlib.chdir(request.folder):
         return og.Model(config)

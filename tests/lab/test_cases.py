@@ -15,6 +15,7 @@ from engine.diagnostics.signature import verdict
 from engine.errors import UsageError, UserError
 from engine.lab import resets
 from engine.lab.matrix import fill, parse_variation, plan_cells
+from engine.lab.received import as_it_ran
 from engine.lab.shrink import Shrinker
 from tests.support import case, dmlchat, dmlchat_json, until
 
@@ -115,6 +116,15 @@ async def test_the_matrix_really_varies_the_graph_optimisation(job, tiny):
     for bad in "colour=red", "top_k=many", "optimization=most", "top_p=7":
         with pytest.raises(UsageError):
             plan_cells(job, base, [], [], dict([parse_variation(bad)]))
+
+
+async def test_a_chat_that_outgrew_its_context_replays_on_what_the_model_saw(service, job, tiny):
+    turns = [Message(("user", "assistant")[i % 2], f"Message number {i}") for i in range(9)]
+    seen = await service.ask(long := case(tiny, [Message("system", "Be brief."), *turns], context=128))
+
+    again = await job.run(as_it_ran(long, seen), None)
+
+    assert seen.left_out > 0 and (again.prompt_tokens, again.text) == (seen.prompt_tokens, seen.text)
 
 
 async def test_a_cancelled_matrix_keeps_what_it_has_and_chat_goes_on(service, job, tiny):

@@ -76,6 +76,7 @@ class SidePanel(QFrame):
         self.setObjectName("side")
         self._controller = controller
         self.loaded: ModelLoaded | None = None
+        self._measured: tuple[str, str] | None = None
         self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
         self._badge, self.verdict, self.evidence = Icon("sleep"), Label(), Label(role="small", wrap=True)
         self.adapter, self.spill = Label(role="muted", wrap=True), Label(_SPILL, "warning", wrap=True)
@@ -140,7 +141,9 @@ class SidePanel(QFrame):
                 set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that the system gives it")
 
     def _show_loaded(self, event: ModelLoaded) -> None:
-        self.loaded, device = event, event.device
+        if self._measured != (event.model, event.device.id):  # or else they would pass for this one's figures
+            self.forget_reply()
+        self.loaded, device, self._measured = event, event.device, (event.model, event.device.id)
         self.device.setText(device.name)
         self.provider.setText(f"{PROVIDER_NAMES[device.provider]} provider\n{event.model}")
         if device.verified:

@@ -16,7 +16,7 @@ from engine.errors import UserError, describe
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.locate import Choices, ModelNotHereError, locate
-from engine.lab.received import Subject, open_subject
+from engine.lab.received import Subject, as_it_ran, open_subject
 from ui.desktop.controller import Controller
 
 Work = Callable[[Job], Awaitable[object]]
@@ -46,7 +46,7 @@ class Workbench(QObject):
     def open_run(self, run: Run) -> None:
         async def show(_: Job) -> None:
             case = replace(run.case, runtime=run.case.runtime or (run.outcome.runtime if run.outcome else None))
-            self._show(Subject("A run from this app", case, run.outcome))
+            self._show(Subject("A run from this app", as_it_ran(case, run.outcome), run.outcome))
 
         self.begin(show)
 
