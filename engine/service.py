@@ -246,7 +246,6 @@ class Service:
             elif isinstance(event, Logged | DevicesChanged):
                 self._listener(event)
 
-        missing: str | bool | None = None
         await self.runner.eject()  # two copies of the model might not fit
         self.runner.refresh_devices()
         with contextlib.ExitStack() as cleanup:
@@ -254,13 +253,11 @@ class Service:
             if run is None or (run.case.model.name == NAME and not library.get(NAME)):
                 library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
             run = run or Run(case=self._on_chats_runtime(self_test_case(device)))
-            if runtime:
-                run = replace(run, case=replace(run.case, runtime=(await self.add_runtime(runtime, report)).name))
-            elif missing := not self.runtimes.has(run.case.runtime) and run.case.runtime:
-                run = replace(run, case=replace(run.case, runtime=None))
+            wanted = (await self.add_runtime(runtime, report)).name if runtime else run.case.runtime
+            run = replace(run, case=replace(run.case, runtime=wanted if self.runtimes.has(wanted) else None))
             gathered = await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
-        if missing and gathered.rerun:
-            gathered.rerun.notices.append(f"The runtime {missing} is not installed, so the app's own was used.")
+        if run.case.runtime != wanted and gathered.rerun:
+            gathered.rerun.notices.append(f"The runtime {wanted} is not installed, so the app's own was used.")
         repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
         if risk_of_repeating(repeated):  # so that the next report asks first
             self.remember(repeated)

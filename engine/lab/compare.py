@@ -173,8 +173,7 @@ async def _trace(
 def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], plan: Plan) -> int | None:
     """Fill in the figures, and return the first step that is wrong by more than rounding."""
     finite = np.isfinite(seen).all(-1) & np.isfinite(expected).all(-1)
-    chosen, wanted = seen.argmax(-1), expected.argmax(-1)
-    agrees = (chosen == wanted) & finite
+    agrees = (seen.argmax(-1) == expected.argmax(-1)) & finite
     with np.errstate(invalid="ignore", divide="ignore"):  # an offset common to all logits changes no probability
         errors = (seen - expected).std(-1, dtype=np.float64) / np.maximum(expected.std(-1, dtype=np.float64), 1e-6)
     wrong = ~finite | (errors > departure.WRONG_FROM)
@@ -184,12 +183,17 @@ def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], pla
     result.logit_error = float(errors[finite].max()) if finite.any() else None
     if not agrees.all():
         at = int(agrees.argmin())
-        texts = (plan.prompter.decode([int(token)]) or f"token {token}" for token in (chosen[at], wanted[at]))
-        result.first_difference = FirstDifference(at, *texts)
+        result.first_difference = FirstDifference(at, _likeliest(seen[at], plan), _likeliest(expected[at], plan))
     if not np.isfinite(expected).all():
         result.error = "The CPU's fp32 logits are not finite either, so the weights are damaged. Get the model again."
         return None
     return int(wrong.argmax()) if wrong.any() else None
+
+
+def _likeliest(logits: NDArray[Any], plan: Plan) -> str:
+    if np.isnan(logits).any():
+        return "[NaN]"
+    return plan.prompter.decode([token := int(logits.argmax())]) or f"[id {token}]"
 
 
 async def _find_node(job: Job, result: Comparison, graph: Graph, tokens: list[int], device: Device) -> None:

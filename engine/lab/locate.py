@@ -100,7 +100,7 @@ def _find(library: Library, subject: Subject, device: Device) -> Model:
     wanted, models = subject.case.model, library.models()
     # Only the user's own Case may name a folder. A report's path, like a network share's, is never touched.
     if subject.report is None and _is_local(wanted.name) and not library.get(wanted.name):
-        with contextlib.suppress(UserError, ValueError):
+        with contextlib.suppress(UserError):
             models.insert(0, library.find(wanted.name))
     named = PureWindowsPath(wanted.name).name.casefold()
     models.sort(key=lambda model: Path(model.name).name.casefold() != named)
@@ -138,7 +138,7 @@ def _adapter(subject: Subject) -> str | None:
 
 def _is_local(name: str) -> bool:
     """Merely looking at a network path sends the user's Windows credentials to its server."""
-    return not re.match(r"[\\/][\\/?]", name.strip())
+    return not re.match(r"[\\/][\\/?]|~[^\\/]", name.strip()) and "\0" not in name
 
 
 def _require_inert(model: Model, path: Path) -> None:

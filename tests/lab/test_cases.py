@@ -47,6 +47,15 @@ def test_a_report_replays_elsewhere_on_the_model_with_its_hashes(tiny, tmp_path,
     assert "| `cpu, top_k=5` | `cpu, top_k=1000000` |" in zipfile.ZipFile(report).read("summary.md").decode()
 
 
+async def test_a_report_downloads_no_release_that_it_was_not_asked_for(service, tiny, home):
+    run = service.run_to_report(replace(case(tiny), runtime="0.5.2"))
+
+    report = await service.report(run, lambda _: None)
+
+    assert report.rerun.status == "ok" and "0.5.2 is not installed" in report.rerun.notices[0]
+    assert report.case.runtime == report.rerun.runtime != "0.5.2" and not (home / "runtimes").exists()
+
+
 def test_a_missing_model_is_fetched_only_with_consent(hub, checkpoint, tmp_path):
     hub.publish("owner/tiny", checkpoint)
     model = {"name": "theirs", "source": "owner/tiny", "precision": "fp32", "files": {"model.onnx": "0" * 64}}
