@@ -64,3 +64,9 @@ def events():
 async def service(events):
     async with Service(events.append) as running:
         yield running
+
+
+@pytest.fixture
+def job(service):
+    with service.lab_job(lambda _: None) as made:
+        yield made

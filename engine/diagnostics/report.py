@@ -78,7 +78,7 @@ async def gather(
             rerun = None
             if repeat:
                 rerun = await run_afresh(
-                    _bounded(run),
+                    bounded(run.case, run.outcome),
                     library,
                     devices,
                     listener,
@@ -115,13 +115,13 @@ def _cannot_load(run: Run) -> bool:
     return bool(run.outcome and run.outcome.blocked and not run.outcome.can_be_forced)
 
 
-def _bounded(run: Run) -> Case:
+def bounded(case: Case, original: Outcome | None) -> Case:
     """A reply that was stopped, or died, might otherwise run on to the end of the context this time."""
-    original, options = run.outcome, run.case.options
+    options = case.options
     if original is None or (original.status == "ok" and original.finish_reason != "stopped"):
-        return run.case
+        return case
     most = original.output_tokens + _TOKENS_PAST_THE_FAILURE
-    return replace(run.case, options=replace(options, max_tokens=min(most, options.max_tokens or most)))
+    return replace(case, options=replace(options, max_tokens=min(most, options.max_tokens or most)))
 
 
 def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:

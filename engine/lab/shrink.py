@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from engine.case import Case, Message, Options, Outcome
 from engine.diagnostics.pinning import pin
+from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature
 from engine.errors import UserError
 from engine.events import Progress
@@ -21,7 +22,6 @@ from engine.lab.search import first_true, minimise
 MOST_RUNS = 150
 _SHORTEST = [Message("user", "Hi")]
 _PLAIN = Options(seed=0)
-_TOKENS_PAST_THE_FAILURE = 32
 
 
 @dataclass
@@ -74,8 +74,7 @@ class Shrinker:
             raise UserError(f"The Case cannot run here. {outcome.error}")
         self._target, self._best = signature(outcome), Shrunk(case, outcome)
         # A candidate that no longer fails would otherwise write until the context is full.
-        limit = min(outcome.output_tokens + _TOKENS_PAST_THE_FAILURE, case.options.max_tokens or 2**31)
-        self._best.case = replace(case, options=replace(case.options, max_tokens=limit))
+        self._best.case = bounded(case, outcome)
         try:
             before = None
             while before != self._best.case:  # fewer messages can make an option needless, and the reverse

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from engine.models.library import Library
+from tests.support.models import write_scripted_checkpoint
 from ui.startup import explain_import_error
 
 try:
@@ -14,3 +16,17 @@ except ImportError as error:
 
 def pytest_asyncio_loop_factories():
     return {"qt": qt_loop}
+
+
+@pytest.fixture
+def open_scripted(open_window, home, tiny, tmp_path):
+    def open_(reply):
+        """With two models: "scripted" gives `reply`, and "tiny" goes on until it is stopped."""
+        write_scripted_checkpoint(tmp_path / "scripted", reply)
+        for folder in tmp_path / "scripted", tiny:
+            Library(home / "models").add(folder, None, "fp32", "cpu", lambda _: None)
+        window = open_window()
+        window.controller.device = "cpu"
+        return window
+
+    return open_

@@ -7,7 +7,6 @@ from PySide6.QtGui import QGuiApplication
 from PySide6.QtTest import QTest
 
 from engine.chat import options
-from engine.models.library import Library
 from engine.models.names import STARTER
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
@@ -18,15 +17,9 @@ REPLY = "**Hi** 🎉 你好 <b>x</b>\n\n```python\nprint(1 < 2)\n```\nBye now"
 
 
 @pytest.fixture
-async def window(open_window, home, tiny, tmp_path, monkeypatch):
-    """With two models: "scripted" gives REPLY, and "tiny" goes on until it is stopped."""
+async def window(open_scripted, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_CONTEXT", 100_000)
-    write_scripted_checkpoint(tmp_path / "scripted", REPLY)
-    for folder in tmp_path / "scripted", tiny:
-        Library(home / "models").add(folder, None, "fp32", "cpu", lambda _: None)
-    window = open_window()
-    window.controller.device = "cpu"
-    return window
+    return open_scripted(REPLY)
 
 
 async def start_endless_reply(window):

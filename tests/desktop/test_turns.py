@@ -4,10 +4,8 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QPushButton
 
 from engine.history.records import ChatSettings
-from engine.models.library import Library
 from tests.support import is_gone, until
 from tests.support.chats import stored, write_pdf
-from tests.support.models import write_scripted_checkpoint
 from tests.support.window import choose, choose_in_menu, drop, reply_to, send, turns
 from ui.desktop import controller
 from ui.desktop.chat.settings_dialog import SettingsDialog
@@ -16,14 +14,8 @@ REPLY = "One two three four five six"
 
 
 @pytest.fixture
-async def window(open_window, home, tiny, tmp_path):
-    """With two models: "scripted" gives REPLY, and "tiny" goes on until it is stopped."""
-    write_scripted_checkpoint(tmp_path / "scripted", REPLY)
-    for folder in tmp_path / "scripted", tiny:
-        Library(home / "models").add(folder, None, "fp32", "cpu", lambda _: None)
-    window = open_window()
-    window.controller.device = "cpu"
-    return window
+async def window(open_scripted):
+    return open_scripted(REPLY)
 
 
 async def last_turn(window):

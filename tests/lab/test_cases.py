@@ -22,12 +22,6 @@ from tests.support import case, dmlchat, dmlchat_json, until
 FAILS = {"top_k": 1_000_000, "context": 1024}  # a refusal on today's runtime, and a crash on the one for Windows
 
 
-@pytest.fixture
-def job(service):
-    with service.lab_job(lambda _: None) as made:
-        yield made
-
-
 def test_a_report_replays_elsewhere_on_the_model_with_its_hashes(tiny, tmp_path, monkeypatch):
     path, report = tmp_path / "case.json", tmp_path / "report.zip"
     asked = dmlchat_json(

@@ -28,12 +28,6 @@ from tests.support.graphs import (
 
 
 @pytest.fixture
-def job(service):
-    with service.lab_job(lambda _: None) as made:
-        yield made
-
-
-@pytest.fixture
 async def runner(job):
     async with GraphRunner(job) as made:
         yield made

@@ -26,12 +26,6 @@ FLAVOUR = flavours()[FLAVOURS[0]]
 
 
 @pytest.fixture
-def job(service):
-    with service.lab_job(lambda _: None) as made:
-        yield made
-
-
-@pytest.fixture
 def publish(tmp_path, monkeypatch):
     """A folder of made-up wheels stands in for the index."""
     (index := tmp_path / "index").mkdir()

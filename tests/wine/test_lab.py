@@ -19,12 +19,6 @@ from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, wri
 from ui.desktop.lab import verdict
 
 
-@pytest.fixture
-def job(service):
-    with service.lab_job(lambda _: None) as made:
-        yield made
-
-
 async def test_probe_finds_and_repairs_the_five_dimensional_matmul(job, tmp_path):
     weights = {"w": np.random.default_rng(0).normal(0, 0.4, (1, 3, 1, 8, 8)).astype(np.float32)}
     middle, gpu = [helper.make_node("MatMul", ["in", "w"], ["out"])], job.devices.resolve("gpu:0")
