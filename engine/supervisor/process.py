@@ -26,7 +26,11 @@ from engine.supervisor.logs import MixedDecoder
 
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
 _DRAIN_S = 2.0
+_PIPE_BYTES = 65536
 _TRICKLE_BYTES, _GATHER_S = 1024, 0.005
+# Each time that we wake, one of the worker's threads loses its core, and the others wait for it. Tokens therefore
+# gather in the pipe, where a crash cannot lose them.
+_GATHER_TOKENS_S = 0.05
 
 
 class WorkerProcess:
@@ -112,19 +116,27 @@ class WorkerProcess:
                 pipe.flush()
 
     def _read_replies(self, pipe: IO[bytes]) -> None:
+        rest = b""
         with pipe:
-            for line in pipe:
-                # Besides messages, this pipe carries the Python stack of a crash.
-                other, message = protocol.split(line)
-                if other.strip():
-                    self._deliver([other.decode("utf-8", "replace").rstrip()])
-                if message:
-                    post(self._loop, functools.partial(self.replies.put_nowait, message))
+            while data := os.read(pipe.fileno(), _PIPE_BYTES):
+                *lines, rest = (rest + data).split(b"\n")
+                parts = [protocol.split(line) for line in lines]
+                post(self._loop, functools.partial(self._take_replies, parts))
+                if parts and isinstance(parts[-1][1], protocol.Token):
+                    time.sleep(_GATHER_TOKENS_S)
+        post(self._loop, functools.partial(self._take_replies, [protocol.split(rest)]))
+
+    def _take_replies(self, parts: list[tuple[bytes, protocol.Reply | None]]) -> None:
+        for other, message in parts:
+            if other.strip():  # the Python stack of a crash
+                self._on_output(other.decode("utf-8", "replace").rstrip())
+            if message:
+                self.replies.put_nowait(message)
 
     def _read_output(self, pipe: IO[bytes]) -> None:
         decoder = MixedDecoder()
         with pipe:
-            while data := os.read(pipe.fileno(), 65536):
+            while data := os.read(pipe.fileno(), _PIPE_BYTES):
                 if lines := decoder.feed(data):
                     self._deliver(lines)
                 if len(data) < _TRICKLE_BYTES:  # on Windows, ONNX Runtime writes its log a character at a time

@@ -183,18 +183,20 @@ class Worker:
             on_reply(reply)
 
     async def _next_reply(self) -> protocol.Reply:
+        replies = self._process.replies
+        if (reply := await self._wait_for_reply() if replies.empty() else replies.get_nowait()) is None:
+            raise self.crash_error()
+        return reply
+
+    async def _wait_for_reply(self) -> protocol.Reply | None:
         dog = watchdog.Watchdog(watchdog.limits_for(self.stage, self._on_gpu), time.monotonic())
         while True:
             try:
                 async with asyncio.timeout(watchdog.TICK_S):
-                    reply = await self._process.replies.get()
+                    return await self._process.replies.get()
             except TimeoutError:
                 if self._process.replies.empty() and dog.is_hung(time.monotonic(), usage.cpu_seconds(self.pid)):
                     message = f"The worker gave no sign of progress for {dog.silent_s:.0f} s, so it was ended."
                     self.note("app", "error", message)
                     self.kill()
                     raise WorkerError("hang", message) from None
-                continue
-            if reply is None:
-                raise self.crash_error()
-            return reply
