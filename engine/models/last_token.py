@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+_FLOAT = onnx.TensorProto.FLOAT
+
 
 def applies_to(model: onnx.ModelProto) -> bool:
     return model.producer_name == "dmlchat" and model.graph.node[-1].name == "/lm_head/MatMul"
@@ -20,3 +22,6 @@ def keep_last_logits(model: onnx.ModelProto) -> None:
     head.input[0] = last.output[0]
     graph.node.insert(len(graph.node) - 1, last)
     graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    if graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # GenAI would widen them in a second run
+        graph.node.append(helper.make_node("Cast", ["/lm_head/half"], head.output, "/lm_head/Widen", to=_FLOAT))
+        head.output[0], graph.output[0].type.tensor_type.elem_type = "/lm_head/half", _FLOAT

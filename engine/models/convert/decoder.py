@@ -54,9 +54,10 @@ class DecoderBuilder:
                 for name in _cache_names(prefix, layer):
                     yield tensor(name, self._float, self._shape.kv_heads, length, self._shape.head_size)
 
+        integer = TensorProto.INT32 if self._layout.capturable else TensorProto.INT64
         inputs = [
-            tensor("input_ids", TensorProto.INT64, "sequence_length"),
-            tensor("attention_mask", TensorProto.INT64, "total_sequence_length"),
+            tensor("input_ids", integer, "sequence_length"),
+            tensor("attention_mask", integer, "total_sequence_length"),
             *([] if self._layout.fused else [tensor("position_ids", TensorProto.INT64, "sequence_length")]),
             *caches("past_key_values", "past_sequence_length"),
         ]
@@ -69,12 +70,10 @@ class DecoderBuilder:
     def _lengths(self) -> list[str]:
         """GroupQueryAttention wants the last used position of each row, and the mask's width."""
         op, one = self._graph.op, self._integers(1)
-        if self._layout.shapeless:
-            mask = self._cast("/mask/Cast", "attention_mask", TensorProto.INT32)
-            used = op("ReduceSum", "/mask/ReduceSum", [mask, one], keepdims=0)
+        used = op("ReduceSum", "/mask/ReduceSum", ["attention_mask", one], keepdims=0)
+        if self._layout.capturable:
             last = op("Sub", "/mask/last", [used, self._graph.constant("int32[1]", np.array([1], np.int32))])
             return [last, op("ReduceMax", "/mask/width", [used], keepdims=0)]
-        used = op("ReduceSum", "/mask/ReduceSum", ["attention_mask", one], keepdims=0)
         last = op("Cast", "/mask/last", [op("Sub", "/mask/Sub", [used, one])], to=TensorProto.INT32)
         index = self._graph.constant("int64 1", np.array(1, np.int64))
         width = op("Gather", "/mask/Gather", [op("Shape", "/mask/Shape", ["attention_mask"]), index], axis=0)
@@ -93,7 +92,7 @@ class DecoderBuilder:
         heads = {"q": shape.num_attention_heads, "k": shape.kv_heads, "v": shape.kv_heads}
         widths = {part: count * shape.head_size for part, count in heads.items()}
         norms_heads = shape.model_type == "qwen3"
-        if norms_heads or not self._layout.fused:
+        if norms_heads or not self._layout.fused or (self._layout.fuses_4_bit_qkv and self._bits == 4):
             qkv = {
                 part: self._linear(f"{name}/{part}_proj", x, {f"{key}.{part}_proj": width}, shape.hidden_size)
                 for part, width in widths.items()
