@@ -20,6 +20,7 @@ from engine.hardware import evidence, usage
 from engine.hardware.devices import PROVIDER_NAMES, Device, DeviceList
 from engine.models.library import Library, Model
 from engine.runner import Runner
+from engine.runtimes.store import is_own
 from engine.units import format_bytes
 
 _WARM_UP = 40, 3  # tokens of prompt and of reply: a GPU compiles its shaders for the first of each
@@ -73,8 +74,8 @@ async def measure(
     runtime: str | None = None,
 ) -> Bench:
     """Without a `device`, on each one, and first on the one that "auto" means. Eject the chat's model before."""
-    model, first = library.find(name), devices.resolve(device or "auto")
-    chosen = [first, *(other for other in devices.devices if other.usable and other != first and not device)]
+    model, first = library.find(name), devices.resolve(device or "auto", webgpu=is_own(runtime))
+    chosen = [first] if device else dict.fromkeys([first, *devices.usable(webgpu=is_own(runtime))])
     results = [await _Trial(library, devices, model, each, report, runtime).run(workload) for each in chosen]
     system = f"DML Chat {engine.__version__} on {platform.platform(terse=True)}"
     return Bench(Path(model.name).name, model.entry.precision, system, results)
@@ -127,6 +128,7 @@ class _Trial:
         self, library: Library, devices: DeviceList, model: Model, device: Device, report: Reporter, runtime: str | None
     ) -> None:
         self._library, self._model, self._device, self._report, self._runtime = library, model, device, report, runtime
+        self._devices = devices
         self._runner = Runner(library, devices, self._on_event)
         self._runner.adjust = without_shortcuts
         self._result = Result(device=evidence.unconfirmed(device), driver=device.driver)
@@ -180,7 +182,7 @@ class _Trial:
         if outcome.status == "ok":
             return outcome
         result.status, result.error = outcome.status, f"{wording.headline(outcome)}: {outcome.exit or outcome.error}"
-        result.findings = await in_thread(lambda _: explain_outcome(case, outcome, self._library))
+        result.findings = await in_thread(lambda _: explain_outcome(case, outcome, self._library, self._devices))
         return None
 
     def _on_event(self, event: Event) -> None:

@@ -135,14 +135,13 @@ class Planner:
         return Plan(model.name, device, runtime, folder, prompter, load, mount)
 
     def _device_for(self, wanted: str, runtime: Runtime, outcome: Outcome) -> Device:
-        device = self._devices.resolve(wanted)
+        device = self._devices.resolve(wanted, webgpu=not runtime.site)
+        no_plugin = f"Runtime {runtime.name} was installed beside the app's own, and has no WebGPU plug-in"
         if device.provider == "webgpu" and runtime.site:
-            why = f"Runtime {runtime.name} was installed beside the app's own, and has no WebGPU plug-in"
-            if wanted != "auto":
-                raise UserError(f"{why}. Choose the CPU, or the app's own runtime.")
-            outcome.notices.append(f"{why}, so the CPU does the work.")
-            return self._devices.resolve("cpu")
-        if wanted == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
+            raise UserError(f"{no_plugin}. Choose the CPU, or the app's own runtime.")
+        if device != self._devices.resolve(wanted):
+            outcome.notices.append(f"{no_plugin}, so the CPU does the work.")
+        elif wanted == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
             outcome.notices.append("No DirectX 12 GPU was found, so the CPU does the work.")
         return device
 

@@ -29,13 +29,13 @@ from engine.events import (
     Reporter,
 )
 from engine.hardware import usage
-from engine.hardware.devices import DeviceList
+from engine.hardware.devices import Device, DeviceList
 from engine.models.folder import open_folder
 from engine.models.library import Library, Model
 from engine.models.names import Precision
 from engine.preflight import Clearance, Preflight
 from engine.runner import Runner
-from engine.runtimes.store import Runtime, RuntimeStore
+from engine.runtimes.store import Runtime, RuntimeStore, is_own
 from engine.settings import SettingsFile
 
 if TYPE_CHECKING:
@@ -68,6 +68,10 @@ class Service:
         names = [model.name for model in self.library.models()]
         return self.settings.values.model if self.settings.values.model in names else next(iter(names), None)
 
+    def device(self, choice: str) -> Device:
+        """What `choice` means on chat's runtime."""
+        return self.devices.resolve(choice, webgpu=is_own(self.runner.runtime))
+
     def problems(self) -> list[str]:
         """What the user should hear at the start."""
         moved, problems = self.settings.values.library, [self.settings.problem, self.devices.problem]
@@ -87,7 +91,7 @@ class Service:
     async def pull(
         self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
     ) -> Model:
-        provider = self.devices.resolve(device).layout
+        provider = self.device(device).layout
 
         def work(report: Reporter) -> Model:
             from engine.models.pull import pull
@@ -99,7 +103,7 @@ class Service:
     async def add(
         self, path: Path, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
     ) -> Model:
-        provider = self.devices.resolve(device).layout
+        provider = self.device(device).layout
         return self._changed(await in_thread(lambda r: self.library.add(path, name, precision, provider, r), report))
 
     async def remove(self, name: str) -> Path:
@@ -110,14 +114,14 @@ class Service:
         return path
 
     async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
-        chosen, found = self.devices.resolve(device), self.library.find(model)
+        chosen, found = self.device(device), self.library.find(model)
         path = await in_thread(lambda report: self.library.prepare(found, chosen.layout, report), report)
         return await Preflight().check(
             path, chosen, context, self.runner.worker_pid, self.runtimes.find(self.runner.runtime)
         )
 
     def budget_bytes(self, device: str) -> int | None:
-        return usage.budget_bytes(self.devices.resolve(device), self.runner.worker_pid)
+        return usage.budget_bytes(self.device(device), self.runner.worker_pid)
 
     async def move_library(self, folder: Path, report: Reporter) -> Path:
         """The old copy goes only after the new one is whole and the settings point to it."""
@@ -197,6 +201,7 @@ class Service:
         self.runner.runtime = runtime.name if runtime.site else None
         self.settings.update(runtime=self.runner.runtime)
         await self.runner.eject()
+        self._listener(DevicesChanged())  # "auto" may now mean another
         return runtime
 
     def lab_job(self, report: Reporter) -> "Job":
@@ -285,7 +290,7 @@ class Service:
 
     async def _conclude(self, case: Case, outcome: Outcome) -> None:
         if outcome.status != "ok":
-            outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library))
+            outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library, self.devices))
         self.remember(Run(case=case, outcome=outcome))
 
     def remember(self, run: Run) -> None:

@@ -10,8 +10,9 @@ from onnx import helper, numpy_helper
 
 from engine.adapters.base import Base, Slot, zero_pair
 from engine.adapters.lora import Place
+from engine.models import weights
 from engine.models.folder import GenaiFolder
-from engine.models.graph_facts import external_files, load_graph
+from engine.models.graph_facts import load_graph, outline
 
 _WORTH_SHARING_BYTES = 4096
 
@@ -43,16 +44,15 @@ def with_constants(
 
 
 def weights_folder(folder: GenaiFolder) -> Path:
-    """Where the weights really are. In Hugging Face's cache they are behind links, which the runtime follows only
-    for a graph that it read from that same folder."""
-    names = external_files(folder.graph_path) or {folder.graph_path.name: 0}
-    return (folder.graph_path.parent / next(iter(names))).resolve().parent
+    """What the locations in these graphs are relative to."""
+    return weights.real_folder(outline(folder.graph_path).graph, folder.graph_path)
 
 
 def sharing_weights(folder: GenaiFolder) -> onnx.ModelProto:
     """The model's own graph, ready to be saved elsewhere."""
-    model = load_graph(folder.graph_path)
-    _share_weights(model.graph, folder)
+    model, own = load_graph(folder.graph_path), folder.graph_path.resolve()
+    if weights.follow_links(model.graph, folder.graph_path) == own.parent:
+        _point_into(own, model.graph)
     return model
 
 
@@ -78,17 +78,12 @@ def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
     ]
 
 
-def _share_weights(graph: onnx.GraphProto, folder: GenaiFolder) -> None:
-    """Point each tensor at the real file that holds it. One inside the .onnx file is pointed at where it lies there."""
-    root, own = weights_folder(folder), folder.graph_path.resolve()
+def _point_into(own: Path, graph: onnx.GraphProto) -> None:
+    """Point each large tensor that is inside the .onnx file at where it lies there."""
     with own.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         offset = 0
         for tensor in graph.initializer:
-            for entry in tensor.external_data:
-                real = (folder.graph_path.parent / entry.value).resolve() if entry.key == "location" else None
-                if real and real.is_relative_to(root):
-                    entry.value = real.relative_to(root).as_posix()
-            if own.parent == root and len(data := tensor.raw_data) >= _WORTH_SHARING_BYTES:
+            if len(data := tensor.raw_data) >= _WORTH_SHARING_BYTES:
                 offset = content.find(data, offset)
                 tensor.ClearField("raw_data")
                 tensor.data_location = onnx.TensorProto.EXTERNAL

@@ -35,7 +35,7 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     rows, probed = await asyncio.gather(in_thread(lambda _: versions.installation_rows()), probe(devices.devices))
     outcomes: dict[Device, Outcome] = {}
     with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
-        for device in sorted((d for d in devices.devices if d.usable), key=lambda d: d.provider != "cpu"):
+        for device in sorted(devices.usable(), key=lambda d: d.provider != "cpu"):
             report(Progress(f"Running the self-test on {device.name}"))
             outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
     libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}

@@ -10,6 +10,7 @@ from engine.case import Case, Finding, Outcome
 from engine.diagnostics import packages
 from engine.errors import UserError
 from engine.files import read_limited
+from engine.hardware.devices import DeviceList
 from engine.models.folder import open_folder
 from engine.models.library import Library
 from engine.runtimes.store import RuntimeStore
@@ -52,13 +53,13 @@ def explain_log(text: str) -> Explanation:
     return Explanation(findings, decoded)
 
 
-def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Finding]:
+def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> list[Finding]:
     """Reads the model's graph, so it belongs on a thread."""
     if outcome.status == "ok" or outcome.blocked:
         return outcome.findings
     runtime = RuntimeStore(paths.runtimes()).get(outcome.runtime)
     versions = {name: found.version for name, found in packages.installed(runtime.site if runtime else None).items()}
-    facts = packages.facts(versions) | _model_facts(case, outcome, library)
+    facts = packages.facts(versions) | _model_facts(case, outcome, library, devices)
     if outcome.device and outcome.device.provider == "dml":
         facts["on-directml"] = ""
     if outcome.status == "hang":
@@ -70,13 +71,12 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library) -> list[Find
     return known_issues.match("\n".join([outcome.error or "", str(outcome.exit or ""), *errors]), facts)
 
 
-def _model_facts(case: Case, outcome: Outcome, library: Library) -> dict[str, str]:
+def _model_facts(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> dict[str, str]:
     from engine.models.graph_facts import graph_facts
 
+    layout = devices.layout_of(outcome.device.id if outcome.device else None)
     try:
-        folder = open_folder(
-            library.find(case.model.name).path_for(outcome.device.provider if outcome.device else "cpu")
-        )
+        folder = open_folder(library.find(case.model.name).path_for(layout))
         facts = graph_facts(folder).facts()
     except (UserError, OSError):
         return {}  # the runtime's own words then say what is wrong with the files

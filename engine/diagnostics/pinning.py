@@ -9,15 +9,14 @@ from engine.case import Case
 from engine.errors import UserError
 from engine.hardware.devices import DeviceList
 from engine.models.library import Library
-from engine.runtimes.store import OWN_NAME, own_runtime
+from engine.runtimes.store import is_own, own_runtime
 
 
 async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
     """The options stay as they were given. A Case that cannot run here is returned with what is known."""
-    is_own = case.runtime in (None, OWN_NAME, own_runtime().name)
     with contextlib.suppress(UserError, OSError):
-        device = devices.resolve(case.device, webgpu=is_own)
+        device = devices.resolve(case.device, webgpu=is_own(case.runtime))
         model = library.find(case.model.name)
         reference = await in_thread(lambda _: model.reference(device.layout))
         case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
-    return replace(case, runtime=own_runtime().name) if is_own else case
+    return replace(case, runtime=own_runtime().name) if is_own(case.runtime) else case

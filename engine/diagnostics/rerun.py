@@ -31,5 +31,5 @@ async def run_afresh(
         return Outcome(status="error", model=case.model.name, error=describe(error))
     finally:
         await runner.eject()
-    outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, library))
+    outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, library, devices))
     return outcome

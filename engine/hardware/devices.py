@@ -73,14 +73,17 @@ class DeviceList:
         before, self.devices = self.devices, self._list()
         return self.devices != before
 
+    def usable(self, *, webgpu: bool = True) -> list[Device]:
+        """Only the app's own runtime has `webgpu`."""
+        return [device for device in self.devices if device.usable and (webgpu or device.provider != "webgpu")]
+
     def resolve(self, choice: str, *, webgpu: bool = True) -> Device:
         """`choice` is "auto", an id or a key. For a runtime without `webgpu`, "auto" skips such GPUs."""
         if choice == "auto":
             order = ("discrete", "integrated", "cpu", "software")
-            usable = (d for d in self.devices if d.usable and (webgpu or d.provider != "webgpu"))
-            return min(usable, key=lambda d: order.index(d.kind))
+            return min(self.usable(webgpu=webgpu), key=lambda d: order.index(d.kind))
         device = next((d for d in self.devices if choice in (d.id, d.key)), None)
-        offered = ", ".join(f"{d.id} ({d.name})" for d in self.devices if d.usable)
+        offered = ", ".join(f"{d.id} ({d.name})" for d in self.usable())
         if device is None and not re.fullmatch(r"gpu:\d+|pci:.+", choice):
             raise UsageError(f"'{choice}' is not a device. Choose auto, {offered}.")
         if device is None:

@@ -18,7 +18,7 @@ from engine.hardware.devices import Device, DeviceList
 from engine.lab.resets import ResetGuard
 from engine.models.library import Library
 from engine.runtimes.install import install
-from engine.runtimes.store import Runtime, RuntimeStore
+from engine.runtimes.store import Runtime, RuntimeStore, is_own
 
 _REASON_CHARACTERS = 180
 
@@ -61,7 +61,8 @@ class Job:
     async def run(self, case: Case, step: Progress, times: int = 1, *, capture: bool = False) -> Outcome:
         """Run it as written, up to `times` times. Return the first failure, or else the last run."""
         case = replace(case, runtime=(await self.runtime(case.runtime)).name)
-        device, library = self.devices.resolve(case.device), await self.library_for(case.model.name)
+        device = self.devices.resolve(case.device, webgpu=is_own(case.runtime))
+        library = await self.library_for(case.model.name)
 
         def relay(event: Event) -> None:
             if isinstance(event, Progress) and event.label.startswith("Converting"):

@@ -23,7 +23,7 @@ from engine.models.folder import CONFIG_NAME, open_folder, sha256
 from engine.models.library import Library, Model
 from engine.models.names import Precision
 from engine.runtimes.releases import FLAVOURS
-from engine.runtimes.store import OWN_NAME, own_runtime
+from engine.runtimes.store import is_own
 
 _HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
 # Keys of genai_config.json that make the runtime load a library or write a file.
@@ -59,7 +59,7 @@ async def locate(job: Job, subject: Subject, choices: Choices) -> tuple[Case, li
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in FLAVOURS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
-    webgpu = runtime in (None, OWN_NAME, own_runtime().name)
+    webgpu = is_own(runtime)
     device = (
         job.devices.resolve(choices.device, webgpu=webgpu) if choices.device else _device(job, subject, webgpu, notices)
     )
@@ -89,7 +89,7 @@ def _device(job: Job, subject: Subject, webgpu: bool, notices: list[str]) -> Dev
         with contextlib.suppress(UserError):
             return job.devices.resolve(wanted, webgpu=webgpu)
     # Another machine's GPU number means nothing here.
-    twin = next((d for d in job.devices.devices if theirs and d.usable and d.name == theirs.name), None)
+    twin = next((d for d in job.devices.usable(webgpu=webgpu) if theirs and d.name == theirs.name), None)
     device = twin or job.devices.resolve("cpu" if wanted == "cpu" else "auto", webgpu=webgpu)
     if not twin and (theirs or wanted not in ("auto", "cpu")):
         notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from engine.errors import UserError
+from engine.models import weights
 from engine.models.folder import GenaiFolder
 
 DIRECTML_MATMUL_RANK = 4
@@ -73,8 +74,8 @@ def _outline(path: Path, _modified: int, _size: int) -> onnx.ModelProto:
 def external_files(path: Path) -> dict[str, int]:
     """The files that hold the graph's weights, and how long each must be."""
     ends: dict[str, int] = {}
-    for tensor in outline(path).graph.initializer:
-        if place := {entry.key: entry.value for entry in tensor.external_data}:
+    for tensor in weights.stored(outline(path).graph):
+        if place := weights.place_of(tensor):
             end = int(place.get("offset", 0)) + int(place.get("length", 0))
             ends[place["location"]] = max(end, ends.get(place["location"], 1))
     return ends

@@ -56,6 +56,10 @@ def own_runtime() -> Runtime:
     return Runtime(next((v for name, v in packages.items() if "genai" in name), OWN_NAME), packages=packages)
 
 
+def is_own(name: str | None) -> bool:
+    return name in (None, OWN_NAME) or name == own_runtime().name
+
+
 class RuntimeStore:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -76,7 +80,7 @@ class RuntimeStore:
 
     def get(self, name: str | None) -> Runtime | None:
         """None if it has to be installed, or installed again because its Python is gone."""
-        if name in (None, OWN_NAME, own_runtime().name):
+        if is_own(name):
             return own_runtime()
         home = self.home_of(str(name))
         if home.name == own_runtime().name:

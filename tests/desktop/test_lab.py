@@ -1,23 +1,14 @@
-from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
-from PySide6.QtGui import QDropEvent, QGuiApplication
+from PySide6.QtGui import QGuiApplication
 
 from engine.files import write_json
 from tests.lab.test_received import report_with
 from tests.support import case, until
-from tests.support.window import choose, reply_to, text_of
+from tests.support.window import choose, drop, reply_to, text_of
 from ui.desktop.lab.parts import OutcomeDialog
 
 
 async def finished(lab):
     await until(lambda: not lab.bench.is_busy, 120)
-
-
-def drop(window, path):
-    data = QMimeData()
-    data.setUrls([QUrl.fromLocalFile(path)])
-    window.dropEvent(
-        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
-    )
 
 
 async def test_a_dropped_report_shows_as_text_and_replays_on_a_chosen_model(open_window, service, tiny, tmp_path):

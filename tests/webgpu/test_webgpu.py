@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine import protocol
+from engine.bench import Workload, measure
 from engine.case import Outcome
 from engine.diagnostics.self_test import PROMPT, TOKENS
 from engine.errors import UserError
@@ -47,6 +48,16 @@ async def test_the_gpu_gives_the_logits_of_transformers_and_peft(service, tmp_pa
     found = await logits_on(service, "gpu:0", model, tmp_path / "logits.npy", folder)
 
     np.testing.assert_allclose(found, cases.expected(adapter or name), atol=0.04)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+async def test_a_quantised_model_gives_the_cpus_logits_under_an_adapter(service, tmp_path, precision):
+    model = await add(service, cases.write_model(tmp_path / "source", "llama"), precision)
+    adapter = str(cases.write_adapter(tmp_path / "lora", "everything"))
+
+    found, wanted = [await logits_on(service, d, model, tmp_path / "logits.npy", adapter) for d in ("gpu:0", "cpu")]
+
+    np.testing.assert_allclose(found, wanted, atol=0.15)
 
 
 async def test_a_chat_has_evidence_and_memory_switches_adapters_and_reuses_its_cache(service, events, tmp_path):
@@ -108,6 +119,17 @@ async def test_a_runtime_beside_ours_is_refused_the_gpu_and_auto_means_the_cpu(s
     assert plan.device.id == "cpu" and "no WebGPU plug-in" in outcome.notices[0]
     with pytest.raises(UserError, match="no WebGPU plug-in"):
         await planner.plan(Choice(str(tiny), "gpu:0"), outcome, checked=True, capture=False, pid=None)
+
+
+async def test_bench_and_the_conversions_leave_out_a_gpu_that_chats_runtime_cannot_use(service, checkpoint):
+    service.devices.devices[0] = replace(service.devices.devices[0], kind="discrete")
+    assert service.device("auto").id == "gpu:0"
+    service.runner.runtime = "0.13.1"
+
+    model = await service.add(checkpoint, "auto", lambda _: None)
+    bench = await measure(service.library, service.devices, model.name, None, Workload(), lambda _: None, "0.13.1")
+
+    assert model.path.name == "cpu" and [result.device.id for result in bench.results] == ["cpu"]
 
 
 async def test_one_worker_runs_graph_after_graph_for_the_lab(tmp_path):

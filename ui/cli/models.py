@@ -101,7 +101,7 @@ def catalog(device: str, context: int | None, as_json: bool) -> None:
     from engine.service import Service
 
     service = Service()
-    found = offers(service.devices.resolve(device).provider, context, budget := service.budget_bytes(device))
+    found = offers(service.device(device).provider, context, budget := service.budget_bytes(device))
     if as_json:
         print_json({"catalog": found, "budget_bytes": budget})
         return

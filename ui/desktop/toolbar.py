@@ -50,7 +50,7 @@ class Toolbar(QFrame):
         self.models.setEnabled(self.models.count() > 0)
 
         self.devices.clear()
-        self.devices.addItem(f"Auto: {devices.resolve('auto').name}", "auto")
+        self.devices.addItem(f"Auto: {controller.service.device('auto').name}", "auto")
         items = self.devices.model()
         assert isinstance(items, QStandardItemModel)
         for device in devices.devices:

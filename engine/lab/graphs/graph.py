@@ -2,7 +2,7 @@
 
 import heapq
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from engine.errors import UserError
 from engine.files import replacing
+from engine.models import weights
 from engine.models.graph_facts import load_graph
 from engine.units import format_bytes
 
@@ -62,27 +63,26 @@ class Graph:
         """These nodes alone, with fixed shapes. `known` holds the graph's inputs and what `needs` names."""
         return self._piece(start, stop, self._frontier(start, stop), known)
 
-    def weight_files(self) -> set[str]:
-        return {place["location"] for tensor in _stored(self.model.graph) if (place := _place(tensor))}
-
     def save(self, path: Path, *, inline: bool = False) -> None:
         """With its weights: inside the file, or else as copies beside it."""
         model = self.with_nodes(list(self.nodes)).model
-        external = [tensor for tensor in _stored(model.graph) if tensor.external_data]
+        external = [tensor for tensor in weights.stored(model.graph) if tensor.external_data]
         path.parent.mkdir(parents=True, exist_ok=True)
-        if inline and sum(int(_place(t).get("length", GRAPH_LIMIT_BYTES)) for t in external) < GRAPH_LIMIT_BYTES // 2:
+        lengths = (int(weights.place_of(tensor).get("length", GRAPH_LIMIT_BYTES)) for tensor in external)
+        if inline and sum(lengths) < GRAPH_LIMIT_BYTES // 2:
             for tensor in external:
-                with (self.folder / (place := _place(tensor))["location"]).open("rb") as file:
+                with (self.folder / (place := weights.place_of(tensor))["location"]).open("rb") as file:
                     file.seek(int(place.get("offset", 0)))
                     tensor.raw_data = file.read(int(place["length"]))
                 del tensor.external_data[:]
                 tensor.ClearField("data_location")
         else:
-            copies = {name: f"{path.name}.data{index or ''}" for index, name in enumerate(sorted(self.weight_files()))}
+            names = sorted(weights.files_of(model.graph))
+            copies = {name: f"{path.name}.data{index or ''}" for index, name in enumerate(names)}
             for name, copy in copies.items():
                 with replacing(path.with_name(copy)) as scratch:
                     shutil.copyfile(self.folder / name, scratch)
-            _relocate(model.graph, copies)
+            weights.relocate(model.graph, copies)
         with replacing(path) as scratch:
             scratch.write_bytes(model.SerializeToString())
 
@@ -117,18 +117,14 @@ def open_graph(path: Path) -> Graph:
         raise UserError(f"There is no file {path}. Give an .onnx file.")
     if path.stat().st_size >= GRAPH_LIMIT_BYTES:
         raise UserError(f"{path} is above ONNX's limit of {format_bytes(GRAPH_LIMIT_BYTES)}. Save its weights apart.")
-    graph = Graph(load_graph(path), path.parent.resolve())
-    real = {}
-    for name in sorted(graph.weight_files()):
+    model = load_graph(path)
+    for name in sorted(weights.files_of(model.graph)):
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise UserError(f"{path} names weights outside its folder ({name[:200]}), which the runtime refuses too.")
-        real[name] = (path.parent / name).resolve()
-        if not real[name].is_file():
+        if not (path.parent / name).is_file():
             raise UserError(f"{path} keeps its weights in {name[:200]}, which is missing. Put that file beside it.")
-    # In Hugging Face's cache the weights are behind links, which the runtime follows only for a graph from there.
-    folder = next(iter(real.values())).parent if len({file.parent for file in real.values()}) == 1 else graph.folder
-    _relocate(graph.model.graph, {name: file.name for name, file in real.items() if file.parent == folder})
-    return Graph(graph.with_nodes(_in_running_order(list(graph.nodes), path)).model, folder)
+    graph = Graph(model, weights.follow_links(model.graph, path))
+    return graph.with_nodes(_in_running_order(list(graph.nodes), path))
 
 
 def described(name: str, array: NDArray[Any]) -> onnx.ValueInfoProto:
@@ -142,14 +138,10 @@ def name_of(node: onnx.NodeProto) -> str:
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Also what the branches of an If or a Loop take from outside them."""
     yield from filter(None, node.input)
-    for inner in subgraphs(node):
+    for inner in weights.subgraphs(node):
         own = {name for each in inner.node for name in each.output}
         own |= {value.name for value in inner.input} | {tensor.name for tensor in inner.initializer}
         yield from (name for each in inner.node for name in reads(each) if name not in own)
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _in_running_order(nodes: list[onnx.NodeProto], path: Path) -> list[onnx.NodeProto]:
@@ -170,24 +162,3 @@ def _in_running_order(nodes: list[onnx.NodeProto], path: Path) -> list[onnx.Node
     if not nodes or len(order) < len(nodes):
         raise UserError(f"The graph in {path} has {'a cycle' if nodes else 'no nodes'}. Export the model again.")
     return [nodes[index] for index in order]
-
-
-def _stored(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for inner in subgraphs(node):
-            yield from _stored(inner)
-
-
-def _place(tensor: onnx.TensorProto) -> dict[str, str]:
-    return (
-        {"location": "", **{entry.key: entry.value for entry in tensor.external_data}} if tensor.external_data else {}
-    )
-
-
-def _relocate(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for tensor in _stored(graph):
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = names.get(entry.value, entry.value)

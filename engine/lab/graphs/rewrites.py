@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from engine.lab.graphs.graph import Graph, reads, subgraphs
+from engine.lab.graphs.graph import Graph, reads
 from engine.models.graph_facts import DIRECTML_MATMUL_RANK, attributes
+from engine.models.weights import subgraphs
 
 FUSED_NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
 _AXES_ARE_AN_INPUT_FROM_OPSET = 18

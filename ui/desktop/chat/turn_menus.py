@@ -30,8 +30,8 @@ def fill(session: Session, view: "TurnView", menu: QMenu) -> None:
         ],
         "GPU": [
             (f"{device.name} ({device.id})", request.model, device.key, request.adapter)
-            for device in service.devices.devices
-            if device.usable and device.id != used_device
+            for device in service.devices.usable()
+            if device.id != used_device
         ],
     }
     for kind, others in choices.items():

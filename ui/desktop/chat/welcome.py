@@ -61,7 +61,7 @@ class Welcome(QWidget):
         self._choices.setVisible(controller.model is None)
         if controller.model is None:
             with contextlib.suppress(UserError):  # the chosen GPU is not connected
-                provider = controller.service.devices.resolve(controller.device).provider
+                provider = controller.service.device(controller.device).provider
                 best = recommended(provider, controller.service.budget_bytes(controller.device))
         if best:
             self.best.show_offer(best)

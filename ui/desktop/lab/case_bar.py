@@ -51,7 +51,7 @@ class CaseBar(QFrame):
         service, choices = self._bench.controller.service, self._bench.choices
         for dropdown, chosen, entries in (
             (self.models, choices.model, [(model.name, model.name) for model in service.library.models()]),
-            (self.devices, choices.device, [(d.name, d.id) for d in service.devices.devices if d.usable]),
+            (self.devices, choices.device, [(d.name, d.id) for d in service.devices.usable()]),
             (
                 self.runtimes,
                 choices.runtime,

@@ -60,7 +60,7 @@ class MatrixPane(Pane):
                 "none",
                 *([case.adapter] if case.adapter else await service.adapters_for(case.model.name)),
             ]
-        devices = [device.id for device in job.devices.devices if device.usable and self.all_devices.isChecked()]
+        devices = [device.id for device in job.devices.usable() if self.all_devices.isChecked()]
         self.cells = plan_cells(job, case, split_list(self.runtimes.text()), devices, vary)
         self._grid.show()
         await fill(job, case, self.cells, self.bench.repeat, self._render)
