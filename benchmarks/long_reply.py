@@ -37,7 +37,8 @@ def _mixed() -> Iterator[str]:
 
 SHAPES = {
     "prose, code and tables": "".join(itertools.islice(_mixed(), 400)),
-    "one code block, then one table": f"```python\n{''.join(map(_function, range(420)))}```\n\n{_rows(range(1500))}",
+    "one code block": f"```python\n{''.join(map(_function, range(1000, 2000)))}",
+    "one table": _rows(range(1000, 4000)),
 }
 
 

@@ -30,6 +30,8 @@ def run_window() -> int:
 
 def show_window() -> "Window":
     """The collector would go through every module again and again: now, as they load, and in each full collection."""
+    # Each call into Qt gives the GIL up, and by default waits 5 ms to get it back from a busy thread.
+    sys.setswitchinterval(0.0005)
     gc.disable()
     from ui.desktop.window import Window
 

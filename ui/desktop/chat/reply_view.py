@@ -4,7 +4,7 @@ import time
 
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QLayout, QWidget
 
 from engine.chat.thinking import split_thinking
 from ui.desktop.chat import paging
@@ -24,6 +24,8 @@ class _Pages(QWidget):
         self._name = name
         self._settled = self._lead = ""  # the text of every page but the last, and what that one begins with
         self._layout = column(spacing=0)
+        # It grows first. Otherwise each frame would squeeze all pages into the old height, and then move them back.
+        self._layout.setVerticalSizeConstraint(QLayout.SizeConstraint.SetFixedSize)
         self.setLayout(self._layout)
 
     def show_markdown(self, text: str, *, growing: bool) -> None:
