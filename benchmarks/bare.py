@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,12 @@ import numpy as np
 
 
 class Bare:
-    def __init__(self, folder: Path, threads: int, context: int, provider: str = "cpu") -> None:
+    def __init__(self, folder: Path, threads: int, context: int, provider: str = "cpu", **session: Any) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime_genai as og
 
-        config = og.Config(str(folder))
-        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        config, session["intra_op_num_threads"] = og.Config(str(folder)), threads
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
         config.clear_providers()
         if provider == "webgpu":
             import onnxruntime_ep_webgpu as plugin
@@ -54,3 +56,20 @@ class Bare:
         generator = self._og.Generator(self._model, params)
         generator.append_tokens(prompt)
         return generator
+
+
+class Profiled(Bare):
+    def __init__(self, folder: Path, threads: int, context: int) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        super().__init__(folder, threads, context, enable_profiling=str(Path(self._scratch.name, "profile")))
+
+    def shares(self, prompt: list[int]) -> list[tuple[str, float]]:
+        """Of the prefill's time, largest first. The output layer is left out: the app runs it for one token only."""
+        for _ in range(5):
+            self._begin(prompt)
+        del self._model  # which writes the profile
+        times = Counter[str]()
+        for event in json.loads(next(Path(self._scratch.name).iterdir()).read_bytes()):
+            if event["cat"] == "Node" and "lm_head" not in event["name"]:
+                times[event["args"]["op_name"]] += event["dur"]
+        return [(operator, time / times.total()) for operator, time in times.most_common()]

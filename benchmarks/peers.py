@@ -1,4 +1,4 @@
-"""The app beside a bare loop and llama.cpp, on the CPU:  python -m benchmarks.peers MODEL [speed|agreement]
+"""The app beside a bare loop and llama.cpp, on the CPU:  python -m benchmarks.peers MODEL [speed|profile|agreement]
 
 MODEL is a Llama in the library, with its checkpoint. This needs the `peers` extra. The three take turns on the same
 prompt with the same threads, and each ratio is the median of those of the rounds.
@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import converted, files, filler
 from benchmarks.apart import Apart
-from benchmarks.bare import Bare
+from benchmarks.bare import Bare, Profiled
 from benchmarks.llama import KINDS, Llama, write_gguf
 from engine.bench import without_shortcuts
 from engine.case import Message
@@ -24,7 +24,7 @@ from engine.models.library import Model
 from engine.models.names import DEFAULT_CONTEXT
 from engine.service import Service
 
-ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS = 9, 256, 64, 100
+ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS = 21, 256, 64, 100
 QUESTIONS = (
     "Tell me a long story about a lighthouse.",
     "Explain how vaccines work.",
@@ -72,6 +72,14 @@ async def speed(service: Service, model: Model) -> None:
             )
 
 
+def profile(model: Model) -> None:
+    for precision in KINDS:
+        with Apart(Profiled, converted(model, "cpu", precision), inference_threads(), DEFAULT_CONTEXT) as runtime:
+            shares = runtime.call("shares", list(range(PROMPT_TOKENS)))
+        largest = ", ".join(f"{operator} {share:.0%}" for operator, share in shares[:3])
+        print(f"{model.name} {precision} prefill, by operator: {largest}", flush=True)
+
+
 def agreement(model: Model) -> None:
     """How often each predicts the same next token as the fp32 model, along the 8-bit model's replies."""
     writer, settings = converted(model, "cpu", "int8"), (inference_threads(), 256)
@@ -101,6 +109,8 @@ async def main(name: str, *parts: str) -> None:
         model = service.library.find(name)
         if "speed" in parts or not parts:
             await speed(service, model)
+        if "profile" in parts or not parts:
+            profile(model)
         if "agreement" in parts or not parts:
             agreement(model)
 

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -26,8 +27,20 @@ class Adapter(msgspec.Struct, frozen=True):
     has_fp16: bool = True
 
 
+_ahead: list[Future[list[Adapter]]] = []
+
+
+def list_ahead() -> None:
+    """Begin the next `adapters` now. Loading a driver takes 0.2 to 0.7 s, in which the window can load too."""
+    _ahead.append(ThreadPoolExecutor(1, "GPUs").submit(_list))
+
+
 def adapters() -> list[Adapter]:
     """Raises OSError if a driver crashes or hangs."""
+    return _ahead.pop().result() if _ahead else _list()
+
+
+def _list() -> list[Adapter]:
     if os.environ.get("DMLCHAT_WEBGPU") == "0":
         return []
     return _apple() if platform.system() == "Darwin" else _vulkan()

@@ -12,6 +12,7 @@ from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstall
 from PySide6.QtWidgets import QApplication
 
 from engine.errors import describe
+from engine.hardware import webgpu
 from ui import startup
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 def run_window() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Qt's loop would sit on Python's own handler
+    if sys.platform == "linux":
+        webgpu.list_ahead()
     app = _start_qt()
     # On Windows qasync's default loop polls a hundred times a second, for asynchronous I/O that we do not use.
     with qasync.QSelectorEventLoop(app) as loop:
