@@ -56,9 +56,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     adapter: str | None = None  # a library name or a path
     options: Options = msgspec.field(default_factory=Options)
     messages: list[Message] = []
-    prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = (
-        None  # stands in for messages that were kept private: the run uses filler
-    )
+    # Stands in for messages that were kept private: the run uses filler.
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = None
 
 
 class DeviceInUse(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ from engine.hardware import evidence, usage
 from engine.hardware.devices import Device, DeviceList
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Library, Model
+from engine.models.names import PIECE_TOKENS
 from engine.preflight import Clearance, Preflight
 from engine.runtimes.store import Runtime, RuntimeStore
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from engine.adapters.mounting import Mount, Mounter
     from engine.chat.prompt import Prompter
 
-_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 128, 512
 # From 32 tokens on, the WebGPU plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
 _LONGEST_SOFTWARE_PIECE = 31
 _LONG_ROPE_FROM_TOKENS = 4096
@@ -88,11 +88,9 @@ class Plan:
 
     def chunk_tokens(self, prompt_tokens: int) -> int | None:
         """Reading the prompt in pieces gives progress, a quick Stop and a lower peak of memory."""
-        if self.device.provider == "dml":
-            return None  # it refuses a second piece
         if self.folder.config.model.type.startswith("phi") and prompt_tokens > _LONG_ROPE_FROM_TOKENS:
             return None  # these choose their position encoding by the length seen so far
-        return _CHUNK_TOKENS if self.device.provider == "cpu" else _GPU_CHUNK_TOKENS
+        return PIECE_TOKENS.get(self.device.provider)
 
 
 class Planner:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import msgspec
 
 from engine.errors import UserError
 from engine.files import read_limited, read_text
+from engine.markdown import fenced
 
 FILE_LIMIT_BYTES = 32 * 2**20
 TEXT_LIMIT_CHARACTERS = 1_000_000
@@ -48,12 +48,6 @@ def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
     """The question comes last, where small models heed it best."""
     files = (f"File: {attachment.name}\n{fenced(attachment.text)}" for attachment in attachments)
     return "\n\n".join(filter(None, (*files, prompt)))
-
-
-def fenced(text: str) -> str:
-    """A Markdown code block that nothing in `text` can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`{3,}", text))])
-    return f"{fence}\n{text}\n{fence}"
 
 
 def _plain_text(data: bytes, name: str) -> str:

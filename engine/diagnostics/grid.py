@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.case import Case, Outcome, Status
-from engine.diagnostics.markdown import table_cell
 from engine.errors import UserError
 from engine.files import read_json, write_json
+from engine.markdown import table_cell
 
 GRID_VERSION = 1
 

@@ -8,8 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 import resources
+from engine import markdown
 from engine.case import Outcome
-from engine.diagnostics import grid, markdown, wording
+from engine.diagnostics import grid, wording
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import Report
 from engine.files import replacing, to_json
@@ -93,7 +94,7 @@ def _template(name: str, *, html: bool) -> jinja2.Template:
     environment.filters |= {
         "code": markdown.code_span,
         "cell": markdown.table_cell,
-        "fence": markdown.fence,
+        "fence": lambda text: markdown.fenced(text, "text"),
         "excerpt": _excerpt,
     }
     return environment.from_string(resources.read_text(name))

@@ -8,7 +8,6 @@ from typing import Literal
 
 import msgspec
 
-from engine.chat.attachments import fenced
 from engine.chat.thinking import split_thinking
 from engine.errors import UserError
 from engine.events import Progress, Reporter
@@ -17,6 +16,7 @@ from engine.history import wording
 from engine.history.branches import Tree
 from engine.history.records import Chat, clean_title
 from engine.history.store import History
+from engine.markdown import fenced
 
 EXPORT_VERSION = 1
 IMPORT_LIMIT_BYTES = 512 * 2**20

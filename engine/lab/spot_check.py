@@ -58,9 +58,7 @@ class SpotCheck:
             wanted = estimate and estimate.total_bytes * (copies + (device.provider != "cpu"))
             if not wanted or wanted > (usage.budget_bytes(device) or device.memory_bytes) * (1 - _SPARE_SHARE):
                 raise UserError(f"{device.name} has too little free memory for a second copy of the model.")
-        await in_thread(
-            lambda _: importlib.import_module("engine.lab.compare")
-        )  # off the event loop: it brings onnx and numpy
+        await in_thread(lambda _: importlib.import_module("engine.lab.compare"))  # which brings onnx and numpy
         from engine.lab.compare import compare
         from engine.lab.job import Job
 

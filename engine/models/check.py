@@ -29,9 +29,8 @@ class Inspection:
     def estimate(self, context: int, provider: str) -> memory.Estimate | None:
         if self.folder is None or self.graph is None:
             return None
-        weights_bytes = self.weights_bytes - (
-            self.graph.lookup_bytes if provider == "cpu" else 0
-        )  # mapped, barely read
+        barely_read_bytes = self.graph.lookup_bytes if provider == "cpu" else 0  # they are only mapped
+        weights_bytes = self.weights_bytes - barely_read_bytes
         return memory.estimate(weights_bytes, memory.shape_of(self.folder), context, provider, self.graph.value_bytes)
 
 

@@ -3,11 +3,11 @@
 import msgspec
 
 from engine.models.folder import GenaiFolder
+from engine.models.names import PIECE_TOKENS
 from engine.units import format_bytes
 
 _RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
 _REPACKING_SHARE = 0.08  # of the weights: left over from laying them out for the device
-_PIECE_TOKENS = {"cpu": 128, "webgpu": 512}
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -38,7 +38,7 @@ def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, valu
     value_bytes = value_bytes or (4 if provider == "cpu" else 2)
     cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * context * value_bytes
     # A prompt is read in pieces, but whole on DirectML, where we assume a quarter of the context.
-    tokens = min(context, _PIECE_TOKENS.get(provider, context // 4))
+    tokens = min(context, PIECE_TOKENS.get(provider, context // 4))
     logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
     return Estimate(
         weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores

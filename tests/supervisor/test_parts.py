@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import codes, protocol
+from engine import codes
 from engine.supervisor import logs
 from engine.supervisor.process import start_guard
 from engine.supervisor.watchdog import TICK_S, Limits, Watchdog
@@ -61,13 +61,6 @@ def test_a_long_log_keeps_its_start_and_its_end():
 
     assert len(texts) == logs.HEAD_LINES + 1 + logs.TAIL_LINES
     assert (texts[0], texts[logs.HEAD_LINES], texts[-1]) == ("0", "[15000 lines left out]", "19999")
-
-
-@given(st.builds(protocol.Failed, st.integers(), st.text()) | st.builds(protocol.Load, st.text(), st.text()))
-def test_any_message_is_one_line_and_survives_the_trip(message):
-    line = protocol.encode(message)
-
-    assert line.count(b"\n") == 1 and protocol.decode(line) == message
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame
 from engine.hardware.devices import Device
 from engine.units import format_bytes
 from ui.desktop.controller import Controller
-from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, row, set_tooltip
+from ui.desktop.widgets import Button, Dropdown, IconButton, column, field, row, set_tooltip
 
 
 class Toolbar(QFrame):
@@ -22,7 +22,7 @@ class Toolbar(QFrame):
         set_tooltip(self.report, "Run the last message again with debug logs, and pack a zip. Nothing is uploaded.")
         layout = row(spacing=12, margins=(16, 8, 12, 10))
         for dropdown, share in (self.models, 5), (self.devices, 5), (self.adapters, 3):
-            layout.addLayout(column(Label(dropdown.accessibleName(), "caption"), dropdown, spacing=3), share)
+            layout.addLayout(field(dropdown), share)
         layout.addLayout(
             column(None, row(self.report, IconButton("Show or hide the side panel", "dock-right", on_fold), spacing=6))
         )

@@ -62,6 +62,12 @@ def frame(layout: QLayout, role: str = "") -> QFrame:
     return widget
 
 
+def field(widget: QWidget, caption: str = "") -> QVBoxLayout:
+    """A control below its name, which a `caption` sets."""
+    widget.setAccessibleName(caption or widget.accessibleName())
+    return column(Label(widget.accessibleName(), "caption"), widget, spacing=3)
+
+
 def centred(layout: QLayout, width: int = PAGE_WIDTH) -> QHBoxLayout:
     """As wide as there is room, up to a width that is still comfortable to read."""
     middle = frame(layout)

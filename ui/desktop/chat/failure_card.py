@@ -4,18 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
-from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QFrame, QGridLayout
+from PySide6.QtWidgets import QFrame
 
 from engine.case import Outcome
 from engine.diagnostics import wording
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.diagnostics.last_run import Run
 from ui.desktop.chat.session import Session
-from ui.desktop.diagnostics.findings import finding_text
+from ui.desktop.diagnostics.findings import facts_grid, finding_text
 from ui.desktop.widgets import Button, Icon, Label, column, row
-
-_MOST_CHARACTERS = 700
 
 
 class FailureCard(QFrame):
@@ -23,13 +20,7 @@ class FailureCard(QFrame):
         super().__init__()
         self.setProperty("role", "failure")
         self.outcome, self.buttons = outcome, buttons
-        facts = QGridLayout()
-        facts.setHorizontalSpacing(14)
-        facts.setVerticalSpacing(3)
-        for index, (name, value) in enumerate(wording.facts(outcome).items()):
-            shown = value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}…"
-            facts.addWidget(Label(name, "small"), index, 0, Qt.AlignmentFlag.AlignTop)
-            facts.addWidget(Label(shown, "small", wrap=True), index, 1)
+        facts = facts_grid(wording.facts(outcome))
         title = row(Icon("alert-circle-outline", "danger", 20), Label(wording.headline(outcome), "danger", wrap=True))
         unknown = column(Label("The cause is unknown. A report gathers what is needed to find it.", wrap=True))
         cause = finding_text(outcome.findings[0]) if outcome.findings else unknown

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
 from engine.case import Options
 from engine.chat.options import search_options, validate
@@ -14,7 +14,7 @@ from engine.history.records import ChatSettings, clean_title
 from engine.models.folder import open_folder
 from ui.desktop import dialogs
 from ui.desktop.chat.session import Session
-from ui.desktop.widgets import Button, Dropdown, Label, announce, column, row, set_tooltip
+from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
 
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
     "temperature": ("Temperature", float, "0 always takes the likeliest token. Higher is more varied."),
@@ -40,12 +40,12 @@ class SettingsDialog(QDialog):
         grid, defaults = QGridLayout(), self._defaults()
         grid.setSpacing(10)
         for index, (name, (label, _, about)) in enumerate(_NUMBERS.items()):
-            field = self.fields[name]
-            field.setAccessibleName(label)
-            field.setAccessibleDescription(about)
-            field.setPlaceholderText(defaults.get(name, ""))
-            set_tooltip(field, about)
-            grid.addLayout(_captioned(field), *divmod(index, _COLUMNS))
+            box = self.fields[name]
+            box.setAccessibleName(label)
+            box.setAccessibleDescription(about)
+            box.setPlaceholderText(defaults.get(name, ""))
+            set_tooltip(box, about)
+            grid.addLayout(field(box), *divmod(index, _COLUMNS))
         self._remove = Button("Delete", self._on_remove_clicked)
         presets = row(self.presets, Button("Save as…", self._on_save_as_clicked), self._remove)
         presets.setStretch(0, 1)
@@ -54,8 +54,8 @@ class SettingsDialog(QDialog):
         hint = Label("An empty field takes the value in grey. Changes apply from the next reply.", "small", wrap=True)
         self.setLayout(
             column(
-                column(Label("Preset", "caption"), presets, spacing=3), _captioned(self.system), grid,
-                _captioned(self.stop), self.problem, row(hint, Button("Cancel", self.reject), self.apply),
+                column(Label("Preset", "caption"), presets, spacing=3), field(self.system), grid,
+                field(self.stop), self.problem, row(hint, Button("Cancel", self.reject), self.apply),
                 spacing=12, margins=18,
             )
         )  # fmt: skip
@@ -95,11 +95,11 @@ class SettingsDialog(QDialog):
     def _show(self, settings: ChatSettings) -> None:
         self.system.setPlainText(settings.system)
         self.stop.setPlainText("\n".join(stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in settings.stop))
-        for name, field in self.fields.items():
-            field.setText("" if (value := getattr(settings, name)) is None else str(value))
+        for name, box in self.fields.items():
+            box.setText("" if (value := getattr(settings, name)) is None else str(value))
 
     def _read(self) -> ChatSettings:
-        numbers: dict[str, Any] = {name: _number(name, field.text().strip()) for name, field in self.fields.items()}
+        numbers: dict[str, Any] = {name: _number(name, box.text().strip()) for name, box in self.fields.items()}
         lines = filter(None, self.stop.toPlainText().split("\n"))
         stop = tuple(re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), line) for line in lines)
         settings = ChatSettings(system=self.system.toPlainText().strip(), stop=stop, **numbers)
@@ -162,10 +162,6 @@ class SettingsDialog(QDialog):
         with self._checking():
             self._session.configure(self._read())
             self.accept()
-
-
-def _captioned(field: QWidget) -> QVBoxLayout:
-    return column(Label(field.accessibleName(), "caption"), field, spacing=3)
 
 
 def _number(name: str, text: str) -> float | None:

@@ -8,9 +8,9 @@ from engine.lab.bisect import Bisection, Bisector
 from engine.lab.job import Job
 from engine.runtimes.releases import FLAVOURS, known_releases
 from engine.runtimes.store import own_runtime
-from ui.desktop.lab.parts import Pane, at_bottom, card, field, grid_of, result_card
+from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import CopyButton, Dropdown, row
+from ui.desktop.widgets import CopyButton, Dropdown, field, row
 
 _ABOUT = "Finds the release that broke or fixed the Case, and which package did it. Each one tested is a download."
 
@@ -29,7 +29,7 @@ class BisectPane(Pane):
     def __init__(self, bench: Workbench) -> None:
         self.first, self.last = release_dropdown("From", "0.4.0"), release_dropdown("To", own_runtime().name)
         self.scan = QCheckBox("Test every release")
-        controls = row(field("From", self.first), field("To", self.last), at_bottom(self.scan), None, spacing=10)
+        controls = row(field(self.first), field(self.last), at_bottom(self.scan), None, spacing=10)
         super().__init__(bench, _ABOUT, controls, needs_case=True)
         self.start = self.start_button("Bisect", lambda: bench.begin_with_case(self._run))
         controls.addLayout(at_bottom(self.start))

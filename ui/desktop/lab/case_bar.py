@@ -7,10 +7,10 @@ from engine.case import Case
 from engine.lab.locate import Choices
 from engine.lab.shrink import size_of
 from engine.runtimes.store import own_runtime
+from ui.desktop.diagnostics.findings import shortened
 from ui.desktop.dialogs import choose_file
-from ui.desktop.lab.parts import field, shortened
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Button, Dropdown, Icon, Label, column, frame, row
+from ui.desktop.widgets import Button, Dropdown, Icon, Label, column, field, frame, row
 
 _AS_WRITTEN = "As in the Case"
 
@@ -29,9 +29,9 @@ class CaseBar(QFrame):
         open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
         fields = row(spacing=10)
         for dropdown in self.models, self.devices, self.runtimes:
-            fields.addLayout(field(dropdown.accessibleName(), dropdown), 1)
+            fields.addLayout(field(dropdown), 1)
             dropdown.activated.connect(self._on_chosen)
-        fields.addLayout(field("Runs of each", self.repeat))
+        fields.addLayout(field(self.repeat, "Runs of each"))
         self._fields = frame(fields)
         head = row(Icon("flask-outline", "accent", 24), column(self.title, self.details, spacing=2), spacing=10)
         self.setLayout(column(row(head, self.last_run, open_file), self._fields, spacing=10, margins=14))

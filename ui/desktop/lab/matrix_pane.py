@@ -9,10 +9,10 @@ from engine.diagnostics.grid import Cell, arrange, as_markdown
 from engine.lab.job import Job
 from engine.lab.matrix import fill, parse_variation, plan_cells, split_list
 from ui.desktop import dialogs
-from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane, field
+from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.theme import theme
-from ui.desktop.widgets import CopyButton, Label, column, frame, row
+from ui.desktop.widgets import CopyButton, Label, column, field, frame, row
 
 _ABOUT = (
     "Runs the Case in every combination. Releases that are not here are installed. The next report includes the grid."
@@ -37,7 +37,7 @@ class MatrixPane(Pane):
         self.table.horizontalHeader().setMinimumSectionSize(_CELL_WIDTH)
         self._grid = frame(column(self.table, row(Label("Click a cell to see its Outcome.", "small"), None, self.copy)))
         boxes = row(self.all_devices, self.optimization, self.share_buffer, self.adapter, None, spacing=14)
-        fields = row(field("Runtimes", self.runtimes), field("Other options", self.other), spacing=10)
+        fields = row(field(self.runtimes, "Runtimes"), field(self.other, "Other options"), spacing=10)
         super().__init__(bench, _ABOUT, fields, boxes, self._grid, needs_case=True)
         self.start = self.start_button("Run", lambda: bench.begin_with_case(self._run))
         boxes.addWidget(self.start)

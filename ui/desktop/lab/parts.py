@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextE
 from engine.case import Outcome
 from engine.diagnostics import wording
 from ui.desktop import dialogs
-from ui.desktop.diagnostics.findings import finding_text
+from ui.desktop.diagnostics.findings import facts_grid, finding_text, shortened
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.theme import theme
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Icon, Item, Label, Page, clear, column, frame, row
@@ -26,7 +26,6 @@ LOOKS = {
     "waiting": ("dots-horizontal", "muted"),
     "skipped": ("debug-step-over", "muted"),
 }
-_SHOWN_CHARACTERS = 700
 _SHOWN_LINES = 3000
 
 
@@ -58,19 +57,10 @@ class Pane(Page):
             self.results.addWidget(widget)
 
 
-def field(caption: str, widget: QWidget) -> QVBoxLayout:
-    widget.setAccessibleName(caption)
-    return column(Label(caption, "caption"), widget, spacing=3)
-
-
 def at_bottom(widget: QWidget) -> QVBoxLayout:
     """In line with the fields beside it, below their captions."""
     widget.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
     return column(Label(role="caption"), widget, spacing=3)
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
 
 
 def result_card(status: str, title: str, lines: Iterable[str] = (), *more: Item) -> QFrame:
@@ -115,14 +105,7 @@ def folder_button(folder: Path) -> Button:
 
 
 def outcome_facts(outcome: Outcome) -> QLayout:
-    facts = {"Runtime": outcome.runtime, **wording.facts(outcome), "Reply": outcome.text}
-    grid = QGridLayout()
-    grid.setHorizontalSpacing(14)
-    grid.setVerticalSpacing(3)
-    for line, (name, value) in enumerate((name, value) for name, value in facts.items() if value):
-        grid.addWidget(Label(name, "small"), line, 0, Qt.AlignmentFlag.AlignTop)
-        grid.addWidget(Label(shortened(value), "small", wrap=True), line, 1)
-    return grid
+    return facts_grid({"Runtime": outcome.runtime, **wording.facts(outcome), "Reply": outcome.text})
 
 
 def log_button(outcome: Outcome, text: str = "Show the log") -> Button:

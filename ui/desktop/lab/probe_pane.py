@@ -9,9 +9,9 @@ from engine.lab.graphs.feeds import parse_sizes
 from engine.lab.job import Job
 from engine.lab.probe import Prober, Probing, Trial
 from ui.desktop.dialogs import choose_file
-from ui.desktop.lab.parts import Pane, at_bottom, card, field, folder_button, grid_of, result_card
+from ui.desktop.lab.parts import Pane, at_bottom, card, folder_button, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Button, row
+from ui.desktop.widgets import Button, field, row
 
 _ABOUT = "Tries any ONNX file, chat model or not, on the GPU that is chosen above, and cuts out the node that fails."
 
@@ -22,9 +22,9 @@ class ProbePane(Pane):
         self.sizes = QLineEdit(placeholderText="batch=1, length=8")
         browse = Button("Choose…", lambda: choose_file(self, "Choose an ONNX file", self.open), "folder-outline")
         controls = row(spacing=10)
-        controls.addLayout(field("File", self.file), 2)
+        controls.addLayout(field(self.file, "File"), 2)
         controls.addLayout(at_bottom(browse))
-        controls.addLayout(field("Free dimensions", self.sizes), 1)
+        controls.addLayout(field(self.sizes, "Free dimensions"), 1)
         super().__init__(bench, _ABOUT, controls)
         self.start = self.start_button("Probe", lambda: bench.begin(self._run))
         controls.addLayout(at_bottom(self.start))

@@ -9,9 +9,9 @@ from engine.runtimes.install import OLD_PYTHON, NeedsPythonError
 from engine.runtimes.store import Runtime, own_runtime
 from ui.desktop.dialogs import confirm
 from ui.desktop.lab.bisect_pane import release_dropdown
-from ui.desktop.lab.parts import Pane, at_bottom, field
+from ui.desktop.lab.parts import Pane, at_bottom
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Button, Icon, Label, column, frame, row
+from ui.desktop.widgets import Button, Icon, Label, column, field, frame, row
 
 _ABOUT = (
     "Other releases of onnxruntime-genai, each with its own ONNX Runtime. If an update broke your model, let chat use"
@@ -22,7 +22,7 @@ _ABOUT = (
 class RuntimesPane(Pane):
     def __init__(self, bench: Workbench) -> None:
         self.release = release_dropdown("Release", "0.12.2")
-        controls = row(field("Release", self.release), spacing=10)
+        controls = row(field(self.release), spacing=10)
         super().__init__(bench, _ABOUT, controls)
         self.start = self.start_button("Install", lambda: self._install(self.release.currentText()), "download")
         controls.addLayout(at_bottom(self.start))

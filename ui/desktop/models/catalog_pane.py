@@ -37,7 +37,7 @@ class CatalogPane(Page):
         self.context.setCurrentIndex(self.context.findData(controller.context or DEFAULT_CONTEXT))
         clear(self._list)
         try:
-            device, budget = service.devices.resolve(controller.device), service.budget_bytes(controller.device)
+            device, budget = service.device(controller.device), service.budget_bytes(controller.device)
         except UserError as error:
             self._budget.setText(str(error))
             return

@@ -13,9 +13,10 @@ def table_cell(value: object) -> str:
     return code_span(value).replace("|", "\\|")
 
 
-def fence(text: str) -> str:
+def fenced(text: str, language: str = "") -> str:
+    """A code block that nothing in `text` can close."""
     ticks = _backticks(text, 3)
-    return f"{ticks}text\n{text}\n{ticks}"
+    return f"{ticks}{language}\n{text}\n{ticks}"
 
 
 def _backticks(text: str, at_least: int) -> str:
