@@ -6,7 +6,9 @@ from engine.adapters.store import AdapterStore
 from engine.models.convert import checkpoint as checkpoint_module
 from engine.models.convert import convert, decoder
 from engine.models.folder import file_hashes, open_folder
+from engine.models.graph_facts import graph_facts
 from engine.models.library import Library
+from engine.models.tiny import write_tiny_checkpoint
 from tests.reference import cases
 from tests.support.models import cpu_generator, last_logits
 
@@ -25,6 +27,15 @@ def test_quantised_weights_stay_close(tmp_path, precision, least):
     convert(cases.write_model(tmp_path / "source", "llama"), tmp_path / "model", "cpu", precision)
 
     assert np.corrcoef(last_logits(tmp_path / "model"), cases.expected("llama"))[0, 1] > least
+
+
+def test_a_wide_model_gets_wide_blocks_where_its_rows_allow_and_stays_close(tmp_path):
+    write_tiny_checkpoint(tmp_path / "source", spread=0.03, hidden_size=768, intermediate_size=96)
+    for precision in "fp32", "int8":
+        convert(tmp_path / "source", tmp_path / precision, "cpu", precision)
+
+    assert "blocks of 64, 8-bit in blocks of 32" in graph_facts(open_folder(tmp_path / "int8")).quantisation
+    assert np.corrcoef(last_logits(tmp_path / "int8"), last_logits(tmp_path / "fp32"))[0, 1] > 0.999
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])

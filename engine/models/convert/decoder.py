@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from engine.models.convert.architecture import Architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.graph import MICROSOFT, GraphWriter, quantize
-from engine.models.convert.layout import BLOCK_SIZE, Layout
+from engine.models.convert.layout import Layout
 
 _TRANSPOSE_VALUES = 2**23
 
@@ -144,7 +144,7 @@ class DecoderBuilder:
         for tensor, width in zip(tensors, modules.values(), strict=True):
             self._checkpoint.require(tensor, width, inputs)
         stem, outputs, width = f"{_dotted(name)}.MatMul.weight", [output] if output else [], sum(modules.values())
-        block = BLOCK_SIZE if bits and inputs % BLOCK_SIZE == 0 else 0
+        block = bits and self._layout.block_size(bits, self._shape.hidden_size, inputs)
         if not bits or not block:
             weight = self._graph.weight(stem, self._transposed(tensors, inputs, width))
             return self._graph.op("MatMul", f"{name}/MatMul", [x, weight], outputs)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-BLOCK_SIZE = 32  # of the weights that share a scale
+_WIDE_BLOCKS_FROM_HIDDEN_SIZE = 768  # SmolLM2-135M loses accuracy with them, and 360M next to none
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,14 @@ class Layout:
     int8_arithmetic: bool = False
     capturable: bool = False  # inputs in int32, and no node that reads a shape, which would put it on the CPU
     fuses_4_bit_qkv: bool = False  # the provider makes one kernel of the norm, q, k and v, if they come apart
+
+    def block_size(self, bits: int, hidden_size: int, inputs: int) -> int | None:
+        """How many weights share a scale, or None if a row cannot be cut evenly.
+
+        The CPU keeps three floats for each block, so wider ones save it memory as well as time.
+        """
+        is_wide = self.int8_arithmetic and bits == 8 and hidden_size >= _WIDE_BLOCKS_FROM_HIDDEN_SIZE
+        return next((size for size in ((64, 32) if is_wide else (32,)) if inputs % size == 0), None)
 
 
 LAYOUTS = {
