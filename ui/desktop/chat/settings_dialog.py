@@ -59,8 +59,8 @@ class SettingsDialog(QDialog):
                 spacing=12, margins=18,
             )
         )  # fmt: skip
-        self.resize(620, self.heightForWidth(620))
         self.problem.hide()
+        self.resize(620, self.heightForWidth(620))
         self.presets.activated.connect(self._on_preset_chosen)
         self._show(session.conversation.chat.settings)
         with self._checking():
