@@ -74,9 +74,8 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: Dev
 def _model_facts(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> dict[str, str]:
     from engine.models.graph_facts import graph_facts
 
-    layout = devices.layout_of(outcome.device.id if outcome.device else None)
     try:
-        folder = open_folder(library.find(case.model.name).path_for(layout))
+        folder = open_folder(library.find(case.model.name).path_for(devices.layout_of(outcome.device)))
         facts = graph_facts(folder).facts()
     except (UserError, OSError):
         return {}  # the runtime's own words then say what is wrong with the files

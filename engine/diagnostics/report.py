@@ -133,7 +133,7 @@ def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
 def _describe_model(
     case: Case, outcomes: list[Outcome], library: Library, devices: DeviceList
 ) -> tuple[list[Row], dict[str, Any] | None]:
-    provider = devices.layout_of(next((outcome.device.id for outcome in outcomes if outcome.device), None))
+    provider = devices.layout_of(next((outcome.device for outcome in outcomes if outcome.device), None))
     rows, config = [], None
     with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong
         model = library.find(case.model.name)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 import psutil
 
+from engine.case import DeviceInUse
 from engine.errors import UsageError, UserError
 from engine.hardware import webgpu
 
@@ -92,8 +93,11 @@ class DeviceList:
             raise UserError(f"{device.name} is a software adapter, which DirectML skips. Choose auto, {offered}.")
         return device
 
-    def layout_of(self, device_id: str | None) -> str:
-        return next((device.layout for device in self.devices if device.id == device_id), "cpu")
+    def layout_of(self, used: DeviceInUse | None) -> str:
+        """The conversion that a run had. A GPU that was lost may no longer be listed."""
+        if used is None:
+            return "cpu"
+        return next((device.layout for device in self.devices if device.id == used.id), used.provider)
 
     def _list(self) -> list[Device]:
         cpu = Device("cpu", cpu_name(), "cpu", "cpu", "cpu", psutil.virtual_memory().total)

@@ -70,10 +70,8 @@ async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome 
     )
     rows += versions.worker_rows(job.devices.devices, probed, outcome.libraries if outcome else {})
     if outcome and outcome.device:
-        model, provider = (
-            (await job.library_for(case.model.name)).find(case.model.name),
-            job.devices.layout_of(outcome.device.id),
-        )
+        model = (await job.library_for(case.model.name)).find(case.model.name)
+        provider = job.devices.layout_of(outcome.device)
         rows += await in_thread(lambda _: versions.model_rows(model, provider, case.adapter))
     redactor = Redactor()  # as theirs was, so that the same machine shows no difference
     there = {(row.section, row.name): row.value for row in theirs}

@@ -1,7 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
-from engine.hardware.devices import Device, classify, format_luid
-from engine.hardware.evidence import WrongDeviceError, confirm
+from engine.hardware.devices import Device, DeviceList, classify, format_luid
+from engine.hardware.evidence import WrongDeviceError, confirm, unconfirmed
 from engine.protocol import Loaded
 
 BIG = Device("gpu:0", "Big", "dml", "discrete", "pci:a", 2**33, luid=format_luid(0xA))
@@ -19,6 +20,13 @@ def test_without_a_luid_the_gpu_is_not_called_verified():
     in_use = confirm(BIG, Loaded(1, "DirectML", None, "runtime"), DEVICES)
 
     assert not in_use.verified and in_use.evidence.startswith("No evidence")
+
+
+def test_a_runs_conversion_is_known_without_fp16_and_after_its_gpu_is_gone():
+    devices = DeviceList()
+    devices.devices = [replace(BIG, has_fp16=False)]
+
+    assert [devices.layout_of(unconfirmed(gpu)) for gpu in (BIG, SMALL)] == ["cpu", "dml"]
 
 
 def test_the_systems_word_on_a_gpus_kind_beats_its_memory():
