@@ -101,7 +101,7 @@ async def test_the_oldest_turns_leave_a_full_context(service, tiny):
 async def test_reading_a_long_prompt_shows_progress_and_gives_the_same_reply(service, events, tiny, monkeypatch):
     chunked = await service.ask(case(tiny, "long " * 80, max_tokens=20))
     done = [event.done for event in events.of(Progress) if event.label == "Reading the prompt"]
-    monkeypatch.setitem(PIECE_TOKENS, "cpu", None)
+    monkeypatch.delitem(PIECE_TOKENS, "cpu")
 
     assert done == [0, 128, 256, 384, chunked.prompt_tokens]
     assert chunked.text == (await service.ask(case(tiny, "long " * 80, max_tokens=20))).text
@@ -120,7 +120,7 @@ async def test_stop_keeps_the_partial_reply_and_the_worker(service, events, tiny
 
 
 async def test_stop_ends_a_worker_that_is_deep_in_one_long_prefill(service, events, tiny, monkeypatch):
-    monkeypatch.setitem(PIECE_TOKENS, "cpu", None)  # as on DirectML
+    monkeypatch.delitem(PIECE_TOKENS, "cpu")  # as on DirectML
     monkeypatch.setattr(worker, "STOP_GRACE_S", 0.01)
     turn = asyncio.ensure_future(service.ask(endless(tiny, prompt="x" * 12_000, context=13_000)))
     await until(lambda: events.of(ModelLoaded) and service.runner._supervisor.worker.stage == "prefill")
