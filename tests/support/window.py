@@ -110,7 +110,10 @@ def turns(window):
 
 
 def cards(window):
-    return [card for card in window.findChildren(FailureCard) if card.isVisibleTo(window.chat)]
+    found = window.findChildren(FailureCard)
+    for card in found:  # a layout shows a new widget only in the event loop's next pass
+        QApplication.sendPostedEvents(card, QEvent.Type.MetaCall)
+    return [card for card in found if card.isVisibleTo(window.chat)]
 
 
 def text_of(widget):
