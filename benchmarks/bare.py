@@ -16,7 +16,8 @@ class Bare:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime_genai as og
 
-        config, session["intra_op_num_threads"] = og.Config(str(folder)), threads
+        session["intra_op_num_threads"] = threads
+        config = og.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
         config.clear_providers()
         if provider == "webgpu":

@@ -64,7 +64,7 @@ async def levels(service: Service) -> dict[str, int]:
 
 
 async def soak(service: Service, turns: int, chance: random.Random) -> None:
-    devices = [device.id for device in service.devices.devices if device.usable]
+    devices = [device.id for device in service.devices.usable()]
     model, device, adapter, endings = MODELS[0], "cpu", None, Counter[str]()
     messages: list[Message] = []
     for number in range(1, turns + 1):

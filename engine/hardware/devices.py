@@ -4,7 +4,6 @@ import functools
 import platform
 import re
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -116,7 +115,6 @@ class DeviceList:
                 self._factory.close()
             self._factory = None  # in case there is no new one
             self._factory = dxgi.Factory()
-            twins: Counter[str] = Counter()
             for index, adapter in enumerate(self._factory.adapters()):
                 model = f"pci:{adapter.vendor_id:04x}:{adapter.device_id:04x}:{adapter.subsystem_id:08x}"
                 gpus.append(
@@ -125,14 +123,13 @@ class DeviceList:
                         name=adapter.name,
                         provider="dml",
                         kind=classify(adapter.software, adapter.integrated, adapter.dedicated_bytes),
-                        key=f"{model}:{twins[model]}",
+                        key=_key(model, gpus),
                         memory_bytes=adapter.dedicated_bytes,
                         shared_memory_bytes=adapter.shared_bytes,
                         driver=adapter.driver,
                         luid=format_luid(adapter.luid),
                     )
                 )
-                twins[model] += 1
         return gpus
 
 
@@ -146,7 +143,7 @@ def _list_webgpu() -> list[Device]:
                 name=adapter.name,
                 provider="webgpu",
                 kind=adapter.kind,
-                key=f"{model}:{sum(gpu.key.startswith(model) for gpu in gpus)}",
+                key=_key(model, gpus),
                 memory_bytes=adapter.memory_bytes,
                 driver=adapter.driver,
                 pci_address=adapter.pci_address,
@@ -154,6 +151,11 @@ def _list_webgpu() -> list[Device]:
             )
         )
     return gpus
+
+
+def _key(model: str, earlier: list[Device]) -> str:
+    """GPUs of one model are told apart by their order."""
+    return f"{model}:{sum(gpu.key.startswith(f'{model}:') for gpu in earlier)}"
 
 
 def classify(software: bool, integrated: bool | None, dedicated_bytes: int) -> Kind:
