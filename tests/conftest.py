@@ -8,6 +8,7 @@ from engine.models.convert import convert
 from engine.models.tiny import write_tiny_checkpoint
 from engine.service import Service
 from tests.support import Events, is_gone
+from tests.support.chats import stored
 from tests.support.hub import Hub
 
 settings.register_profile(
@@ -70,3 +71,9 @@ async def service(events):
 def job(service):
     with service.lab_job(lambda _: None) as made:
         yield made
+
+
+@pytest.fixture
+def history(home):
+    with stored() as opened:
+        yield opened

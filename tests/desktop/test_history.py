@@ -11,19 +11,13 @@ from benchmarks.kills import kill_once
 from engine.history.records import Chat, ChatSettings, Turn
 from engine.history.store import usual_path
 from tests.support import until
-from tests.support.chats import REQUEST, answer, stored, talk
+from tests.support.chats import REQUEST, answer, talk
 from tests.support.window import choose_in_menu, turns
 
 
 def listed(window):
     rows = window.chat.history.list
     return [rows.item(index).text() for index in range(rows.count())]
-
-
-@pytest.fixture
-def history(home):
-    with stored() as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("after_s", [0.2, 1.3])

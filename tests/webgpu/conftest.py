@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from engine.service import Service
-
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _VULKAN = os.environ.get("DMLCHAT_TEST_VULKAN") or _CACHE / "dmlchat-vulkan"
 
@@ -20,9 +18,3 @@ def vulkan(home, monkeypatch):
         monkeypatch.setenv("LD_LIBRARY_PATH", f"{_VULKAN}/lib")
         monkeypatch.setenv("VK_DRIVER_FILES", str(driver))
         monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
-
-
-@pytest.fixture
-async def service(vulkan, events):
-    async with Service(events.append) as running:
-        yield running

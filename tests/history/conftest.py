@@ -1,9 +1,0 @@
-import pytest
-
-from tests.support.chats import stored
-
-
-@pytest.fixture
-def history(home):
-    with stored() as opened:
-        yield opened
