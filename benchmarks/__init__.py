@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from engine import paths
+from engine.base import paths
 from engine.case import Case, Message, ModelRef, Options
 from engine.models.library import Model
 

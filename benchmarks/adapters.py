@@ -12,7 +12,7 @@ import time
 
 from benchmarks import case
 from engine.events import AdapterInUse, Event
-from engine.planning import Choice
+from engine.inference.plan import Choice
 from engine.service import Service
 
 ROUNDS, TOKENS = 25, 64

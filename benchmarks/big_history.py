@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from benchmarks.desktop import describe_stalls, in_window, scratch_home, stalls
 from benchmarks.window_start import seconds_to_type
 from engine.case import Outcome
-from engine.history.records import Chat, Request, Turn, title_for
-from engine.history.store import History, usual_path
+from engine.chats.records import Chat, Request, Turn, title_for
+from engine.chats.store import History, usual_path
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window

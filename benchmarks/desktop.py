@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine import paths
-from engine.settings import SettingsFile
+from engine.base import paths
+from engine.base.settings import SettingsFile
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window

@@ -14,15 +14,15 @@ import numpy as np
 from benchmarks import converted, files, filler
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare
-from engine import protocol
-from engine.bench import without_shortcuts
 from engine.case import Case, Outcome
-from engine.hardware.usage import inference_threads
+from engine.inference.plan import Choice, Planner
+from engine.inference.worker_client import Worker
+from engine.lab.bench import without_shortcuts
 from engine.models.names import DEFAULT_CONTEXT
 from engine.models.tiny import write_tiny_checkpoint
-from engine.planning import Choice, Planner
+from engine.providers.usage import inference_threads
 from engine.service import Service
-from engine.supervisor.worker import Worker
+from engine.worker import protocol
 
 ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS = 7, 512, 128
 SHAPE: dict[str, Any] = {

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.desktop import in_window, reply_to, scratch_home
-from engine.history.store import History, usual_path
+from engine.chats.store import History, usual_path
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window
@@ -24,7 +24,7 @@ AT_ONCE = 2  # windows, on one history
 
 
 async def _be_killed(window: "Window", model: str, message: str) -> None:
-    from engine.history.records import ChatSettings
+    from engine.chats.records import ChatSettings
 
     window.controller.model, window.controller.device = model, "cpu"
     window.chat.new_chat()

@@ -15,9 +15,9 @@ from benchmarks import STORY, case
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare
 from engine.case import Message
-from engine.chat.prompt import Prompter
-from engine.hardware import usage
 from engine.models.names import DEFAULT_CONTEXT
+from engine.prompt.prompter import Prompter
+from engine.providers import usage
 from engine.service import Service
 
 PROMPT_TOKENS, REPLY_TOKENS, NEXT_TOKENS = 1850, 128, 24

@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 from benchmarks import STORY, case
-from engine.hardware.usage import peak_memory_bytes
+from engine.providers.usage import peak_memory_bytes
 from engine.service import Service
 
 

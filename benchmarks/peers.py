@@ -15,13 +15,13 @@ from benchmarks import converted, files, filler
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare, Profiled
 from benchmarks.llama import KINDS, Llama, write_gguf
-from engine.bench import without_shortcuts
 from engine.case import Message
-from engine.chat.budget import prompt_for
-from engine.chat.prompt import Prompter
-from engine.hardware.usage import inference_threads
+from engine.lab.bench import without_shortcuts
 from engine.models.library import Model
 from engine.models.names import DEFAULT_CONTEXT
+from engine.prompt.budget import prompt_for
+from engine.prompt.prompter import Prompter
+from engine.providers.usage import inference_threads
 from engine.service import Service
 
 ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS = 21, 256, 64, 100

@@ -19,9 +19,9 @@ import psutil
 from msgspec.structs import replace
 
 from benchmarks import case
-from engine.adapters.lora import Pair, Place
-from engine.adapters.store import Adapter, Entry
 from engine.case import Message, Outcome
+from engine.models.lora.matrices import Pair, Place
+from engine.models.lora.store import Adapter, Entry
 from engine.models.tiny import write_tiny_checkpoint
 from engine.service import Service
 

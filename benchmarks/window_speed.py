@@ -9,10 +9,10 @@ from benchmarks import STORY
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare
 from benchmarks.desktop import in_window, reply_to, scratch_home
-from engine.background import in_thread
-from engine.hardware.usage import inference_threads
-from engine.history.records import ChatSettings
+from engine.base.background import in_thread
+from engine.chats.records import ChatSettings
 from engine.models.names import DEFAULT_CONTEXT
+from engine.providers.usage import inference_threads
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window

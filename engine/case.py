@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from engine.files import read_json
-from engine.protocol import FinishReason, Severity
+from engine.base.files import read_json
+from engine.worker.protocol import FinishReason, Severity
 
 CASE_VERSION = 2  # 2 added options, so a file of format 1 reads as it is
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
@@ -26,7 +26,7 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """As the user gave them. None asks for the default, which engine.chat.options works out."""
+    """As the user gave them. None asks for the default, which engine.prompt.options works out."""
 
     context: int | None = None
     max_tokens: int | None = None
@@ -119,7 +119,7 @@ class Layer(msgspec.Struct, frozen=True):
 
 class Outcome(msgspec.Struct, kw_only=True):
     status: Status = "ok"
-    stage: str = "start"  # the last one reached: see engine.protocol.Stage
+    stage: str = "start"  # the last one reached: see engine.worker.protocol.Stage
     text: str = ""
     finish_reason: FinishReason | None = None
     model: str | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 import resources
-from engine.errors import UserError
+from engine.base.errors import UserError
 
 _ABOUT = "Chat with local language models"
 

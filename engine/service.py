@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
-from engine import paths
-from engine.adapters.store import AdapterStore, download_adapter, read_adapter
-from engine.background import in_thread
+from engine.base import paths
+from engine.base.background import in_thread
+from engine.base.errors import UserError, describe
+from engine.base.settings import SettingsFile
 from engine.case import Case, Message, ModelRef, Outcome
 from engine.diagnostics import debug_layer
 from engine.diagnostics.explain import explain_outcome
 from engine.diagnostics.last_run import Run, read_last_run, write_last_run
 from engine.diagnostics.pinning import pin
-from engine.errors import UserError, describe
 from engine.events import (
     BackgroundFailure,
     DevicesChanged,
@@ -28,15 +28,15 @@ from engine.events import (
     ReplyGrew,
     Reporter,
 )
-from engine.hardware import usage
-from engine.hardware.devices import Device, DeviceList
+from engine.inference.host import Runner
+from engine.inference.preflight import Clearance, Preflight
 from engine.models.folder import open_folder
 from engine.models.library import Library, Model
+from engine.models.lora.store import AdapterStore, download_adapter, read_adapter
 from engine.models.names import Precision
-from engine.preflight import Clearance, Preflight
-from engine.runner import Runner
+from engine.providers import usage
+from engine.providers.devices import Device, DeviceList
 from engine.runtimes.store import Runtime, RuntimeStore, is_own
-from engine.settings import SettingsFile
 
 if TYPE_CHECKING:
     from engine.diagnostics.doctor import Checkup
@@ -147,8 +147,8 @@ class Service:
         """`source` is a path or a repository. With a `model`, an adapter that does not fit it is refused."""
 
         def work(report: Reporter) -> str:
-            from engine.adapters.base import open_base
-            from engine.adapters.mounting import fit
+            from engine.models.lora.base_model import open_base
+            from engine.models.lora.mounting import fit
 
             path, base = Path(source).expanduser(), self.library.find(model) if model is not None else None
             if not path.exists() and (path.is_absolute() or source.startswith(".") or "/" not in source):
@@ -171,8 +171,8 @@ class Service:
         """The names of the stored adapters that fit."""
 
         def work(_: Reporter) -> list[str]:
-            from engine.adapters.base import open_base
-            from engine.adapters.mounting import fitting
+            from engine.models.lora.base_model import open_base
+            from engine.models.lora.mounting import fitting
 
             found = self.library.find(model)
             return list(fitting(self.adapters, found, open_base(open_folder(found.path))))

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from engine.case import Message
-from engine.chat.prompt import Prompter
 from engine.events import ModelLoaded
+from engine.prompt.prompter import Prompter
 from tests.support import SHARED, case, dmlchat_json, needs_shared
 from tests.support.models import cpu_generator
 

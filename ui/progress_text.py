@@ -2,8 +2,8 @@
 
 import time
 
+from engine.base.units import format_bytes, format_duration
 from engine.events import Progress
-from engine.units import format_bytes, format_duration
 
 
 class ProgressText:

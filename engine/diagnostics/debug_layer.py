@@ -14,10 +14,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import resources
+from engine.base.errors import UserError
+from engine.base.files import replacing
 from engine.case import Layer
-from engine.errors import UserError
 from engine.events import Reporter
-from engine.files import replacing
 
 PACKAGE = "Microsoft.AI.DirectML"
 DLL_NAME = "DirectML.Debug.dll"
@@ -82,7 +82,7 @@ def download(feed: str | None, folder: Path, report: Reporter) -> Status:
     """From a NuGet feed: `feed`, or else the one that this user's NuGet is set up with."""
     import httpx2
 
-    from engine.download import TIMEOUT_S, Download, Meter, fetch, require_space
+    from engine.base.download import TIMEOUT_S, Download, Meter, fetch, require_space
 
     version, feed = status().directml_version, feed or configured_feed()
     known = packages().get(version)

@@ -6,15 +6,16 @@ import contextlib
 import msgspec
 
 from engine import known_issues
-from engine.background import in_thread
+from engine.base.background import in_thread
 from engine.case import Finding, Outcome
-from engine.diagnostics import versions, wording
-from engine.diagnostics.probe import probe
+from engine.diagnostics import versions
+from engine.diagnostics.machine_query import probe
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
 from engine.diagnostics.versions import Row
 from engine.events import Progress, Reporter
-from engine.hardware.devices import Device, DeviceList
+from engine.inference import outcome_text
+from engine.providers.devices import Device, DeviceList
 
 
 class SelfTest(msgspec.Struct, frozen=True):
@@ -51,7 +52,7 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
 
 def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:
     if outcome.status != "ok":
-        detail = f"{wording.headline(outcome)}: {outcome.exit or outcome.error}"
+        detail = f"{outcome_text.headline(outcome)}: {outcome.exit or outcome.error}"
         unknown = Finding(
             "unknown", f"The self-test fails on {device.name}, for an unknown reason", detail, "Send a report."
         )

@@ -5,14 +5,16 @@ from typing import BinaryIO
 
 import msgspec
 
-from engine import codes, known_issues, paths
+from engine import known_issues
+from engine.base import paths
+from engine.base.errors import UserError
+from engine.base.files import read_limited
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import packages
-from engine.errors import UserError
-from engine.files import read_limited
-from engine.hardware.devices import DeviceList
+from engine.inference import codes
 from engine.models.folder import open_folder
 from engine.models.library import Library
+from engine.providers.devices import DeviceList
 from engine.runtimes.store import RuntimeStore
 
 LOG_LIMIT_BYTES = 16 * 2**20

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.base.errors import UserError
 from engine.case import Outcome
-from engine.errors import UserError
-from engine.hardware.devices import PROVIDER_NAMES, Device
 from engine.models.folder import choose_variant, variants_in
 from engine.models.library import Library, Model
+from engine.providers.devices import PROVIDER_NAMES, Device
 
 _SHORTEST_CONTEXT = 256
 

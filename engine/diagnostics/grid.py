@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from engine.base.errors import UserError
+from engine.base.files import read_json, write_json
+from engine.base.markdown import table_cell
 from engine.case import Case, Outcome, Status
-from engine.errors import UserError
-from engine.files import read_json, write_json
-from engine.markdown import table_cell
 
 GRID_VERSION = 1
 

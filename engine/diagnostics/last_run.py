@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from engine.base.files import read_json, write_json
 from engine.case import Case, Outcome
-from engine.files import read_json, write_json
 
 LAST_RUN_VERSION = 2  # with the Case's format
 

@@ -4,11 +4,11 @@ import contextlib
 
 from msgspec.structs import replace
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Case
-from engine.errors import UserError
-from engine.hardware.devices import DeviceList
 from engine.models.library import Library
+from engine.providers.devices import DeviceList
 from engine.runtimes.store import is_own, own_runtime
 
 

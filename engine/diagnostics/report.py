@@ -10,23 +10,23 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from engine import paths
-from engine.background import in_thread
+from engine.base import paths
+from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
 from engine.diagnostics.grid import Cell, grid_for
 from engine.diagnostics.last_run import Run
+from engine.diagnostics.machine_query import probe
 from engine.diagnostics.pinning import pin
-from engine.diagnostics.probe import probe
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import Verdict, verdict
 from engine.diagnostics.versions import Row
-from engine.errors import UserError
 from engine.events import Listener, Progress
-from engine.hardware.devices import Device, DeviceList
 from engine.known_issues import first_of_each
 from engine.models.folder import open_folder
 from engine.models.library import Library
+from engine.providers.devices import Device, DeviceList
 from engine.runtimes.store import RuntimeStore
 
 REPORT_VERSION = 2  # 2 added fields, so a report of format 1 reads as it is

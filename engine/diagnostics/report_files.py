@@ -8,12 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 import resources
-from engine import markdown
+from engine.base import markdown
+from engine.base.files import replacing, to_json
 from engine.case import Outcome
-from engine.diagnostics import grid, wording
+from engine.diagnostics import grid
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import Report
-from engine.files import replacing, to_json
+from engine.inference import outcome_text
 
 _EXCERPT_LINES = 25
 _REPEATS = {
@@ -36,7 +37,7 @@ def render(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
         "repeat": _REPEATS[public.repeat],
         "runs": {name: outcome for name, outcome in runs.items() if outcome},
         "config": to_json(public.genai_config).decode(),
-        "wording": wording,
+        "wording": outcome_text,
         "grid": grid,
     }
     files = {
@@ -61,7 +62,7 @@ def write_zip(files: dict[str, bytes], path: Path) -> None:
 
 def headline(report: Report) -> str:
     failures = (outcome for outcome in (report.original, report.rerun) if outcome and outcome.status != "ok")
-    return next(map(wording.headline, failures), "No failure was seen")
+    return next(map(outcome_text.headline, failures), "No failure was seen")
 
 
 def repeat_sentence(report: Report) -> str:

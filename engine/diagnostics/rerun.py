@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
 from engine.diagnostics.explain import explain_outcome
-from engine.errors import UserError, describe
 from engine.events import Listener
-from engine.hardware.devices import DeviceList
+from engine.inference.host import Runner
 from engine.models.library import Library
-from engine.runner import Runner
+from engine.providers.devices import DeviceList
 
 
 async def run_afresh(

@@ -12,17 +12,18 @@ import msgspec
 import psutil
 
 import engine
-from engine import known_issues, paths
+from engine import known_issues
+from engine.base import paths
+from engine.base.errors import UserError
+from engine.base.units import format_bytes
 from engine.case import Finding
 from engine.diagnostics import packages
 from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, Verdict, bad, judge, judge_pair
-from engine.diagnostics.probe import Probe
-from engine.errors import UserError
-from engine.hardware.devices import Device, cpu_name
+from engine.diagnostics.machine_query import Probe
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Model
+from engine.providers.devices import Device, cpu_name
 from engine.runtimes.store import Runtime
-from engine.units import format_bytes
 
 Line = tuple[str, str, Judgement]
 # These must come from the wheels. Windows has older copies of some in System32.
@@ -183,9 +184,9 @@ def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
 
 
 def _adapter(name: str, model: Model, folder: GenaiFolder) -> tuple[str, Judgement]:
-    from engine.adapters.base import open_base
-    from engine.adapters.mounting import fit
-    from engine.adapters.store import AdapterStore
+    from engine.models.lora.base_model import open_base
+    from engine.models.lora.mounting import fit
+    from engine.models.lora.store import AdapterStore
 
     try:
         adapter = AdapterStore(paths.adapters()).open(name)

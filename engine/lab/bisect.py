@@ -9,10 +9,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UsageError, UserError
 from engine.case import Case, Outcome, Status
 from engine.diagnostics.signature import Signature, signature
-from engine.errors import UsageError, UserError
 from engine.events import Progress
 from engine.lab.job import Job, why_untestable
 from engine.lab.resets import TooManyResetsError

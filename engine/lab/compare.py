@@ -14,15 +14,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine import protocol
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError
+from engine.base.files import write_json
 from engine.case import Case, Message, ModelRef, Options, Outcome, Status
-from engine.diagnostics import wording
-from engine.errors import UserError
 from engine.events import Progress, Reporter
-from engine.files import write_json
-from engine.hardware import evidence
-from engine.hardware.devices import Device
+from engine.inference import outcome_text
+from engine.inference.plan import Choice, Plan, Planner
+from engine.inference.worker_client import Worker, WorkerError
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import for_prompt
 from engine.lab.graphs.graph import Graph, name_of, open_graph
@@ -33,9 +32,10 @@ from engine.lab.job import Job
 from engine.models.folder import CONFIG_NAME, open_folder
 from engine.models.library import Entry, Library, Model
 from engine.models.names import TOKENIZER_FILES, legal_name
-from engine.planning import Choice, Plan, Planner
+from engine.providers import evidence
+from engine.providers.devices import Device
 from engine.runtimes.store import Runtime
-from engine.supervisor.worker import Worker, WorkerError
+from engine.worker import protocol
 
 STEPS = 24
 PROMPT = "Explain in a few sentences why the sky is blue, and what 12 times 12 is."
@@ -86,7 +86,7 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 class _FailedError(Exception):
     def __init__(self, outcome: Outcome, where: str) -> None:
-        super().__init__(f"{wording.headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
+        super().__init__(f"{outcome_text.headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
         self.outcome = outcome
 
 

@@ -6,17 +6,17 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from engine import paths
-from engine.background import in_thread
+from engine.base import paths
+from engine.base.background import in_thread
 from engine.case import Case, Outcome
 from engine.diagnostics import self_test
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import signature
 from engine.events import Event, Progress, Reporter
-from engine.hardware.devices import Device, DeviceList
 from engine.lab.resets import ResetGuard
 from engine.models.library import Library
+from engine.providers.devices import Device, DeviceList
 from engine.runtimes.install import install
 from engine.runtimes.store import Runtime, RuntimeStore, is_own
 

@@ -9,19 +9,19 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from engine import paths
-from engine.adapters.store import AdapterStore
-from engine.background import in_thread
+from engine.base import paths
+from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Case, ModelRef
 from engine.diagnostics import self_test
-from engine.errors import UserError
 from engine.events import Progress, Reporter
-from engine.hardware.devices import Device
 from engine.lab.job import Job
 from engine.lab.received import Subject
 from engine.models.folder import CONFIG_NAME, open_folder, sha256
 from engine.models.library import Library, Model
+from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
+from engine.providers.devices import Device
 from engine.runtimes.releases import FLAVOURS
 from engine.runtimes.store import is_own
 

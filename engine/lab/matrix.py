@@ -6,16 +6,17 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from engine import paths, protocol
+from engine.base import paths
+from engine.base.errors import UsageError
 from engine.case import Case, Options
-from engine.chat.options import validate
 from engine.diagnostics.grid import Cell, save_grid
 from engine.diagnostics.signature import signature
-from engine.errors import UsageError
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
+from engine.prompt.options import validate
 from engine.runtimes.install import InstallError
+from engine.worker import protocol
 
 MOST_CELLS = 500
 KEYS = ("adapter", *(name for name in Options.__struct_fields__ if name != "stop"))

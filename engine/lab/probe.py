@@ -7,12 +7,11 @@ from typing import Literal, get_args
 import msgspec
 import numpy as np
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Optimization, Outcome, Status
 from engine.diagnostics.signature import signature
-from engine.errors import UserError
 from engine.events import Progress
-from engine.hardware.devices import Device
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import made_up
 from engine.lab.graphs.graph import Graph, Tensors, name_of, open_graph
@@ -22,6 +21,7 @@ from engine.lab.graphs.runs import GraphRun, GraphRunner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
 from engine.models.graph_facts import DIRECTML_MATMUL_RANK
+from engine.providers.devices import Device
 
 _LEVELS: tuple[Optimization, ...] = get_args(Optimization)
 

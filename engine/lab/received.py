@@ -13,14 +13,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine import known_issues
+from engine.base.errors import UsageError, UserError
+from engine.base.files import JSON_LIMIT_BYTES, parse_json, read_json, read_limited
+from engine.base.units import format_bytes
 from engine.case import Case, Finding, Outcome, read_case
-from engine.chat.options import validate
 from engine.diagnostics.report import REPORT_VERSION, Report
-from engine.errors import UsageError, UserError
-from engine.files import JSON_LIMIT_BYTES, parse_json, read_json, read_limited
+from engine.prompt.options import validate
 from engine.runtimes.releases import parse_release
 from engine.runtimes.store import OWN_NAME
-from engine.units import format_bytes
 
 REPORT_LIMIT_BYTES = 64 * 2**20
 MOST_MESSAGES = 10_000

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Case, Outcome
 from engine.diagnostics import versions
 from engine.diagnostics.last_run import Run
-from engine.diagnostics.probe import probe
+from engine.diagnostics.machine_query import probe
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.signature import Verdict, verdict
 from engine.diagnostics.versions import Row
-from engine.errors import UserError
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError

@@ -10,15 +10,15 @@ from pathlib import Path
 import jinja2
 
 import resources
-from engine import codes
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.files import replacing
 from engine.case import Case, Outcome
 from engine.diagnostics.signature import signature
 from engine.events import Progress
-from engine.files import replacing
+from engine.inference import codes
+from engine.inference.plan import Choice, Plan, Planner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
-from engine.planning import Choice, Plan, Planner
 from engine.runtimes.releases import parse_release
 
 _PATIENCE_S = 600

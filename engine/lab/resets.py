@@ -5,7 +5,7 @@ import math
 import time
 from pathlib import Path
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.events import Progress, Reporter
 
 SPACING_S = 30.0

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from engine.base.errors import UserError
+from engine.base.files import write_json
 from engine.case import Case, Message, Options, Outcome
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature
-from engine.errors import UserError
 from engine.events import Progress
-from engine.files import write_json
 from engine.lab.job import Job
 from engine.lab.repro import write_repro
 from engine.lab.resets import TooManyResetsError

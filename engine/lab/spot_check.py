@@ -7,16 +7,16 @@ from pathlib import Path
 
 import msgspec
 
-from engine import paths
-from engine.background import in_thread
-from engine.errors import UserError
-from engine.files import TooNewError, read_json, write_json
-from engine.hardware import usage
-from engine.hardware.devices import DeviceList
+from engine.base import paths
+from engine.base.background import in_thread
+from engine.base.errors import UserError
+from engine.base.files import TooNewError, read_json, write_json
+from engine.inference.plan import Choice
+from engine.inference.preflight import Preflight
 from engine.models.folder import stamp_of
 from engine.models.library import Library
-from engine.planning import Choice
-from engine.preflight import Preflight
+from engine.providers import usage
+from engine.providers.devices import DeviceList
 from engine.runtimes.store import own_runtime
 
 VERDICTS_VERSION = 1

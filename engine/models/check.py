@@ -7,14 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine import known_issues
+from engine.base.errors import UserError
+from engine.base.files import read_json
+from engine.base.units import format_bytes
 from engine.case import Finding, Level
-from engine.errors import UserError
-from engine.files import read_json
 from engine.models import memory
 from engine.models.folder import CONFIG_NAME, GenaiFolder, open_folder
 from engine.models.graph_facts import GraphFacts, external_files, graph_facts
 from engine.models.template import template_source
-from engine.units import format_bytes
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from engine.errors import UserError
-from engine.files import read_json
+from engine.base.errors import UserError
+from engine.base.files import read_json
 
 CONFIG_NAME = "genai_config.json"
 # Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.

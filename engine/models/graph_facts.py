@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.models import weights
 from engine.models.folder import GenaiFolder
 

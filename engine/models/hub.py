@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from engine.download import TIMEOUT_S, Download, Meter, fetch, require_space
-from engine.errors import UsageError, UserError
+from engine.base.download import TIMEOUT_S, Download, Meter, fetch, require_space
+from engine.base.errors import UsageError, UserError
 from engine.events import Reporter
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when the hub's package is imported

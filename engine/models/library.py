@@ -17,10 +17,11 @@ from pathlib import Path
 
 import msgspec
 
+from engine.base.errors import UserError
+from engine.base.files import read_json, write_json
+from engine.base.units import format_bytes
 from engine.case import ModelRef
-from engine.errors import UserError
 from engine.events import Progress, Reporter
-from engine.files import read_json, write_json
 from engine.models.folder import (
     CONFIG_NAME,
     choose_variant,
@@ -30,7 +31,6 @@ from engine.models.folder import (
     variants_in,
 )
 from engine.models.names import DEFAULT_PRECISION, Precision, cached_repository, legal_name, natural_name, require_name
-from engine.units import format_bytes
 
 LIBRARY_VERSION = 1
 ENTRY_NAME = "model.json"

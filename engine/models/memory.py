@@ -2,9 +2,9 @@
 
 import msgspec
 
+from engine.base.units import format_bytes
 from engine.models.folder import GenaiFolder
 from engine.models.names import PIECE_TOKENS
-from engine.units import format_bytes
 
 _RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
 _REPACKING_SHARE = 0.08  # of the weights: left over from laying them out for the device

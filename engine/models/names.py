@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from engine.errors import UsageError
+from engine.base.errors import UsageError
 
 Precision = Literal["fp32", "int8", "int4"]
 

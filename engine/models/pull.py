@@ -3,7 +3,7 @@
 import shutil
 from pathlib import PurePosixPath
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.events import Progress, Reporter
 from engine.models.convert.architecture import UnsupportedModelError, read_architecture
 from engine.models.folder import CONFIG_NAME, choose_variant, open_folder

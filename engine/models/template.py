@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from engine.files import JSON_LIMIT_BYTES, read_text
+from engine.base.files import JSON_LIMIT_BYTES, read_text
 
 
 def template_source(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:

@@ -8,9 +8,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from engine.errors import UserError
+from engine.base.errors import UserError
+from engine.base.files import write_json
 from engine.events import Progress, Reporter
-from engine.files import write_json
 from engine.runtimes.releases import Release, flavours, known_releases, parse_release
 from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Entry, Runtime, RuntimeStore
 

@@ -13,7 +13,7 @@ import msgspec
 from packaging.version import Version
 
 import resources
-from engine.errors import UsageError
+from engine.base.errors import UsageError
 
 FLAVOURS = ("directml", "winml") if sys.platform == "win32" else ("cpu",)  # the first is the app's own
 _VERSION = r"\d{1,3}\.\d{1,3}\.\d{1,3}"

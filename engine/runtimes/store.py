@@ -13,8 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine.errors import UsageError, UserError
-from engine.files import TooNewError, read_json
+from engine.base.errors import UsageError, UserError
+from engine.base.files import TooNewError, read_json
 
 RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"

@@ -17,7 +17,7 @@ def main() -> None:
     sys.modules["engine"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
 
-    from engine.worker.server import serve
+    from engine.worker.dispatch import serve
 
     serve(parent_pid=int(sys.argv[1]))
 

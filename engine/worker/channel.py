@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 
-from engine import protocol
+from engine.worker import protocol
 
 
 class Channel:

@@ -5,10 +5,9 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from engine import protocol
-from engine.protocol import Entered
-from engine.worker import webgpu
+from engine.worker import protocol, webgpu
 from engine.worker.channel import Channel
+from engine.worker.protocol import Entered
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "dml": "DmlExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 

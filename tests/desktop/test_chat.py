@@ -6,8 +6,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtTest import QTest
 
-from engine.chat import options
 from engine.models.names import STARTER
+from engine.prompt import options
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
 from tests.support.window import cards, choose, reply_to, send, text_of, turns

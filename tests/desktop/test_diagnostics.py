@@ -89,7 +89,7 @@ async def test_the_check_up_shows_the_self_test_and_the_versions(window):
 
 
 async def test_a_shorter_context_and_an_override_are_one_click_away(window, monkeypatch):
-    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 1)
+    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 1)
     await reply_to(window, "Hello")
     assert "will not fit" in text_of(cards(window)[0])
 

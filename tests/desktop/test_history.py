@@ -8,8 +8,8 @@ from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QDialog, QLineEdit
 
 from benchmarks.kills import kill_once
-from engine.history.records import Chat, ChatSettings, Turn
-from engine.history.store import usual_path
+from engine.chats.records import Chat, ChatSettings, Turn
+from engine.chats.store import usual_path
 from tests.support import until
 from tests.support.chats import REQUEST, answer, talk
 from tests.support.window import choose_in_menu, turns

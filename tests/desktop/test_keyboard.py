@@ -6,9 +6,9 @@ from PySide6.QtGui import QAccessible, QKeySequence, QShortcut
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QAbstractButton, QApplication, QDialog, QTextBrowser, QWidget
 
-from engine.chat.attachments import Attachment
-from engine.history.records import Draft
+from engine.chats.records import Draft
 from engine.models.library import Library
+from engine.prompt.attachments import Attachment
 from tests.support import until
 from tests.support.chats import REQUEST, answer, stored, talk
 from tests.support.window import turns

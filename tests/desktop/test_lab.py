@@ -1,6 +1,6 @@
 from PySide6.QtGui import QGuiApplication
 
-from engine.files import write_json
+from engine.base.files import write_json
 from tests.lab.test_received import report_with
 from tests.support import case, until
 from tests.support.window import choose, drop, reply_to, text_of

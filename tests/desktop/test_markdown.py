@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices, QGuiApplication
 
-from engine.chat.thinking import split_thinking
+from engine.prompt.thinking import split_thinking
 from ui.desktop.chat import markdown, paging
 from ui.desktop.chat.markdown_page import MarkdownPage
 from ui.desktop.chat.reply_view import ReplyView

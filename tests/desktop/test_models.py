@@ -3,8 +3,8 @@ import shutil
 import pytest
 from PySide6.QtWidgets import QMessageBox, QPushButton
 
-from engine.chat import options
 from engine.events import GpuMemory
+from engine.prompt import options
 from tests.reference import cases
 from tests.support import until
 from tests.support.window import cards, choose, choose_in_menu, drop, reply_to, text_of, turns
@@ -65,7 +65,7 @@ async def test_removing_the_chosen_model_asks_ejects_and_leaves_the_users_folder
 
 
 async def test_the_catalog_follows_the_context_and_the_first_run_recommends(open_window, monkeypatch):
-    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 7 * 2**30)
+    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 7 * 2**30)
     window = open_window()
     assert window.chat.welcome.best.name.text().startswith("Phi")
 

@@ -3,7 +3,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QPushButton
 
-from engine.history.records import ChatSettings
+from engine.chats.records import ChatSettings
 from tests.support import is_gone, until
 from tests.support.chats import stored, write_pdf
 from tests.support.window import choose, choose_in_menu, drop, reply_to, send, turns

@@ -4,9 +4,9 @@ import hashlib
 
 import pytest
 
-from engine.chat.prompt import Prompter
 from engine.diagnostics import compatibility, packages, self_test, versions
-from engine.diagnostics.probe import Probe
+from engine.diagnostics.machine_query import Probe
+from engine.prompt.prompter import Prompter
 from tests.support import dmlchat_json
 from tests.support.environment import bare_python, run_in
 from tests.support.models import smallest_margin

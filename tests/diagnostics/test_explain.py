@@ -6,9 +6,9 @@ import textwrap
 import pytest
 
 from engine import known_issues
+from engine.base.errors import UserError
 from engine.diagnostics import compatibility
 from engine.diagnostics.explain import explain_log, read_log
-from engine.errors import UserError
 from tests.support import SHARED, dmlchat, dmlchat_json, needs_shared
 
 TRAIL = r"X:\src\DmlExecutionProvider\src\Impl.cpp(7)\onnxruntime.dll!00007FFA00001234: Exception(1) tid(1a) "

@@ -3,9 +3,9 @@ import shutil
 from engine import known_issues
 from engine.case import DeviceInUse, Outcome
 from engine.diagnostics.fixes import Fix, fixes_for
-from engine.hardware.devices import Device
 from engine.models.library import Library
 from engine.models.pull import pull
+from engine.providers.devices import Device
 
 DEVICES = [
     Device("gpu:0", "Big", "dml", "discrete", "pci:big", 1),

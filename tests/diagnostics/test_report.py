@@ -136,7 +136,7 @@ def test_a_run_that_hung_the_gpu_is_repeated_only_when_asked(home, tiny, tmp_pat
 
 
 async def test_a_model_that_will_not_fit_is_a_risk_to_repeat_too(service, tiny, monkeypatch):
-    monkeypatch.setattr("engine.hardware.usage.budget_bytes", lambda *_: 1)
+    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 1)
 
     await service.ask(case(tiny))
 

@@ -10,9 +10,9 @@ import zipfile
 import pytest
 from msgspec.structs import replace
 
+from engine.base.errors import UsageError, UserError
 from engine.case import ExitStatus, Message, Outcome, read_case
 from engine.diagnostics.signature import verdict
-from engine.errors import UsageError, UserError
 from engine.lab import resets
 from engine.lab.matrix import fill, parse_variation, plan_cells
 from engine.lab.received import as_it_ran

@@ -7,7 +7,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from engine.errors import UserError
+from engine.base.errors import UserError
+from engine.inference.plan import Choice
 from engine.lab.compare import compare
 from engine.lab.graphs.departure import WRONG_FROM, relative_error
 from engine.lab.graphs.feeds import for_prompt, made_up
@@ -15,7 +16,6 @@ from engine.lab.graphs.graph import open_graph
 from engine.lab.graphs.rewrites import with_flat_matmuls, with_spelled_out_norms
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.probe import Prober
-from engine.planning import Choice
 from tests.support import dmlchat_json
 from tests.support.graphs import (
     add_overflow,

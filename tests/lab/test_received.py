@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.lab import received
 from engine.lab.locate import Choices, ModelNotHereError, locate
 from engine.lab.received import open_subject

@@ -7,10 +7,10 @@ import zipfile
 import pytest
 from msgspec.structs import replace
 
+from engine.base.errors import UsageError, UserError
+from engine.base.files import write_json
 from engine.case import Message
 from engine.diagnostics.self_test import self_test_case
-from engine.errors import UsageError, UserError
-from engine.files import write_json
 from engine.lab.bisect import Bisector
 from engine.lab.shrink import Shrinker
 from engine.runtimes import install as installing

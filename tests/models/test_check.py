@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 
-from engine.hardware.devices import Device
+from engine.inference.preflight import Preflight
 from engine.models import catalog
 from engine.models.convert import convert
 from engine.models.folder import file_hashes
 from engine.models.hub import parse_address
-from engine.preflight import Preflight
+from engine.providers.devices import Device
 from tests.support import case, dmlchat_json
 from tests.support.models import add_five_dimensional_matmul, edit_json
 

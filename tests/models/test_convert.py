@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from engine.adapters.mounting import Mounter
-from engine.adapters.store import AdapterStore
 from engine.models.convert import checkpoint as checkpoint_module
 from engine.models.convert import convert, decoder
 from engine.models.folder import file_hashes, open_folder
 from engine.models.graph_facts import graph_facts
 from engine.models.library import Library
+from engine.models.lora.mounting import Mounter
+from engine.models.lora.store import AdapterStore
 from engine.models.tiny import write_tiny_checkpoint
 from tests.reference import cases
 from tests.support.models import cpu_generator, last_logits

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from engine.errors import UsageError, UserError
+from engine.base.errors import UsageError, UserError
 from engine.models.discovery import discover
 from engine.models.folder import file_hashes, open_folder
 from engine.models.library import Library

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.errors import UsageError, UserError
+from engine.base.errors import UsageError, UserError
 from engine.models.folder import sha256
 from engine.models.hub import Address, parse_address
 from engine.models.library import Library

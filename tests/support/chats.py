@@ -2,9 +2,9 @@
 
 import contextlib
 
-from engine.history.conversation import Conversation
-from engine.history.records import Request
-from engine.history.store import History, usual_path
+from engine.chats.conversation import Conversation
+from engine.chats.records import Request
+from engine.chats.store import History, usual_path
 
 REQUEST = Request(model="model")
 

@@ -8,9 +8,10 @@ import onnx
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
-from engine import planning, protocol
+from engine.inference import plan
 from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
-from engine.worker.loading import open_model
+from engine.worker import protocol
+from engine.worker.backends.genai_loading import open_model
 from tests.reference import cases
 
 
@@ -56,7 +57,7 @@ def cpu_generator(folder, tokens, mount=None):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai as og
 
-    overlay = {"model": {"decoder": {"session_options": planning.WITHOUT_FP16_FUSION}}}
+    overlay = {"model": {"decoder": {"session_options": plan.WITHOUT_FP16_FUSION}}}
     graph = mount and mount.graph and str(mount.graph)
     model = open_model(og, protocol.Load(str(folder), "cpu", overlay=overlay, graph=graph))
     params = og.GeneratorParams(model)

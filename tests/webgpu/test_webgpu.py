@@ -8,16 +8,16 @@ import onnx.parser
 import pytest
 from msgspec.structs import replace
 
-from engine import protocol
-from engine.bench import Workload, measure
+from engine.base.errors import UserError
 from engine.case import Outcome
 from engine.diagnostics.self_test import PROMPT, TOKENS
-from engine.errors import UserError
 from engine.events import GpuMemory, ModelLoaded
-from engine.hardware.devices import DeviceList
-from engine.planning import Choice, Planner
+from engine.inference.plan import Choice, Planner
+from engine.inference.worker_client import Worker
+from engine.lab.bench import Workload, measure
+from engine.providers.devices import DeviceList
 from engine.runtimes.store import RuntimeStore
-from engine.supervisor.worker import Worker
+from engine.worker import protocol
 from tests.reference import cases
 from tests.support import case, dmlchat_json
 from tests.support.reuse import ask_both_ways, chat_of, reused_tokens

@@ -2,14 +2,14 @@ import itertools
 
 import pytest
 
-from engine.adapters import mounting
 from engine.case import Message
-from engine.chat.prompt import Prompter
 from engine.events import AdapterInUse, ModelLoaded
-from engine.hardware import usage
-from engine.hardware.devices import DeviceList
 from engine.models.convert import convert
 from engine.models.folder import open_folder
+from engine.models.lora import mounting
+from engine.prompt.prompter import Prompter
+from engine.providers import usage
+from engine.providers.devices import DeviceList
 from engine.service import Service
 from tests.reference import cases
 from tests.support import case

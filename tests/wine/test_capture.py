@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
+from engine.base.errors import UserError
 from engine.diagnostics import debug_layer, report_files
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.report import risk_of_repeating
-from engine.errors import UserError
 from engine.events import Logged
 from engine.models.convert import convert
 from tests.support import case, dmlchat_json, until

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from engine.base.errors import UserError
 from engine.case import Message
-from engine.chat.prompt import Prompter
-from engine.errors import UserError
 from engine.events import DevicesChanged, GpuMemory, ModelLoaded, ReplyGrew
-from engine.hardware.devices import DeviceList, format_luid
+from engine.inference import supervisor
 from engine.models.convert import convert
+from engine.prompt.prompter import Prompter
+from engine.providers.devices import DeviceList, format_luid
 from engine.service import Service
-from engine.supervisor import supervisor
 from tests.support import case, dmlchat_json, is_gone, until
 from tests.support.models import edit_json, smallest_margin
 from tests.wine.machine import DISCRETE, INTEGRATED, WARP, cause_access_violation

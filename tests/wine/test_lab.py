@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
+from engine.inference.plan import Choice
 from engine.lab.bisect import Bisector
 from engine.lab.compare import compare
 from engine.lab.graphs.feeds import made_up
@@ -13,7 +14,6 @@ from engine.lab.graphs.runs import GraphRunner
 from engine.lab.matrix import fill, plan_cells
 from engine.lab.probe import Prober
 from engine.models.tiny import write_tiny_checkpoint
-from engine.planning import Choice
 from tests.support import case, until
 from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, write_loud_model
 from ui.desktop.lab import verdict

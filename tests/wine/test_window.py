@@ -2,8 +2,8 @@ from dataclasses import replace
 
 from PySide6.QtGui import QGuiApplication
 
-from engine.hardware.devices import format_luid
 from engine.models.library import Library
+from engine.providers.devices import format_luid
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
 from tests.support.window import cards, choose, choose_in_menu, reply_to, send, text_of, turns

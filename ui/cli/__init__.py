@@ -10,7 +10,7 @@ import sys
 import click
 
 import engine
-from engine.errors import UsageError, UserError, describe
+from engine.base.errors import UsageError, UserError, describe
 from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, graphs, lab, models, runtimes, shortcut
 from ui.cli.output import print_json, warn
 

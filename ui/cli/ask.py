@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.errors import UsageError
+from engine.base.errors import UsageError
 from engine.models.names import STARTER
 from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.case import Case, Outcome
@@ -75,10 +75,10 @@ def ask(
     **given: Any,
 ) -> int:
     """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
+    from engine.base.files import write_json
     from engine.case import Case, Message, ModelRef, Options
-    from engine.chat.attachments import read_attachment, require_few, with_attachments
-    from engine.chat.options import validate
-    from engine.files import write_json
+    from engine.prompt.attachments import read_attachment, require_few, with_attachments
+    from engine.prompt.options import validate
 
     given, prompt = chosen(given), _read_prompt(prompt)
     require_few(len(files))
@@ -136,20 +136,20 @@ def refusal(message: str) -> "Outcome":
 
 
 def print_outcome(outcome: "Outcome", *, with_evidence: bool = True) -> None:
-    from engine.diagnostics import wording
+    from engine.inference import outcome_text
 
     for notice in outcome.notices:
         warn(f"Note: {notice}")
     if outcome.status != "ok":
-        warn(f"{wording.headline(outcome)}.")
-        for name, value in wording.facts(outcome).items():
+        warn(f"{outcome_text.headline(outcome)}.")
+        for name, value in outcome_text.facts(outcome).items():
             warn(f"  {name}: {value}")
         warn(format_findings(outcome.findings) or "The cause is unknown.")
         if outcome.can_be_forced:
             warn("To load it all the same, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
-        warn(f"[{' · '.join(wording.summary(outcome))}]")
+        warn(f"[{' · '.join(outcome_text.summary(outcome))}]")
         if with_evidence:
             warn(f"[{outcome.device.evidence}]")
 
@@ -166,7 +166,7 @@ async def ask_until_interrupted(service: "Service", case: "Case", force: bool) -
 
 
 def _read_prompt(prompt: str) -> str:
-    from engine.files import read_text
+    from engine.base.files import read_text
 
     if prompt == "-":
         prompt = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip()

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from ui.cli.output import format_findings, json_option, print_json, warn, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.bench import Bench
     from engine.events import Reporter
+    from engine.lab.bench import Bench
     from engine.service import Service
 
 
@@ -25,7 +25,7 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
     """Measure loading, reading, writing and memory, and print a table to paste."""
     import msgspec
 
-    from engine.bench import Workload, as_markdown, measure
+    from engine.lab.bench import Workload, as_markdown, measure
 
     workload = Workload(**{name: value for name, value in given.items() if value is not None})
 

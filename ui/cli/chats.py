@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.errors import UsageError, UserError
+from engine.base.errors import UsageError, UserError
 from ui.cli import ask
 from ui.cli.output import device_option, json_option, list_by_default, print_json, print_table, warn, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
+    from engine.chats.conversation import Conversation
+    from engine.chats.exchange import Format
+    from engine.chats.records import Entry, Request
+    from engine.chats.responder import Recorder
+    from engine.chats.store import History
     from engine.events import Reporter
-    from engine.history.conversation import Conversation
-    from engine.history.exchange import Format
-    from engine.history.recorder import Recorder
-    from engine.history.records import Entry, Request
-    from engine.history.store import History
     from engine.service import Service
 
 
@@ -40,7 +40,7 @@ def chat(model: str | None, device: str, adapter: str | None, resume: str | None
     """
     from msgspec.structs import replace
 
-    from engine.history.conversation import Conversation
+    from engine.chats.conversation import Conversation
 
     async def work(service: "Service", report: "Reporter") -> int:
         name = model if model is not None else service.default_model()
@@ -73,7 +73,7 @@ class _Talk:
         write(text)
 
     async def reply_to(self, line: str, request: "Request", service: "Service") -> bool:
-        from engine.history.recorder import Recorder
+        from engine.chats.responder import Recorder
 
         conversation, leaf = self._conversation, self._conversation.chat.leaf
         self._recorder = recorder = Recorder(conversation, conversation.send(line, (), request))
@@ -94,7 +94,7 @@ class _Talk:
 
 def _lines() -> Iterator[str]:
     """This blocks the event loop, which is idle: on Windows, a thread that waits for input can hang an import."""
-    from engine.files import read_text
+    from engine.base.files import read_text
 
     stream, is_typed = sys.stdin.buffer, sys.stdin.isatty()
     if is_typed:
@@ -158,7 +158,7 @@ def search(text: str, limit: int, as_json: bool) -> None:
 @json_option
 def export(chat_id: str | None, everything: bool, kind: "Format | None", out: Path | None, as_json: bool) -> None:
     """Print a chat as Markdown, or as JSON, which holds every branch and can be imported."""
-    from engine.history import exchange
+    from engine.chats import exchange
 
     if (chat_id is not None) == everything:
         raise UsageError("Give either a chat's id or --all. The ids are in 'dmlchat chats list'.")
@@ -181,7 +181,7 @@ def export(chat_id: str | None, everything: bool, kind: "Format | None", out: Pa
 @json_option
 def import_(file: Path, as_json: bool) -> None:
     """Add the chats of a JSON export. What the history has already stays as it is."""
-    from engine.history import exchange
+    from engine.chats import exchange
     from ui.cli.output import ProgressLine
 
     found = exchange.read_export(file)
@@ -195,7 +195,7 @@ def import_(file: Path, as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _history() -> Iterator["History"]:
-    from engine.history.store import History, usual_path
+    from engine.chats.store import History, usual_path
 
     with contextlib.closing(History(usual_path(), warn)) as history:
         history.recover()
@@ -203,7 +203,7 @@ def _history() -> Iterator["History"]:
 
 
 def _print_entries(entries: list["Entry"], if_none: str, as_json: bool) -> None:
-    from engine.history.wording import local_time
+    from engine.chats.turn_text import local_time
 
     if as_json:
         print_json({"chats": entries})

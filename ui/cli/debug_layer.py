@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ui.cli.output import json_option, print_json, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.diagnostics.debug_layer import Status

@@ -9,8 +9,8 @@ from ui.cli.output import json_option, print_json, print_table, warn
 @json_option
 def devices(as_json: bool) -> None:
     """List the GPUs and the CPU, and show which one 'auto' means."""
-    from engine.hardware.devices import PROVIDER_NAMES, DeviceList
-    from engine.units import format_bytes
+    from engine.base.units import format_bytes
+    from engine.providers.devices import PROVIDER_NAMES, DeviceList
 
     found = DeviceList()
     auto = found.resolve("auto")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.diagnostics.report import Report

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ui.cli.output import device_option, json_option, print_json, print_table, runtime_option, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.events import Reporter
@@ -52,9 +52,9 @@ def compare(model: str, device: str, runtime: str | None, repair: bool, as_json:
     """Run the same tokens on a device and on the CPU, and name the first node that departs. Exits with 1 if wrong."""
     import msgspec
 
+    from engine.inference.plan import Choice
     from engine.lab.compare import Comparison
     from engine.lab.compare import compare as compare_with_cpu
-    from engine.planning import Choice
 
     async def work(service: "Service", report: "Reporter") -> tuple[Comparison, Comparison | None]:
         chosen = runtime or service.runner.runtime

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ui.cli.output import json_option, print_json, print_table, runtime_option, warn, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.case import Case, Outcome

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from engine.base.units import format_bytes
 from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
-from engine.units import format_bytes
 from ui.cli.output import (
     device_option,
     format_findings,
@@ -18,7 +18,7 @@ from ui.cli.output import (
     warn,
     write,
 )
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.models.library import Model

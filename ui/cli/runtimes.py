@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ui.cli.output import json_option, list_by_default, print_json, print_table, write
-from ui.cli.session import with_service
+from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.events import Reporter

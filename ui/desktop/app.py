@@ -11,8 +11,8 @@ import qasync
 from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
-from engine.errors import describe
-from engine.hardware import webgpu
+from engine.base.errors import describe
+from engine.providers import webgpu
 from ui import startup
 
 if TYPE_CHECKING:

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from engine.adapters.store import is_adapter
+from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
 from engine.diagnostics.fixes import Fix
-from engine.errors import UserError, describe
 from engine.events import DevicesChanged, Event, Idle, LibraryChanged, Progress, Reporter
+from engine.inference.plan import Choice
 from engine.models.library import Model
+from engine.models.lora.store import is_adapter
 from engine.models.names import DEFAULT_CONTEXT, Precision
-from engine.planning import Choice
 from engine.service import Service
 
 T = TypeVar("T")

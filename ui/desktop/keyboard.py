@@ -8,8 +8,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication, QKeySequence, QShortcut
 from PySide6.QtWidgets import QLayout, QScrollArea, QScrollBar, QWidget
 
-from engine.chat.thinking import answer_of
-from engine.history.records import Turn
+from engine.chats.records import Turn
+from engine.prompt.thinking import answer_of
 from ui.desktop import dialogs
 from ui.desktop.preferences import set_text_size
 from ui.desktop.theme import TEXT_PERCENTS, theme

@@ -8,11 +8,11 @@ from PySide6.QtCore import QPointF, Qt, QTimer
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
 from PySide6.QtWidgets import QFrame, QWidget
 
+from engine.base.units import format_bytes
 from engine.case import Outcome
 from engine.events import AdapterInUse, Event, GpuMemory, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
-from engine.hardware import usage
-from engine.hardware.devices import PROVIDER_NAMES
-from engine.units import format_bytes
+from engine.providers import usage
+from engine.providers.devices import PROVIDER_NAMES
 from ui.desktop.controller import Controller
 from ui.desktop.lab.verdict import VerdictRow
 from ui.desktop.theme import theme

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QFrame
 
-from engine.hardware.devices import Device
-from engine.units import format_bytes
+from engine.base.units import format_bytes
+from engine.providers.devices import Device
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Dropdown, IconButton, column, field, row, set_tooltip
 

@@ -11,11 +11,11 @@ from PySide6.QtCore import QSize
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QResizeEvent
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
-from engine.adapters.store import is_adapter
 from engine.diagnostics.last_run import Run
 from engine.events import Event, Logged
+from engine.inference.worker_log import TAIL_LINES
 from engine.models.folder import CONFIG_NAME
-from engine.supervisor.logs import TAIL_LINES
+from engine.models.lora.store import is_adapter
 from ui.desktop import dialogs
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller

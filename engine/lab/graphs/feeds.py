@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import helper
 
-from engine.errors import UsageError, UserError
+from engine.base.errors import UsageError, UserError
+from engine.base.units import format_bytes
 from engine.lab.graphs.graph import Graph, Tensors
-from engine.units import format_bytes
 
 FREE_DIMENSION = 8
 INPUT_LIMIT_BYTES = 2**30

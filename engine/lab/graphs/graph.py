@@ -12,11 +12,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from engine.errors import UserError
-from engine.files import replacing
+from engine.base.errors import UserError
+from engine.base.files import replacing
+from engine.base.units import format_bytes
 from engine.models import weights
 from engine.models.graph_facts import load_graph
-from engine.units import format_bytes
 
 Tensors = dict[str, NDArray[Any]]
 GRAPH_LIMIT_BYTES = 2**31  # protobuf's own

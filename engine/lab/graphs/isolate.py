@@ -7,15 +7,15 @@ it leaves the optimiser free to fuse whatever lies before the cut.
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from engine.background import in_thread
+from engine.base.background import in_thread
 from engine.case import Optimization, Outcome
 from engine.diagnostics.signature import signature
 from engine.events import Progress, Reporter
-from engine.hardware.devices import Device
 from engine.lab.graphs import departure
 from engine.lab.graphs.graph import Graph, Tensors, described
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.search import first_true
+from engine.providers.devices import Device
 
 # None where a piece fails for a reason of its own: the optimiser trips over some cuts.
 Shows = Callable[[Graph, Tensors], Awaitable[bool | None]]

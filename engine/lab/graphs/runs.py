@@ -7,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from engine import protocol
-from engine.background import in_thread
+from engine.base.background import in_thread
 from engine.case import Optimization, Outcome
-from engine.hardware.devices import Device
+from engine.inference.worker_client import Worker, WorkerError
 from engine.lab.graphs.graph import Graph, Tensors
 from engine.lab.graphs.rewrites import widened
 from engine.lab.job import Job
-from engine.supervisor.worker import Worker, WorkerError
+from engine.providers.devices import Device
+from engine.worker import protocol
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx
 
+from engine.base.files import read_json, write_json
 from engine.events import Progress, Reporter
-from engine.files import read_json, write_json
 from engine.models.convert.architecture import Architecture, read_architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.decoder import DecoderBuilder

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import UserError
-from engine.files import read_json
+from engine.base.errors import UserError
+from engine.base.files import read_json
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2 and 2.5", "qwen3": "Qwen3"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 
 Floats = NDArray[np.float32]
 _SLICE_VALUES = 2**22

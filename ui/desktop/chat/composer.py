@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit
 from ui.desktop import dialogs
 from ui.desktop.chat.attachment_chips import AttachmentChips
 from ui.desktop.chat.context_meter import ContextMeter
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Icon, Label, column, frame, row
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from engine.background import in_thread
-from engine.chat.attachments import with_attachments
-from engine.errors import UserError
-from engine.history.branches import messages_for, turns_left_out
-from ui.desktop.chat.session import Session
+from engine.base.background import in_thread
+from engine.base.errors import UserError
+from engine.chats.branches import messages_for, turns_left_out
+from engine.prompt.attachments import with_attachments
+from ui.desktop.chat.state import Session
 from ui.desktop.widgets import Bar, Label, row, set_role, set_tooltip
 
 if TYPE_CHECKING:
-    from engine.chat.meter import Meter, Usage
+    from engine.prompt.meter import Meter, Usage
 
 _DELAY_MS = 200
 
@@ -78,7 +78,7 @@ class ContextMeter(QWidget):
             self._delay.start()
 
     def _meter_for(self, folder: Path) -> "Meter":
-        from engine.chat.meter import Meter
+        from engine.prompt.meter import Meter
 
         if self._meter is None or self._meter.folder != folder:
             self._meter = Meter(folder)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from PySide6.QtWidgets import QFrame
 
 from engine.case import Outcome
-from engine.diagnostics import wording
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.diagnostics.last_run import Run
-from ui.desktop.chat.session import Session
+from engine.inference import outcome_text
+from ui.desktop.chat.state import Session
 from ui.desktop.diagnostics.findings import facts_grid, finding_text
 from ui.desktop.widgets import Button, Icon, Label, column, row
 
@@ -20,8 +20,10 @@ class FailureCard(QFrame):
         super().__init__()
         self.setProperty("role", "failure")
         self.outcome, self.buttons = outcome, buttons
-        facts = facts_grid(wording.facts(outcome))
-        title = row(Icon("alert-circle-outline", "danger", 20), Label(wording.headline(outcome), "danger", wrap=True))
+        facts = facts_grid(outcome_text.facts(outcome))
+        title = row(
+            Icon("alert-circle-outline", "danger", 20), Label(outcome_text.headline(outcome), "danger", wrap=True)
+        )
         unknown = column(Label("The cause is unknown. A report gathers what is needed to find it.", wrap=True))
         cause = finding_text(outcome.findings[0]) if outcome.findings else unknown
         notices = [Label(notice, "muted", wrap=True) for notice in outcome.notices if outcome.stage == "idle"]

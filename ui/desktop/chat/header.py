@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QFrame, QMenu
 
-from engine.history.records import Chat, ChatSettings
+from engine.chats.records import Chat, ChatSettings
 from ui.desktop import dialogs
-from ui.desktop.chat.keeping import Keeping
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.actions import Keeping
+from ui.desktop.chat.state import Session
 from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
 
 

@@ -16,11 +16,11 @@ from PySide6.QtWidgets import (
     QStyleOptionViewItem,
 )
 
-from engine.history.records import Entry
-from engine.history.wording import group_of
-from engine.history.words import QUERY_LIMIT_CHARACTERS
-from ui.desktop.chat.keeping import Keeping
-from ui.desktop.chat.session import Session
+from engine.chats.records import Entry
+from engine.chats.search_words import QUERY_LIMIT_CHARACTERS
+from engine.chats.turn_text import group_of
+from ui.desktop.chat.actions import Keeping
+from ui.desktop.chat.state import Session
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column, pop_up
 

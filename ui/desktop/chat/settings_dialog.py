@@ -7,13 +7,13 @@ from typing import Any
 
 from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
+from engine.base.errors import UsageError, UserError, describe
 from engine.case import Options
-from engine.chat.options import search_options, validate
-from engine.errors import UsageError, UserError, describe
-from engine.history.records import ChatSettings, clean_title
+from engine.chats.records import ChatSettings, clean_title
 from engine.models.folder import open_folder
+from engine.prompt.options import search_options, validate
 from ui.desktop import dialogs
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
 
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {

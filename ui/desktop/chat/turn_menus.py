@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QMenu, QWidget
 
-from engine.history import wording
-from engine.history.records import Turn
+from engine.chats import turn_text
+from engine.chats.records import Turn
 from ui.desktop import dialogs
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.widgets import add_action
 
 if TYPE_CHECKING:
@@ -46,4 +46,4 @@ def fill(session: Session, view: "TurnView", menu: QMenu) -> None:
 
 
 def _show_details(parent: QWidget, turn: Turn) -> None:
-    dialogs.show_facts(parent, "About this reply", wording.details(turn))
+    dialogs.show_facts(parent, "About this reply", turn_text.details(turn))

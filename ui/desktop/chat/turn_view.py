@@ -6,14 +6,14 @@ from functools import partial
 from PySide6.QtCore import QPoint, QSize
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from engine.chat.thinking import answer_of
-from engine.history import wording, words
-from engine.history.records import Turn
+from engine.chats import search_words, turn_text
+from engine.chats.records import Turn
+from engine.prompt.thinking import answer_of
 from ui.desktop.chat import turn_menus
 from ui.desktop.chat.attachment_chips import AttachmentButton
 from ui.desktop.chat.failure_card import FailureCard, offer_fixes
 from ui.desktop.chat.reply_view import ReplyView
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.chat.text_view import TextView
 from ui.desktop.chat.versions import OtherVersion, Switcher, caption
 from ui.desktop.theme import theme
@@ -119,15 +119,15 @@ class TurnView(QWidget):
     def highlight(self, query: str) -> int:
         """Mark a search's hits, and return how far down the first is."""
         thinking = self.reply.thinking
-        if thinking and not thinking.toggle.isChecked() and words.find(query, thinking.text, 1):
+        if thinking and not thinking.toggle.isChecked() and search_words.find(query, thinking.text, 1):
             thinking.toggle.click()
         hits = ((view, view.highlight(query)) for view in self.findChildren(TextView))
         return min((view.mapTo(self, QPoint(0, y)).y() for view, y in hits if y is not None), default=0)
 
     def _show_ending(self) -> None:
         session, turn, outcome = self._session, self.turn, self.turn.outcome
-        self.footer.setText(" · ".join(wording.summary(turn)))
-        if wording.is_cut_short(turn):
+        self.footer.setText(" · ".join(turn_text.summary(turn)))
+        if turn_text.is_cut_short(turn):
             self.extend = Button("Continue", partial(session.extend, turn), "play-outline", "flat")
             self._actions.insertWidget(self._actions.indexOf(self.more) + 1, self.extend)
         for notice in outcome.notices if outcome else ():

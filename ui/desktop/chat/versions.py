@@ -5,10 +5,10 @@ from functools import partial
 
 from PySide6.QtWidgets import QFrame, QWidget
 
-from engine.history import wording
-from engine.history.records import Turn
+from engine.chats import turn_text
+from engine.chats.records import Turn
 from ui.desktop.chat.reply_view import ReplyView
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, row
 
 Compare = Callable[[Turn | None], None]
@@ -55,7 +55,7 @@ class OtherVersion(QFrame):
         self.setProperty("role", "card")
         self.reply, self.footer = (
             ReplyView(version.reply),
-            Label(" · ".join(wording.summary(version)), "small", wrap=True),
+            Label(" · ".join(turn_text.summary(version)), "small", wrap=True),
         )
         versions, choice = session.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
         others = [each for each in versions if each is not shown]

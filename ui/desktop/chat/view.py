@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from engine.background import in_thread
+from engine.base.background import in_thread
 from engine.case import Outcome
-from engine.chat.thinking import answer_of
-from engine.diagnostics.wording import headline
+from engine.chats import turn_text
+from engine.chats.conversation import Conversation
+from engine.chats.records import Entry, Turn
 from engine.events import BackgroundFailure, Event, Idle, Progress
-from engine.history import wording
-from engine.history.conversation import Conversation
-from engine.history.records import Entry, Turn
+from engine.inference.outcome_text import headline
+from engine.prompt.thinking import answer_of
 from ui.desktop.activity import ActivityBar
+from ui.desktop.chat.actions import Keeping
 from ui.desktop.chat.composer import Composer
 from ui.desktop.chat.failure_card import offer_fixes
 from ui.desktop.chat.header import Header
 from ui.desktop.chat.history_panel import HistoryPanel
-from ui.desktop.chat.keeping import Keeping
-from ui.desktop.chat.session import Session
+from ui.desktop.chat.state import Session
 from ui.desktop.chat.toast import Toast
 from ui.desktop.chat.transcript import Transcript
 from ui.desktop.chat.welcome import Welcome
@@ -160,7 +160,7 @@ class ChatView(QWidget):
         self.transcript.hold(None)
         if turn.outcome:
             has_failed = turn.outcome.status != "ok"
-            ending = headline(turn.outcome) if has_failed else ", ".join(wording.summary(turn)[:1])
+            ending = headline(turn.outcome) if has_failed else ", ".join(turn_text.summary(turn)[:1])
             announce(self, f"{answer_of(turn.reply)}\n{ending}")
             if has_failed and turn not in self.conversation.turns:
                 self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")

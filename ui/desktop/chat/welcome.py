@@ -5,11 +5,11 @@ import contextlib
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QLabel, QWidget
 
-from engine.errors import UserError
+from engine.base.errors import UserError
+from engine.base.units import format_bytes
 from engine.events import Progress
 from engine.models.catalog import Offer, offers, recommended
 from engine.models.names import STARTER
-from engine.units import format_bytes
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.theme import app_icon

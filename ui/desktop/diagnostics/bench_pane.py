@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.bar_chart import bar_chart
@@ -11,9 +11,9 @@ from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, row
 
 if TYPE_CHECKING:
-    from engine.bench import Bench
+    from engine.lab.bench import Bench
 
-_CHARTS = (  # a heading of engine.bench.figures, its field, and what it means
+_CHARTS = (  # a heading of engine.lab.bench.figures, its field, and what it means
     ("Decode", "tokens_per_second", "Writing the reply. More is better."),
     ("Prefill", "prefill_tokens_per_second", "Reading the prompt. More is better."),
     ("First token", "first_token_seconds", "Less is better."),
@@ -49,7 +49,7 @@ class BenchPane(Page):
         self.start.setEnabled(True)
 
     async def _measure(self) -> None:
-        from engine.bench import Workload, measure
+        from engine.lab.bench import Workload, measure
 
         service, model, report = self._controller.service, self._controller.model, self.activity.show_progress
         if model is None:
@@ -60,7 +60,7 @@ class BenchPane(Page):
         )
 
     def _show(self, bench: "Bench") -> None:
-        from engine.bench import as_markdown, figures, method
+        from engine.lab.bench import as_markdown, figures, method
 
         self._markdown = as_markdown(bench)
         self.copy.show()

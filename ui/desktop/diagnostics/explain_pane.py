@@ -5,7 +5,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QPlainTextEdit
 
-from engine.background import in_thread
+from engine.base.background import in_thread
 from engine.diagnostics.explain import explain_log, read_log
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards

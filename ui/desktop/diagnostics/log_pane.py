@@ -8,8 +8,8 @@ from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
 
 from engine.case import LogLine
 from engine.events import Event, Logged
-from engine.protocol import Severity
-from engine.supervisor.logs import TAIL_LINES, Log
+from engine.inference.worker_log import TAIL_LINES, Log
+from engine.worker.protocol import Severity
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
 from ui.desktop.widgets import PANE_MARGINS, CopyButton, Dropdown, Label, column, row

@@ -9,12 +9,12 @@ from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QCheckBox, QDialog, QListWidget, QPlainTextEdit, QWidget
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError, describe
+from engine.base.units import format_bytes
 from engine.diagnostics import report_files
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.report import Report, risk_of_repeating
-from engine.errors import UserError, describe
-from engine.units import format_bytes
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_target

@@ -11,8 +11,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QGridLayout
 
+from engine.base.errors import UserError
 from engine.diagnostics import debug_layer
-from engine.errors import UserError
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards

@@ -1,9 +1,9 @@
 """Compare the chosen model's results on the chosen GPU with the CPU's."""
 
-from engine.errors import UserError
+from engine.base.errors import UserError
+from engine.inference.plan import Choice
 from engine.lab.compare import Comparison, compare
 from engine.lab.job import Job
-from engine.planning import Choice
 from ui.desktop.lab.parts import Pane, result_card
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Label, row

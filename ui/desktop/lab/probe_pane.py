@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QLineEdit, QWidget
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.lab.graphs.feeds import parse_sizes
 from engine.lab.job import Job
 from engine.lab.probe import Prober, Probing, Trial

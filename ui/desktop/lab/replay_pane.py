@@ -3,8 +3,8 @@
 from PySide6.QtWidgets import QCheckBox, QFrame, QWidget
 
 from engine.case import Case
-from engine.diagnostics import wording
 from engine.diagnostics.grid import as_markdown
+from engine.inference import outcome_text
 from engine.lab.job import Job
 from engine.lab.replay import Difference, Replay, differences, replay
 from ui.desktop.diagnostics.findings import finding_cards, finding_text
@@ -51,7 +51,7 @@ class ReplayPane(Pane):
         if self.result:
             outcome = self.result.outcome
             more = [*map(finding_text, outcome.findings[:1]), outcome_facts(outcome), row(log_button(outcome), None)]
-            lines = [f"{wording.headline(outcome)}.", *outcome.notices]
+            lines = [f"{outcome_text.headline(outcome)}.", *outcome.notices]
             cards.append(result_card(outcome.status, str(self.result), lines, *more))
         report = subject.report
         runs = (
@@ -59,7 +59,7 @@ class ReplayPane(Pane):
         )
         if subject.expected:
             logs = [log_button(outcome, f"Log of the {name}") for name, outcome in runs.items() if outcome]
-            title = f"{'In the report' if report else 'Before'}: {wording.headline(subject.expected).lower()}"
+            title = f"{'In the report' if report else 'Before'}: {outcome_text.headline(subject.expected).lower()}"
             cards.append(card(title, outcome_facts(subject.expected), row(*logs, None)))
         if report:
             cards += [_versions_card(self.differences)] if self.differences else []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from engine.events import Event, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Icon, Label, column, row, set_role

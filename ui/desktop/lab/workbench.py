@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, Signal
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.errors import UserError, describe
 from engine.case import Case
 from engine.diagnostics.last_run import Run
-from engine.errors import UserError, describe
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.locate import Choices, ModelNotHereError, locate

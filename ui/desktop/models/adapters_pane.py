@@ -2,7 +2,7 @@
 
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from engine.errors import UserError
+from engine.base.errors import UserError
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, confirm
 from ui.desktop.models.cards import card

@@ -3,10 +3,10 @@
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame
 
-from engine.errors import UserError
+from engine.base.errors import UserError
+from engine.base.units import format_bytes
 from engine.models.catalog import Offer, offers
 from engine.models.names import DEFAULT_CONTEXT
-from engine.units import format_bytes
 from ui.desktop.controller import Controller
 from ui.desktop.models.cards import card
 from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row

@@ -5,11 +5,11 @@ from typing import get_args
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from engine.background import in_thread
+from engine.base.background import in_thread
+from engine.base.units import format_bytes
 from engine.models.discovery import Found, discover
 from engine.models.library import Model
 from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
-from engine.units import format_bytes
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_folder, confirm
 from ui.desktop.models.cards import card

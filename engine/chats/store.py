@@ -1,0 +1,266 @@
+"""Keep chats, drafts and presets. Each call is one transaction, and any thread or process may make it.
+
+A store that turns out to be damaged is set aside. The chats that can still be read go into a new one, the call is
+made again there, and `on_problem` hears of it.
+"""
+
+import contextlib
+import functools
+import os
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import psutil
+
+from engine.base import paths
+from engine.base.errors import UsageError, UserError
+from engine.chats import search_words
+from engine.chats.database import DamagedError, Database
+from engine.chats.records import Chat, ChatSettings, Entry, Turn
+
+T = TypeVar("T")
+NoteKind = Literal["draft", "preset", "window"]
+_ENTRY = "chats.id, title, updated, pinned"
+
+
+class UnknownChatError(UserError):
+    pass
+
+
+def usual_path() -> Path:
+    return paths.home() / "history.sqlite"
+
+
+class History:
+    def __init__(self, path: Path | None, on_problem: Callable[[str], object] = lambda _: None) -> None:
+        self._database, self._on_problem = Database(path), on_problem
+
+    def close(self) -> None:
+        self._database.close()
+
+    def recover(self) -> None:
+        """Mark as interrupted, and make searchable, the replies of processes that died while writing them."""
+        query = "SELECT chat, writer, json FROM turns WHERE writer IS NOT NULL"
+        unfinished = self._read(lambda db: [(chat, _turn(*row)) for chat, *row in db.execute(query)])
+        for chat_id, turn in unfinished:
+            if turn.state == "interrupted":
+                with contextlib.suppress(UserError):  # on a full disk, it still reads as interrupted
+                    self.save_turn(chat_id, turn)
+
+    def revision(self) -> int:
+        """Changes when another process has written."""
+        return self._read(lambda db: int(db.execute("PRAGMA data_version").fetchone()[0]))
+
+    def entries(self, limit: int = -1) -> list[Entry]:
+        """The pinned chats first, then the newest."""
+        query = f"SELECT {_ENTRY} FROM chats ORDER BY pinned DESC, updated DESC LIMIT ?"
+        return self._read(lambda db: [_entry(*row) for row in db.execute(query, (limit,))])
+
+    def search(self, query: str, limit: int) -> list[Entry]:
+        """One entry a chat: those with a hit in the title first, then by their newest hit in any branch."""
+        if len(query) > search_words.QUERY_LIMIT_CHARACTERS:
+            raise UsageError(f"A search takes at most {search_words.QUERY_LIMIT_CHARACTERS} characters. Shorten it.")
+        return self._read(lambda db: _search(db, query, limit)) if search_words.match_expression(query) else []
+
+    def load(self, chat_id: str) -> Chat:
+        def work(db: sqlite3.Connection) -> Chat:
+            query = "SELECT title, created, updated, pinned, settings, leaf FROM chats WHERE id = ?"
+            if not (row := chat_id.isascii() and db.execute(query, (chat_id,)).fetchone()):
+                raise UnknownChatError(f"There is no chat with the id {chat_id!r}. See 'dmlchat chats list'.")
+            title, created, updated, pinned, settings, leaf = row
+            rows = db.execute("SELECT writer, json FROM turns WHERE chat = ? ORDER BY number", (chat_id,))
+            return Chat(
+                id=chat_id, title=title, created=created, updated=updated, pinned=bool(pinned), leaf=leaf,
+                settings=msgspec.json.decode(settings, type=ChatSettings), turns=[_turn(*row) for row in rows],
+            )  # fmt: skip
+
+        return self._read(work)
+
+    def merge(self, chats: Sequence[Chat]) -> int:
+        """Add the chats and the turns that are missing, and overwrite none. Returns how many chats gained anything."""
+        return self._write(lambda db: sum(_merge(db, chat) for chat in chats))
+
+    def change(self, chat_id: str, **fields: str | bool | ChatSettings | None) -> None:
+        """Only the given fields are written: another process may have changed the others."""
+
+        def work(db: sqlite3.Connection) -> None:
+            for name, value in fields.items():
+                stored = _json(value) if isinstance(value, ChatSettings) else value
+                db.execute(f"UPDATE chats SET {name} = ? WHERE id = ?", (stored, chat_id))
+            if isinstance(title := fields.get("title"), str):
+                for (number,) in db.execute("SELECT number FROM chats WHERE id = ?", (chat_id,)).fetchall():
+                    _index(db, "title_words", number, title)
+
+        self._write(work)
+
+    def save_turn(self, chat_id: str, turn: Turn) -> None:
+        """A turn that is finished stays so, even if an earlier save of it arrives late."""
+
+        def work(db: sqlite3.Connection) -> None:
+            query = "SELECT number FROM turns WHERE chat = ? AND id = ? AND writer IS NOT NULL"
+            for (number,) in db.execute(query, (chat_id, turn.id)).fetchall():
+                db.execute("UPDATE turns SET writer = ?, json = ? WHERE number = ?", (*_columns(turn), number))
+                if turn.state != "writing":
+                    _index(db, "turn_words", number, _searchable(turn))
+
+        self._write(work)
+
+    def remove_turn(self, chat_id: str, turn_id: str) -> None:
+        """A chat goes with its only turn."""
+
+        def work(db: sqlite3.Connection) -> None:
+            _delete(db, "turns", "turn_words", "chat = ? AND id = ?", chat_id, turn_id)
+            _delete(
+                db, "chats", "title_words", "id = ? AND NOT EXISTS (SELECT 1 FROM turns WHERE chat = chats.id)", chat_id
+            )
+
+        self._write(work)
+
+    def delete(self, chat_id: str) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            _delete(db, "turns", "turn_words", "chat = ?", chat_id)
+            _delete(db, "chats", "title_words", "id = ?", chat_id)
+            db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
+
+        self._write(work)
+
+    def note(self, kind: NoteKind, name: str, shape: type[T]) -> T | None:
+        def work(db: sqlite3.Connection) -> T | None:
+            row = db.execute("SELECT json FROM notes WHERE kind = ? AND name = ?", (kind, name)).fetchone()
+            return msgspec.json.decode(row[0], type=shape) if row else None
+
+        return self._read(work)
+
+    def note_names(self, kind: NoteKind) -> list[str]:
+        query = "SELECT name FROM notes WHERE kind = ? ORDER BY name COLLATE NOCASE"
+        return self._read(lambda db: [name for (name,) in db.execute(query, (kind,))])
+
+    def set_note(self, kind: NoteKind, name: str, value: object) -> None:
+        """None removes it."""
+        if value is None:
+            self._write(lambda db: db.execute("DELETE FROM notes WHERE kind = ? AND name = ?", (kind, name)))
+        else:
+            self._write(lambda db: db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, _json(value))))
+
+    def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return self._run(work, write=False)
+
+    def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return self._run(work, write=True)
+
+    def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
+        with self._database.lock:
+            try:
+                with self._database.transaction(write=write) as db:
+                    return work(db)
+            except DamagedError as error:
+                self._replace(error)
+            with self._database.transaction(write=write) as db:
+                return work(db)
+
+    def _replace(self, damage: DamagedError) -> None:
+        from engine.chats.salvage import salvage
+
+        aside = self._database.set_aside()
+        rescued = 0
+        try:
+            chats, notes = salvage(aside)
+            with self._database.transaction(write=True) as db:
+                db.executemany("INSERT OR IGNORE INTO notes VALUES (?, ?, ?)", notes)
+                rescued = sum(_merge(db, chat) for chat in chats)
+        finally:
+            self._on_problem(
+                f"The history was damaged ({damage}). It was kept as {aside}, and a new one was started"
+                + (f" with the chats that could still be read: {rescued:,}." if rescued else ".")
+            )
+
+
+def _merge(db: sqlite3.Connection, chat: Chat) -> bool:
+    values = chat.id, chat.title, chat.created, chat.updated, chat.pinned, _json(chat.settings), chat.leaf
+    added = db.execute("INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values)
+    if added.rowcount:
+        _index(db, "title_words", added.lastrowid, chat.title)
+    known = {turn_id for (turn_id,) in db.execute("SELECT id FROM turns WHERE chat = ?", (chat.id,))}
+    missing = [turn for turn in chat.turns if turn.id not in known]
+    for turn in missing:
+        row = db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", (chat.id, turn.id, *_columns(turn)))
+        _index(db, "turn_words", row.lastrowid, _searchable(turn))
+    if missing:
+        db.execute(
+            "UPDATE chats SET leaf = ?, updated = max(updated, ?) WHERE id = ?", (chat.leaf, chat.updated, chat.id)
+        )
+    return bool(added.rowcount or missing)
+
+
+def _search(db: sqlite3.Connection, query: str, limit: int) -> list[Entry]:
+    expression = search_words.match_expression(query)
+    in_titles = f"""SELECT {_ENTRY} FROM title_words JOIN chats ON number = title_words.rowid
+        WHERE title_words MATCH ? ORDER BY updated DESC LIMIT ?"""
+    found = {row[0]: _entry(*row) for row in db.execute(in_titles, (expression, limit))}
+    in_turns = f"""SELECT turns.number, {_ENTRY} FROM turn_words JOIN turns ON turns.number = turn_words.rowid
+        JOIN chats ON chats.id = chat WHERE turn_words MATCH ? ORDER BY turn_words.rowid DESC"""
+    seen: set[str] = set()
+    for number, *row in db.execute(in_turns, (expression,)):
+        if row[0] not in seen and (row[0] in found or len(found) < limit):
+            turn = _turn(None, db.execute("SELECT json FROM turns WHERE number = ?", (number,)).fetchone()[0])
+            found[row[0]] = _entry(*row, turn=turn.id, excerpt=search_words.excerpt(query, _searchable(turn)))
+        seen.add(row[0])
+        if len(seen) >= limit:
+            break
+    return list(found.values())
+
+
+def _index(db: sqlite3.Connection, table: str, number: int | None, text: str) -> None:
+    db.execute(f"REPLACE INTO {table} (rowid, words) VALUES (?, ?)", (number, search_words.index_text(text)))
+
+
+def _delete(db: sqlite3.Connection, table: str, index: str, condition: str, *values: str) -> None:
+    db.execute(f"DELETE FROM {index} WHERE rowid IN (SELECT number FROM {table} WHERE {condition})", values)
+    db.execute(f"DELETE FROM {table} WHERE {condition}", values)
+
+
+def _searchable(turn: Turn) -> str:
+    return "\n".join([turn.prompt, turn.reply, *(f"{file.name}\n{file.text}" for file in turn.attachments)])
+
+
+def _entry(*row: Any, **hit: Any) -> Entry:
+    chat_id, title, updated, pinned = row
+    return Entry(chat_id, title, updated, bool(pinned), **hit)
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _columns(turn: Turn) -> tuple[str | None, str]:
+    return _this_writer() if turn.state == "writing" else None, _json(turn.stored())
+
+
+def _turn(writer: str | None, stored: str) -> Turn:
+    turn = msgspec.json.decode(stored, type=Turn)
+    if turn.state == "writing" and not _is_at_work(writer):
+        turn.state = "interrupted"
+    return turn
+
+
+def _is_at_work(writer: str | None) -> bool:
+    """Only another process counts: this one has the turn that it is writing in memory."""
+    pid = (writer or "").partition("@")[0]
+    return pid.isdecimal() and writer != _this_writer() and writer == _writer(int(pid))
+
+
+@functools.cache
+def _this_writer() -> str | None:
+    return _writer(os.getpid())
+
+
+def _writer(pid: int) -> str | None:
+    """The start time tells a process from a later one that got its id."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else f"{pid}@{process.create_time():.0f}"
+    except psutil.Error:
+        return None

@@ -1,0 +1,67 @@
+"""Say how a stored reply came about, the same way in the window and in an export."""
+
+import datetime
+
+from engine.chats.records import Entry, Turn
+from engine.inference import outcome_text
+
+
+def summary(turn: Turn) -> list[str]:
+    """The line under a reply."""
+    request, outcome = turn.request, turn.outcome
+    parts = [request.model + (f" + {request.adapter}" if request.adapter else "")]
+    if outcome:
+        parts = outcome_text.summary(outcome)
+    if turn.state == "done":
+        return parts
+    ending = outcome and outcome_text.ending(outcome)
+    return ["Interrupted" if turn.state == "interrupted" else "Being written", *(p for p in parts if p != ending)]
+
+
+def is_cut_short(turn: Turn) -> bool:
+    return bool(turn.reply) and (
+        turn.state == "interrupted" or bool(turn.outcome and outcome_text.ending(turn.outcome))
+    )
+
+
+def details(turn: Turn) -> dict[str, str]:
+    """All that a reply recorded. The options are those that the runtime got, where it got that far."""
+    request, outcome = turn.request, turn.outcome
+    options, search = request.options, outcome.search if outcome else {}
+    rows: dict[str, object] = {
+        "Written": f"{local_time(turn.created)}, {turn.origin}",
+        "Model": request.model,
+        "Adapter": request.adapter or "none",
+        "Device": f"{outcome.device.name} ({outcome.device.id})" if outcome and outcome.device else request.device,
+        "Runtime": outcome and outcome.runtime,
+        "System prompt": request.system,
+        "Temperature": options.temperature,
+    }
+    if search.get("do_sample"):
+        rows |= {"Temperature": search.get("temperature"), "Top-k": search.get("top_k"), "Top-p": search.get("top_p")}
+    elif search:
+        rows["Temperature"] = "0 (greedy)"
+    rows |= {
+        "Repetition penalty": options.repetition_penalty,
+        "Seed": options.seed,
+        "Reply limit": options.max_tokens,
+        "Stop strings": ", ".join(map(repr, options.stop)),
+        "Context": outcome.context if outcome else options.context,
+    }
+    if outcome:
+        rows["Tokens"] = f"{outcome.prompt_tokens:,} read, {outcome.output_tokens:,} written"
+        rows["Speed"] = outcome.tokens_per_second and f"{outcome.tokens_per_second:.1f} tok/s"
+    return {name: str(value) for name, value in rows.items() if value not in (None, "")}
+
+
+def local_time(timestamp: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
+
+
+def group_of(entry: Entry, today: datetime.date) -> str:
+    """The heading that a chat is listed under."""
+    if entry.pinned:
+        return "Pinned"
+    day = datetime.date.fromtimestamp(entry.updated)
+    recent = (0, "Today"), (1, "Yesterday"), (7, "Previous 7 days"), (30, "Previous 30 days")
+    return next((name for days, name in recent if (today - day).days <= days), f"{day:%B %Y}")

@@ -1,0 +1,59 @@
+"""Say what happened in a failed run, the same way in the window, the terminal and a report."""
+
+from engine.case import Outcome
+from engine.providers.devices import PROVIDER_NAMES
+
+_STAGES = {
+    "start": "while starting",
+    "import": "while loading the runtime",
+    "load": "while loading the model",
+    "adapter": "while switching the adapter on",
+    "generator": "while setting up the reply",
+    "prefill": "while reading the prompt",
+    "decode": "while writing the reply",
+    "idle": "while idle",
+}
+_EVENTS = {"error": "The model failed", "crash": "The worker crashed", "hang": "The worker hung"}
+
+
+def headline(outcome: Outcome) -> str:
+    if outcome.status == "ok":
+        return "The run succeeded"
+    if outcome.blocked:
+        return "The model was not loaded"
+    event = "The GPU was lost" if outcome.device_lost else _EVENTS[outcome.status]
+    return f"{event} {_STAGES.get(outcome.stage, outcome.stage)}"
+
+
+def facts(outcome: Outcome) -> dict[str, str]:
+    rows = {"Stage": outcome.stage}
+    if outcome.device:
+        rows["Device"] = f"{outcome.device.name} ({outcome.device.id})"
+    if outcome.exit:
+        rows["Exit status"] = str(outcome.exit)
+    elif outcome.error and not outcome.blocked:
+        rows["Error"] = outcome.error
+    if outcome.crash and outcome.crash.code:
+        rows["Fault"] = f"{outcome.crash.code} at {outcome.crash.module or 'no module'}+{outcome.crash.offset}"
+    return rows
+
+
+def ending(outcome: Outcome) -> str | None:
+    """Why a reply is shorter than the model would have made it."""
+    if outcome.status != "ok":
+        return "Interrupted" if outcome.text else None
+    reasons = {"stopped": "Stopped", "max_tokens": "Cut at the reply limit", "context": "Cut: the context is full"}
+    return reasons.get(outcome.finish_reason or "")
+
+
+def summary(outcome: Outcome) -> list[str]:
+    """The line under a reply."""
+    device, speed, wait_s = outcome.device, outcome.tokens_per_second, outcome.first_token_seconds
+    parts = [
+        ending(outcome),
+        outcome.model and outcome.model + (f" + {outcome.adapter}" if outcome.adapter else ""),
+        device and f"{device.name} ({PROVIDER_NAMES.get(device.provider, device.provider)})",
+        speed and f"{speed:.1f} tok/s",
+        wait_s and f"first token {wait_s:.2f} s",
+    ]
+    return [part for part in parts if isinstance(part, str)]

@@ -1,0 +1,199 @@
+"""Measure a model on each device, through the same path as a chat, and word the result for pasting."""
+
+import dataclasses
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import msgspec
+
+import engine
+from engine.base.background import in_thread
+from engine.base.errors import UserError, describe
+from engine.base.units import format_bytes
+from engine.case import Case, DeviceInUse, Finding, ModelRef, Options, Outcome, Status
+from engine.diagnostics.explain import explain_outcome
+from engine.events import Event, GpuMemory, ModelLoaded, Progress, Reporter
+from engine.inference import outcome_text
+from engine.inference.host import Runner
+from engine.models.library import Library, Model
+from engine.providers import evidence, usage
+from engine.providers.devices import PROVIDER_NAMES, Device, DeviceList
+from engine.runtimes.store import is_own
+from engine.worker import protocol
+
+_WARM_UP = 40, 3  # tokens of prompt and of reply: a GPU compiles its shaders for the first of each
+_ENOUGH_S = 20  # after this long on one device, no further round begins
+
+
+class Workload(msgspec.Struct, frozen=True):
+    prompt_tokens: int = 512
+    output_tokens: int = 64
+    rounds: int = 3
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """The speeds are medians of the rounds. The prefill includes the first token, and the decode leaves it out."""
+
+    device: DeviceInUse
+    driver: str | None
+    status: Status = "ok"
+    error: str | None = None
+    findings: list[Finding] = []
+    runtime: str | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    rounds: int = 0
+    load_seconds: float | None = None
+    first_token_seconds: float | None = None
+    prefill_tokens_per_second: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None  # of the worker, in RAM
+    gpu_memory_bytes: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.device.name} ({PROVIDER_NAMES.get(self.device.provider, self.device.provider)})"
+
+
+class Bench(msgspec.Struct, frozen=True):
+    model: str
+    precision: str | None
+    system: str
+    results: list[Result]
+
+
+async def measure(
+    library: Library,
+    devices: DeviceList,
+    name: str,
+    device: str | None,
+    workload: Workload,
+    report: Reporter,
+    runtime: str | None = None,
+) -> Bench:
+    """Without a `device`, on each one, and first on the one that "auto" means. Eject the chat's model before."""
+    model, first = library.find(name), devices.resolve(device or "auto", webgpu=is_own(runtime))
+    chosen = [first] if device else dict.fromkeys([first, *devices.usable(webgpu=is_own(runtime))])
+    results = [await _Trial(library, devices, model, each, report, runtime).run(workload) for each in chosen]
+    system = f"DML Chat {engine.__version__} on {platform.platform(terse=True)}"
+    return Bench(Path(model.name).name, model.entry.precision, system, results)
+
+
+def figures(result: Result) -> dict[str, str]:
+    """By their headings."""
+
+    def number(value: float | None, pattern: str) -> str:
+        return pattern.format(value) if value else "–"
+
+    return {
+        "Load": number(result.load_seconds, "{:.2f} s"),
+        "First token": number(result.first_token_seconds, "{:.2f} s"),
+        "Prefill": number(result.prefill_tokens_per_second, "{:,.0f} tok/s"),
+        "Decode": number(result.tokens_per_second, "{:,.1f} tok/s"),
+        "Peak RAM": format_bytes(result.peak_memory_bytes) if result.peak_memory_bytes else "–",
+        "GPU memory": format_bytes(result.gpu_memory_bytes) if result.gpu_memory_bytes else "–",
+    }
+
+
+def as_markdown(bench: Bench) -> str:
+    """It reads well in a terminal too. It holds no path, and so none of an error's text."""
+    rows = [["Device", *figures(bench.results[0])]]
+    rows += [[result.label.replace("|", "\\|"), *figures(result).values()] for result in bench.results]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    title = f"{bench.model}{f' ({bench.precision})' if bench.precision else ''}, {bench.system}"
+    return "\n".join([title, "", *table, "", *(f"- {result.label}: {method(result)}" for result in bench.results)])
+
+
+def method(result: Result) -> str:
+    if result.status != "ok":
+        return f"Not measured. {result.findings[0].title if result.findings else 'The run failed'}."
+    software = ", ".join(filter(None, (result.runtime, result.driver and f"driver {result.driver}")))
+    rounds = f"the median of {result.rounds} rounds" if result.rounds > 1 else "one round"
+    workload = f"{result.prompt_tokens} tokens in and {result.output_tokens} out, {rounds}"
+    return f"{workload}; {software}. {result.device.evidence}"
+
+
+def without_shortcuts(request: protocol.Generate) -> protocol.Generate:
+    """Every round reads its whole prompt, and writes all of its tokens."""
+    search = request.search | {"min_length": request.search["max_length"]}
+    return dataclasses.replace(request, search=search, end_tokens=[], reuse=False)
+
+
+class _Trial:
+    def __init__(
+        self, library: Library, devices: DeviceList, model: Model, device: Device, report: Reporter, runtime: str | None
+    ) -> None:
+        self._library, self._model, self._device, self._report, self._runtime = library, model, device, report, runtime
+        self._devices = devices
+        self._runner = Runner(library, devices, self._on_event)
+        self._runner.adjust = without_shortcuts
+        self._result = Result(device=evidence.unconfirmed(device), driver=device.driver)
+        self._began_loading_s = 0.0
+
+    async def run(self, workload: Workload) -> Result:
+        try:
+            await in_thread(
+                lambda report: self._library.prepare(self._model, self._device.layout, report), self._report
+            )
+            await self._rounds(workload)
+        except (UserError, OSError) as error:
+            self._result.status, self._result.error = "error", describe(error)
+        finally:
+            await self._runner.eject()
+        return self._result
+
+    async def _rounds(self, workload: Workload) -> None:
+        label, result = f"Measuring {self._device.name}", self._result
+        self._report(Progress(label, 0, workload.rounds + 1))
+        if (warm_up := await self._reply(*_WARM_UP)) is None:
+            return
+        assert warm_up.context
+        output_tokens = min(workload.output_tokens, warm_up.context // 2)
+        prompt_tokens = min(workload.prompt_tokens, warm_up.context - output_tokens)
+        outcomes: list[Outcome] = []
+        started_s = time.monotonic()
+        while len(outcomes) < workload.rounds and time.monotonic() - started_s < _ENOUGH_S:
+            self._report(Progress(label, len(outcomes) + 1, workload.rounds + 1))
+            if (outcome := await self._reply(prompt_tokens, output_tokens)) is None:
+                return
+            outcomes.append(outcome)
+        result.prompt_tokens, result.output_tokens = outcomes[0].prompt_tokens, outcomes[0].output_tokens
+        result.rounds = len(outcomes)
+        result.first_token_seconds = statistics.median(outcome.first_token_seconds or 0 for outcome in outcomes)
+        result.prefill_tokens_per_second = result.prompt_tokens / result.first_token_seconds
+        result.tokens_per_second = statistics.median(outcome.tokens_per_second or 0 for outcome in outcomes)
+        result.peak_memory_bytes = (pid := self._runner.worker_pid) and usage.peak_memory_bytes(pid)
+
+    async def _reply(self, prompt_tokens: int, output_tokens: int) -> Outcome | None:
+        """None if it failed; the result then says why."""
+        case = Case(
+            runtime=self._runtime,
+            device=self._device.key,
+            model=ModelRef(self._model.name),
+            options=Options(max_tokens=output_tokens, temperature=0),
+            prompt_tokens=prompt_tokens,
+        )
+        outcome, result = await self._runner.run(case), self._result
+        result.device = outcome.device or result.device
+        if outcome.status == "ok":
+            return outcome
+        result.status, result.error = (
+            outcome.status,
+            f"{outcome_text.headline(outcome)}: {outcome.exit or outcome.error}",
+        )
+        result.findings = await in_thread(lambda _: explain_outcome(case, outcome, self._library, self._devices))
+        return None
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case Progress("Loading the model"):  # the last of these comes just before the worker starts
+                self._began_loading_s = time.perf_counter()
+            case ModelLoaded():
+                self._result.load_seconds = time.perf_counter() - self._began_loading_s
+                self._result.runtime = event.runtime
+            case GpuMemory(used_bytes):
+                self._result.gpu_memory_bytes = max(used_bytes, self._result.gpu_memory_bytes or 0)

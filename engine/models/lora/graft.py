@@ -1,0 +1,91 @@
+"""Make a second graph for a model, with LoRA branches. It refers to the model's own weights, and copies none."""
+
+import mmap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from engine.models import weights
+from engine.models.folder import GenaiFolder
+from engine.models.graph_facts import load_graph, outline
+from engine.models.lora.base_model import Base, Slot, zero_pair
+from engine.models.lora.matrices import Place
+
+_WORTH_SHARING_BYTES = 4096
+
+
+def with_inputs(folder: GenaiFolder, base: Base, places: Iterable[Place], default_rank: int) -> onnx.ModelProto:
+    """A and B are inputs of any rank, which default to zeros, so the model answers as before until one is set."""
+    model = _with_branches(folder, base, places)
+    for place in places:
+        slot, rank = base.slots[place], f"rank_{place.layer}_{place.module}"
+        kind = helper.np_dtype_to_tensor_dtype(slot.dtype)
+        shapes: list[list[int | str]] = [[slot.inputs, rank], [rank, slot.outputs]]
+        for name, shape, default in zip(slot.names, shapes, zero_pair(slot, default_rank), strict=True):
+            model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+            model.graph.initializer.append(numpy_helper.from_array(default, name))
+    return model
+
+
+def with_constants(
+    folder: GenaiFolder, base: Base, places: Iterable[Place], tensors: dict[str, Any]
+) -> onnx.ModelProto:
+    """A and B are part of the graph, for a runtime that cannot switch them."""
+    model = _with_branches(folder, base, [] if base.has_inputs else places)
+    lists: list[Any] = [model.graph.input, model.graph.initializer]
+    for values in lists:
+        for index in reversed([index for index, value in enumerate(values) if value.name in tensors]):
+            del values[index]
+    model.graph.initializer.extend(numpy_helper.from_array(matrix, name) for name, matrix in tensors.items())
+    return model
+
+
+def weights_folder(folder: GenaiFolder) -> Path:
+    """What the locations in these graphs are relative to."""
+    return weights.real_folder(outline(folder.graph_path).graph, folder.graph_path)
+
+
+def sharing_weights(folder: GenaiFolder) -> onnx.ModelProto:
+    """The model's own graph, ready to be saved elsewhere."""
+    model, own = load_graph(folder.graph_path), folder.graph_path.resolve()
+    if weights.follow_links(model.graph, folder.graph_path) == own.parent:
+        _point_into(own, model.graph)
+    return model
+
+
+def _with_branches(folder: GenaiFolder, base: Base, places: Iterable[Place]) -> onnx.ModelProto:
+    model = sharing_weights(folder)
+    slots = {base.slots[place].node: base.slots[place] for place in places}
+    nodes = []
+    for index, node in enumerate(model.graph.node):
+        nodes += [node, *(_branch(node, slots[index]) if index in slots else [])]
+    rebuilt = onnx.GraphProto(node=nodes)
+    del model.graph.node[:]
+    model.graph.node.extend(rebuilt.node)
+    return model
+
+
+def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
+    stem, result = f"{node.output[0]}/lora", node.output[0]
+    node.output[0] = f"{stem}/base"
+    return [
+        helper.make_node("MatMul", [node.input[0], slot.names[0]], [f"{stem}/down"], f"{stem}/A"),
+        helper.make_node("MatMul", [f"{stem}/down", slot.names[1]], [f"{stem}/up"], f"{stem}/B"),
+        helper.make_node("Add", [f"{stem}/base", f"{stem}/up"], [result], f"{stem}/Add"),
+    ]
+
+
+def _point_into(own: Path, graph: onnx.GraphProto) -> None:
+    """Point each large tensor that is inside the .onnx file at where it lies there."""
+    with own.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        offset = 0
+        for tensor in graph.initializer:
+            if len(data := tensor.raw_data) >= _WORTH_SHARING_BYTES:
+                offset = content.find(data, offset)
+                tensor.ClearField("raw_data")
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in ("location", own.name), ("offset", offset), ("length", len(data)):
+                    tensor.external_data.add(key=key, value=str(value))

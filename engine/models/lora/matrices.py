@@ -1,0 +1,76 @@
+"""One form for every adapter: for each projection, y = xW + (xA)B, with the scale already in B."""
+
+from __future__ import annotations  # numpy is imported late, so that the window opens sooner
+
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from engine.base.errors import UserError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# Tools spell the same projection as self_attn.q_proj, attn.q_proj or attn/q_proj.
+PROJECTION = re.compile(r"layers[./](\d+)[./](?:self_attn|attn|mlp)[./]([a-z_]+?_proj)(?=[./]|$)")
+_MATRIX = re.compile(rf"(?:^|.*\.){PROJECTION.pattern}\.lora_([AB])(?:\.default|\.MatMul)?\.weight")
+
+
+class Place(NamedTuple):
+    layer: int
+    module: str
+
+    def __str__(self) -> str:
+        return f"layer {self.layer} {self.module}"
+
+
+class Pair(NamedTuple):
+    a: NDArray[Any]  # inputs × rank
+    b: NDArray[Any]  # rank × outputs
+
+
+Lora = dict[Place, Pair]
+
+
+class AdapterError(UserError):
+    """The adapter cannot be applied whole, so it is not applied at all."""
+
+
+def parse_name(name: str) -> tuple[Place, str] | None:
+    """The place and the side ("A" or "B") of a LoRA matrix, in any tool's spelling."""
+    match = _MATRIX.fullmatch(name)
+    return (Place(int(match[1]), match[2]), match[3]) if match else None
+
+
+def input_name(place: Place, side: str) -> str:
+    block = "mlp" if place.module in ("gate_proj", "up_proj", "gate_up_proj", "down_proj") else "attn"
+    return f"model.layers.{place.layer}.{block}.{place.module}.lora_{side}.MatMul.weight"
+
+
+def pair_up(tensors: dict[str, NDArray[Any]], source: object) -> Lora:
+    """`tensors` are already oriented as in a Pair."""
+    import numpy as np
+
+    sides: dict[Place, dict[str, NDArray[Any]]] = {}
+    for name, tensor in tensors.items():
+        parsed = parse_name(name)
+        if parsed is None:
+            raise AdapterError(
+                f"{source} holds {name}, which is not a plain LoRA matrix of an attention or MLP projection. "
+                "We would apply only part of the adapter, so merge it into the model instead."
+            )
+        sides.setdefault(parsed[0], {})[parsed[1]] = tensor.astype(np.float32)
+    if not sides:
+        raise AdapterError(f"{source} holds no weights. Export the adapter again.")
+    for place, found in sides.items():
+        a, b = found.get("A"), found.get("B")
+        if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not 0 < a.shape[1] == b.shape[0]:
+            raise AdapterError(f"In {source}, the two matrices of {place} do not belong together. Export it again.")
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            raise AdapterError(f"In {source}, {place} holds NaN or infinite values. Its training diverged.")
+    return {place: Pair(found["A"], found["B"]) for place, found in sorted(sides.items())}
+
+
+def named_tensors(lora: Lora) -> dict[str, NDArray[Any]]:
+    return {
+        input_name(place, side): matrix for place, pair in lora.items() for side, matrix in zip("AB", pair, strict=True)
+    }

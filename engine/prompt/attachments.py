@@ -1,0 +1,88 @@
+"""Read a text, code or PDF file into a message. The text is copied, so the chat does not depend on the file."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from engine.base.errors import UserError
+from engine.base.files import read_limited, read_text
+from engine.base.markdown import fenced
+
+FILE_LIMIT_BYTES = 32 * 2**20
+TEXT_LIMIT_CHARACTERS = 1_000_000
+MOST_PAGES = 500
+MOST_ATTACHMENTS = 20
+
+
+class Attachment(msgspec.Struct, frozen=True):
+    name: str
+    text: str
+
+
+def read_attachment(path: Path) -> Attachment:
+    if not path.is_file():
+        cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
+        raise UserError(f"{path} {cause}.")
+    name = _encodable(path.name)
+    with path.open("rb") as stream:
+        data = read_limited(stream, FILE_LIMIT_BYTES, name)
+    is_pdf = data.startswith(b"%PDF-") or path.suffix.lower() == ".pdf"
+    text = _pdf_text(data, name) if is_pdf else _plain_text(data, name)
+    if not text.strip():
+        raise UserError(f"{name} is empty. Attach a file that has text in it.")
+    if len(text) > TEXT_LIMIT_CHARACTERS:
+        raise UserError(f"{name} has over {TEXT_LIMIT_CHARACTERS:,} characters, the limit. Attach a part of it.")
+    return Attachment(name, text.strip("\n").rstrip())
+
+
+def require_few(count: int) -> None:
+    if count > MOST_ATTACHMENTS:
+        raise UserError(f"A message takes at most {MOST_ATTACHMENTS} files, not {count}. Attach fewer.")
+
+
+def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
+    """The question comes last, where small models heed it best."""
+    files = (f"File: {attachment.name}\n{fenced(attachment.text)}" for attachment in attachments)
+    return "\n\n".join(filter(None, (*files, prompt)))
+
+
+def _plain_text(data: bytes, name: str) -> str:
+    with contextlib.suppress(UserError):
+        if "\0\0" not in (text := read_text(io.BytesIO(data), FILE_LIMIT_BYTES, name)):  # padding, in a binary file
+            return text
+    raise UserError(
+        f"{name} is neither a PDF nor UTF-8 or UTF-16 text. Images and Office files cannot be read; "
+        "save a document as a PDF or as UTF-8 text, and attach that."
+    )
+
+
+def _pdf_text(data: bytes, name: str) -> str:
+    import pypdf
+
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it remarks on every flaw that it works around
+    pages, size = [], 0
+    try:
+        reader = pypdf.PdfReader(io.BytesIO(data))
+        if len(reader.pages) > MOST_PAGES:
+            raise UserError(f"{name} has {len(reader.pages):,} pages; the limit is {MOST_PAGES}. Attach a part of it.")
+        for page in reader.pages:
+            pages.append(page.extract_text().strip())
+            if (size := size + len(pages[-1])) > TEXT_LIMIT_CHARACTERS:
+                break
+    except UserError:
+        raise
+    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError) as error:
+        raise UserError(f"{name} is encrypted. Save or print a copy without a password, and attach that.") from error
+    except Exception as error:  # a damaged file can make the library raise anything
+        raise UserError(f"{name} is damaged, or not a PDF ({error}). Save it again, or attach its text.") from error
+    if not any(pages):
+        raise UserError(f"{name} has no text, as is usual for a scan. Run it through text recognition (OCR) first.")
+    return _encodable("\n\n".join(filter(None, pages)))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

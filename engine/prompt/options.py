@@ -1,0 +1,83 @@
+"""Work out the runtime's search options. Values that kill the runtime are refused or corrected here."""
+
+import math
+from typing import Any
+
+from engine.base.errors import UsageError
+from engine.case import SEED_LIMIT, Options
+from engine.models.folder import Config
+from engine.models.names import DEFAULT_CONTEXT
+
+DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
+MOST_STOPS, LONGEST_STOP = 16, 200
+_COLDEST = 1e-4  # below this, dividing the logits overflows
+
+
+def validate(options: Options) -> None:
+    rules = (
+        ("context", options.context, 2, math.inf, "at least 2"),
+        ("max-tokens", options.max_tokens, 1, math.inf, "at least 1"),
+        ("temperature", options.temperature, 0, 100, "from 0 (greedy) to 100"),
+        ("top-k", options.top_k, 0, math.inf, "0 (no limit) or more"),
+        ("top-p", options.top_p, 0, 1, "from 0 to 1"),
+        ("repetition-penalty", options.repetition_penalty, 0.1, 10, "from 0.1 to 10, where 1 is none"),
+        ("seed", options.seed, 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
+    )
+    for name, value, low, high, allowed in rules:
+        if value is not None and not low <= value <= high:
+            raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
+    if len(options.stop) > MOST_STOPS or any(not 0 < len(stop) <= LONGEST_STOP for stop in options.stop):
+        raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
+
+
+def context_for(wanted: int | None, config: Config) -> int:
+    return wanted or min(DEFAULT_CONTEXT, config.model.context_length)
+
+
+def search_options(options: Options, config: Config, provider: str) -> dict[str, Any]:
+    """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
+    model, own = config.model, config.search
+    context = context_for(options.context, config)
+    # A model's own settings count only if it asks for sampling; otherwise they are the builder's placeholders.
+    temperature = _first(options.temperature, own.temperature if own.do_sample else None, DEFAULT_TEMPERATURE)
+    top_k = _first(options.top_k, min(_first(own.top_k if own.do_sample else None, DEFAULT_TOP_K), model.vocab_size))
+    top_p = _first(options.top_p, own.top_p if own.do_sample else None, DEFAULT_TOP_P)
+    asked = own.do_sample or (options.temperature, options.top_k, options.top_p) != (None, None, None)
+    samples = asked and temperature >= _COLDEST and top_p > 0 and top_k != 1
+
+    search: dict[str, Any] = {
+        "max_length": context,
+        "min_length": 0,
+        "batch_size": 1,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "do_sample": samples,
+        "temperature": temperature if samples else 1.0,
+        "top_k": (top_k if top_k > 0 else model.vocab_size) if samples else 1,
+        "top_p": min(top_p, 1.0) if samples else 1.0,
+        "random_seed": options.seed,
+    }
+    if options.repetition_penalty is not None:
+        search["repetition_penalty"] = options.repetition_penalty
+    if options.share_buffer is not None:
+        search["past_present_share_buffer"] = options.share_buffer
+    elif provider == "dml":
+        search["past_present_share_buffer"] = True  # graph capture, which is always on there, needs it
+    return search
+
+
+def make_safe(search: dict[str, Any], config: Config) -> list[str]:
+    """Lower what is beyond the model, and return a notice of each change."""
+    notices = []
+    for key, name, limit, why in (
+        ("max_length", "The context", config.model.context_length, "the model's limit"),
+        ("top_k", "top-k", config.model.vocab_size, "the size of the vocabulary"),
+    ):
+        if search[key] > limit:
+            notices.append(f"{name} was lowered from {search[key]:,} to {limit:,}, {why}.")
+            search[key] = limit
+    return notices
+
+
+def _first(*values: Any) -> Any:
+    return next(value for value in values if value is not None)

@@ -1,0 +1,187 @@
+"""Render a model's chat template and tokenise it, so that only the template can write control tokens."""
+
+import json
+import os
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import AddedToken, Tokenizer
+
+from engine.base.errors import UserError
+from engine.base.files import read_json
+from engine.case import Message
+from engine.models.template import template_source
+from engine.prompt.limits import require_short
+
+_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
+
+
+class Prompter:
+    """Without a typed control token, the result equals transformers' apply_chat_template token for token.
+
+    The tokenizer is told to treat control tokens as text, and is given an unguessable alias for each. The ones
+    that the template wrote are swapped for their aliases; the ones in a message are not.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        config_path = folder / "tokenizer_config.json"
+        config = read_json(config_path, dict[str, Any]) if config_path.exists() else {}
+        source = template_source(folder, config)
+        self.has_template = source is not None
+        self._source = source or _PLAIN_TEMPLATE
+        self._template: jinja2.Template | None = None
+        self._variables = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
+            if (value := config.get(name))
+        }
+        end = self._tokenizer.token_to_id(str(self._variables.get("eos_token", "")))
+        self.end_tokens: list[int] = [] if end is None else [end]
+        self._mark = uuid.uuid4().hex
+        self._aliases: dict[str, str] = {}
+        self._real_ids: dict[int, int] = {}
+        self._add_aliases()
+        longest_first = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
+        self._control = re.compile(longest_first)
+        self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        """A last message that is the assistant's is continued: it follows the prompt that it began from."""
+        for message in messages:
+            require_short(message.content)
+        split_mark = f"-{self._mark}-"
+        masked = [
+            {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
+            for message in messages
+        ]
+        begun = masked.pop()["content"] if messages and messages[-1].role == "assistant" else ""
+        text = self._control.sub(lambda match: self._aliases[match[0]], self._render(masked)) + begun
+        ids = self._tokenise(text.replace(split_mark, ""), add_special_tokens=not self.has_template)
+        return [self._real_ids.get(token, token) for token in ids]
+
+    def count(self, text: str) -> int:
+        return len(self._tokenise(text, add_special_tokens=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        # A model whose vocabulary is padded can emit the ids that the aliases took.
+        text: str = self._tokenizer.decode([token for token in tokens if token not in self._real_ids])
+        return text
+
+    def _tokenise(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets go of the GIL, without which a long text would freeze the window.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def _add_aliases(self) -> None:
+        controls = {
+            token: added for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special
+        }
+        self._aliases = {added.content: f"<{self._mark}:{token}>" for token, added in controls.items()}
+        self._tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[added.content], lstrip=added.lstrip, rstrip=added.rstrip, normalized=added.normalized
+                )
+                for added in controls.values()
+            ]
+        )
+        for token, added in controls.items():
+            self._real_ids[self._tokenizer.token_to_id(self._aliases[added.content])] = token
+        self._tokenizer.encode_special_tokens = True
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        try:
+            self._template = self._template or _environment().from_string(self._source)
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._variables
+            )
+        except Exception as error:  # the template is a program from outside, and can raise anything
+            has_system = any(message["role"] == "system" for message in messages)
+            step = "Try without a system prompt" if has_system else f"Correct the template in {self._folder}"
+            raise UserError(f"The model's chat template failed: {error}. {step}, or use another model.") from error
+
+
+class TextStream:
+    """Turn tokens into text as they come, holding back a character until its last token has arrived."""
+
+    _MOST_HELD_TOKENS = 8  # a character has at most four bytes, so beyond this they are simply invalid
+
+    def __init__(self, prompter: Prompter, after: Sequence[int] = ()) -> None:
+        """`after` is the last token of a reply that these ones continue."""
+        self._decode = prompter.decode
+        self._shown = list(after)  # some tokenizers need the previous token to place a space
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._pending_text()
+        if text and not text.endswith("\ufffd"):
+            self._shown, self._held = self._held, []
+            return text
+        if len(self._held) <= self._MOST_HELD_TOKENS:
+            return ""
+        # Let go of the oldest tokens, but only at a place that no character straddles.
+        for cut in range(len(self._held) - 3, 0, -1):
+            old, recent = self._held[:cut], self._held[cut:]
+            if self._decode(old) + self._decode(recent) == self._decode(self._held):
+                self._held = old
+                text = self._pending_text()
+                self._shown, self._held = old if text else self._shown, recent
+                return text
+        return ""
+
+    def finish(self) -> str:
+        text, self._held = self._pending_text(), []
+        return text
+
+    def _pending_text(self) -> str:
+        shown, both = self._decode(self._shown), self._decode(self._shown + self._held)
+        return both[len(shown) :] if both.startswith(shown) else self._decode(self._held)
+
+
+def _load_tokenizer(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"{path.parent} has no tokenizer.json. Copy it there from the model's original repository.")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch of one needs no pool of threads
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} is damaged, or a Git LFS pointer ({error}). Download it again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+class _Generation(jinja2.ext.Extension):
+    """The {% generation %} block, which only marks the assistant's text for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> jinja2.Environment:
+    """The settings and helpers that transformers gives to templates."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
+    return environment

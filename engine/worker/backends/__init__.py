@@ -1,0 +1,1 @@
+"""The ways in which the worker can run a model."""

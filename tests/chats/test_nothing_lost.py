@@ -1,0 +1,119 @@
+import asyncio
+import contextlib
+import sqlite3
+import subprocess
+
+import pytest
+
+from engine.base.errors import UserError
+from engine.base.files import TooNewError
+from engine.case import Outcome
+from engine.chats import responder
+from engine.chats.records import ChatSettings
+from engine.chats.responder import Recorder
+from engine.chats.store import usual_path
+from tests.support import command, dmlchat, dmlchat_json, until
+from tests.support.chats import REQUEST, stored, talk
+
+
+def fill_the_disk(history):
+    """SQLite then answers as it does on a full disk."""
+    with history._database.transaction() as db:
+        db.execute("PRAGMA max_page_count = 1")
+
+
+async def test_a_reply_that_cannot_be_saved_is_stopped_and_reads_as_interrupted(history, monkeypatch):
+    monkeypatch.setattr(responder, "SAVE_INTERVAL_S", 0.01)
+    chat = talk(history, "a", "A")
+    saving, stopped = Recorder(chat, chat.send("b", (), REQUEST)), asyncio.Event()
+
+    async def ask(_):
+        saving.grow("kept")
+        await until(lambda: history.load(chat.chat.id).turns[-1].reply == "kept")
+        fill_the_disk(history)
+        saving.grow("lost" * 9000)
+        await stopped.wait()
+        return Outcome(finish_reason="stopped")
+
+    await saving.run(ask, stopped.set)
+
+    assert "Free some disk space" in saving.problem and saving.turn.state == "interrupted"
+    with pytest.raises(UserError, match="disk is full"):
+        chat.send("c" * 50_000, (), REQUEST)
+    assert len(chat.turns) == 2
+    with stored() as reopened:
+        reopened.recover()
+        assert [(t.reply, t.state) for t in reopened.load(chat.chat.id).turns] == [
+            ("A", "done"),
+            ("kept", "interrupted"),
+        ]
+        assert reopened.search("kept", 1)
+
+
+async def test_a_commands_reply_is_seen_while_it_is_written_and_is_interrupted_only_by_its_death(history, tiny):
+    arguments = command("chat", "--model", tiny, "--device", "cpu", "--context", 100_000)
+    with subprocess.Popen(
+        arguments, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as app:
+        try:
+            app.stdin.write(b"Go on\n")
+            app.stdin.flush()
+            (entry,) = await until(history.entries)
+            await until(lambda: history.load(entry.id).turns[0].reply)
+            talk(history, "meanwhile", "in the window")
+            history.recover()
+            assert history.load(entry.id).turns[0].state == "writing"
+        finally:
+            app.kill()
+
+    (turn,) = history.load(entry.id).turns
+    assert (turn.prompt, turn.state) == ("Go on", "interrupted") and turn.reply and len(history.entries()) == 2
+
+
+def test_a_file_that_is_no_database_is_set_aside_unchanged_and_reported(home):
+    home.mkdir()
+    usual_path().write_bytes(garbage := b"not a database " * 500)
+
+    done = dmlchat("chats", "list")
+
+    (aside,) = home.glob("history.damaged-*")
+    assert done.returncode == 0 and str(aside) in done.stderr and aside.read_bytes() == garbage
+
+
+@pytest.mark.parametrize("damage", ["a page in the middle", "the end cut off"])
+def test_what_can_be_read_of_a_damaged_store_is_rescued(home, damage):
+    with stored() as history:
+        history.set_note("preset", "Terse", ChatSettings(max_tokens=5))
+        ids = [talk(history, f"question {n}", f"answer-{n} " * 100).chat.id for n in range(60)]
+    data = bytearray(usual_path().read_bytes())
+    page = data.index(b"answer-30 ") // 4096 * 4096
+    if damage == "the end cut off":
+        del data[page:]
+    else:
+        data[page : page + 4096] = b"\xff" * 4096
+    usual_path().write_bytes(data)
+    problems = []
+
+    with stored(problems.append) as history:
+        with pytest.raises(UserError, match="no chat"):
+            history.load(ids[30])
+        rescued = {entry.id for entry in history.entries()}
+        assert history.search("answer-3", 5) and history.note_names("preset") == ["Terse"]
+
+    (aside,) = home.glob("history.damaged-*.sqlite")
+    assert rescued >= set(ids[:25] if damage == "the end cut off" else ids[:25] + ids[35:])
+    assert len(problems) == 1 and f"could still be read: {len(rescued)}" in problems[0] and aside.read_bytes() == data
+
+
+def test_a_store_from_a_newer_release_is_refused_and_left_alone(history):
+    talk(history, "a", "A")
+    history.close()
+    with contextlib.closing(sqlite3.connect(usual_path())) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = usual_path().read_bytes()
+
+    with pytest.raises(TooNewError):
+        talk(history, "b", "B")
+
+    assert "Update DML Chat" in dmlchat_json("chats", "list", status=1)["error"]
+    assert usual_path().read_bytes() == before
