@@ -80,7 +80,7 @@ def measure_start(full: Path) -> None:
 async def measure_long_chat(window: "Window", chat_id: str) -> None:
     await asyncio.sleep(1.5)
     started_s = time.perf_counter()
-    window.chat.session.open(chat_id)
+    window.chat.state.open(chat_id)
     window.repaint()
     assert LONG_TURNS - 1 in window.chat.transcript.views
     print(f"opening {2 * LONG_TURNS:,} messages: {time.perf_counter() - started_s:.2f} s")

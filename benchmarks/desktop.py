@@ -50,7 +50,7 @@ def in_window(work: Callable[["Window"], Awaitable[None]]) -> None:
 async def reply_to(window: "Window", text: str) -> None:
     window.chat.composer.editor.setPlainText(text)
     window.chat.composer.button.click()
-    await window.chat.session.reply_over()
+    await window.chat.state.reply_over()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from benchmarks.apart import Apart
 from benchmarks.bare import Bare
 from engine.case import Case, Outcome
 from engine.inference.plan import Choice, Planner
-from engine.inference.worker_client import Worker
+from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import without_shortcuts
 from engine.models.names import DEFAULT_CONTEXT
 from engine.models.tiny import write_tiny_checkpoint
@@ -48,7 +48,7 @@ async def trace(service: Service, question: Case, file: Path) -> tuple[list[int]
     planner = Planner(service.library, service.devices, lambda _: None)
     plan = await planner.plan(Choice.of(question), Outcome(), checked=True, capture=False, pid=None)
     assert plan
-    request, worker = await plan.request(question, True, Outcome()), Worker(lambda _: None)
+    request, worker = await plan.request(question, True, Outcome()), WorkerClient(lambda _: None)
     try:
         await worker.load(plan.load)
         traced = await worker.request(

@@ -28,8 +28,8 @@ async def _be_killed(window: "Window", model: str, message: str) -> None:
 
     window.controller.model, window.controller.device = model, "cpu"
     window.chat.new_chat()
-    window.chat.session.configure(ChatSettings(context=100_000))
-    window.chat.session.reply_grew.connect(lambda text: print(json.dumps([time.time(), text]), flush=True))
+    window.chat.state.configure(ChatSettings(context=100_000))
+    window.chat.state.reply_grew.connect(lambda text: print(json.dumps([time.time(), text]), flush=True))
     await reply_to(window, message)
 
 

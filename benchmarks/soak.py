@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from benchmarks import case
 from engine.case import Message, Outcome
 from engine.models.lora.matrices import Pair, Place
-from engine.models.lora.store import Adapter, Entry
+from engine.models.lora.store import AdapterEntry, LoraAdapter
 from engine.models.tiny import write_tiny_checkpoint
 from engine.service import Service
 
@@ -37,8 +37,8 @@ async def stock(service: Service, folder: Path) -> None:
     numbers = np.random.default_rng(0)
     for name in filter(None, ADAPTERS):
         pair = Pair(*(numbers.normal(0, 0.2, shape).astype(np.float32) for shape in ((128, 4), (4, 128))))
-        entry = Entry(source=name, rank=4, modules=["q_proj"])
-        service.adapters.save(Adapter(name, entry, {Place(0, "q_proj"): pair}), name)
+        entry = AdapterEntry(source=name, rank=4, modules=["q_proj"])
+        service.adapters.save(LoraAdapter(name, entry, {Place(0, "q_proj"): pair}), name)
 
 
 async def disturb(service: Service, turn: "asyncio.Task[Outcome]", how: str, after_s: float) -> None:

@@ -24,7 +24,7 @@ _QUIET_S = 1.5  # by then the worker has read its reply again
 
 async def ratio(window: "Window", bare: Apart, prompt: str) -> float:
     window.chat.new_chat()
-    window.chat.session.configure(ChatSettings(max_tokens=TOKENS))
+    window.chat.state.configure(ChatSettings(max_tokens=TOKENS))
     await asyncio.sleep(0.5)
     await reply_to(window, prompt)
     outcome = window.chat.conversation.turns[0].outcome

@@ -16,7 +16,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Idle:
+class ProgressEnded:
     """The work that Progress reported is over, one way or another."""
 
 
@@ -75,7 +75,7 @@ class BackgroundFailure:
 
 Event = (
     Progress
-    | Idle
+    | ProgressEnded
     | ModelLoaded
     | AdapterInUse
     | ModelUnloaded

@@ -20,7 +20,7 @@ _GUESS_BELOW = 30
 _GAP = ".{0,700}?"
 
 
-class Sign(msgspec.Struct, forbid_unknown_fields=True):
+class MatchRule(msgspec.Struct, forbid_unknown_fields=True):
     weight: int
     all: list[str] = []
     facts: list[str] = []
@@ -31,7 +31,7 @@ class Issue(msgspec.Struct, forbid_unknown_fields=True):
     title: str
     cause: str
     fix: str
-    signs: list[Sign]
+    rules: list[MatchRule]
     affects: str = ""
     link: str = ""
     actions: list[str] = []
@@ -74,12 +74,12 @@ def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]
     search = functools.cache(lambda source: _compile(source).search(squeezed))
     scored: list[tuple[int, Finding]] = []
     for issue in issues():
-        holding = [s for s in issue.signs if all(name in facts for name in s.facts) and all(map(search, s.all))]
-        if sign := max(holding, key=lambda sign: sign.weight, default=None):
-            evidence = [facts[name] for name in sign.facts]
-            if name_lines and sign.all and (found := search(sign.all[0])):
+        holding = [s for s in issue.rules if all(name in facts for name in s.facts) and all(map(search, s.all))]
+        if rule := max(holding, key=lambda rule: rule.weight, default=None):
+            evidence = [facts[name] for name in rule.facts]
+            if name_lines and rule.all and (found := search(rule.all[0])):
                 evidence.append(f"See line {bisect.bisect_right(line_ends, found.start()) + 1}.")
-            scored.append((sign.weight, issue.finding(" ".join(filter(None, evidence)))))
+            scored.append((rule.weight, issue.finding(" ".join(filter(None, evidence)))))
     scored.sort(key=lambda pair: -pair[0])
     return first_of_each(finding for rank, (weight, finding) in enumerate(scored) if weight >= _GUESS_BELOW or not rank)
 

@@ -94,9 +94,9 @@ class Service:
         provider = self.device(device).layout
 
         def work(report: Reporter) -> Model:
-            from engine.models.pull import pull
+            from engine.models.pull import pull_model
 
-            return pull(self.library, address, name, precision, provider, report)
+            return pull_model(self.library, address, name, precision, provider, report)
 
         return self._changed(await in_thread(work, report))
 
@@ -183,9 +183,9 @@ class Service:
         """Install a release, unless it is there."""
 
         def work(report: Reporter) -> Runtime:
-            from engine.runtimes.install import install
+            from engine.runtimes.install import install_runtime
 
-            return install(self.runtimes, name, report, fetch_python=fetch_python)
+            return install_runtime(self.runtimes, name, report, fetch_python=fetch_python)
 
         return self.runtimes.get(name) or await in_thread(work, report)
 
@@ -212,9 +212,11 @@ class Service:
 
     async def spell_out_norms(self, model: str, device: str, report: Reporter) -> Model:
         def work(report: Reporter) -> Model:
-            from engine.lab.compare import repair
+            from engine.lab.compare import copy_with_plain_norms
 
-            return repair(self.library, self.library.find(model), self.devices.resolve(device).layout, report)
+            return copy_with_plain_norms(
+                self.library, self.library.find(model), self.devices.resolve(device).layout, report
+            )
 
         return self._changed(await in_thread(work, report))
 
@@ -240,7 +242,7 @@ class Service:
         runtime: str | None = None,
     ) -> "Report":
         """Without a run, the self-test runs on `device`. `runtime` is installed, and used instead of the Case's."""
-        from engine.diagnostics.report import gather, risk_of_repeating
+        from engine.diagnostics.report import gather_report, risk_of_repeating
         from engine.diagnostics.self_test import NAME, SelfTestLibrary, self_test_case
 
         def relay(event: Event) -> None:
@@ -260,7 +262,7 @@ class Service:
             run = run or Run(case=self._on_chats_runtime(self_test_case(device)))
             wanted = (await self.add_runtime(runtime, report)).name if runtime else run.case.runtime
             run = replace(run, case=replace(run.case, runtime=wanted if self.runtimes.has(wanted) else None))
-            gathered = await gather(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+            gathered = await gather_report(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
         if run.case.runtime != wanted and gathered.rerun:
             gathered.rerun.notices.append(f"The runtime {wanted} is not installed, so the app's own was used.")
         repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
@@ -274,7 +276,9 @@ class Service:
         self.runner.refresh_devices()
         return await check_up(self.devices, report)
 
-    async def install_debug_layer(self, source: Path | None, feed: str | None, report: Reporter) -> debug_layer.Status:
+    async def install_debug_layer(
+        self, source: Path | None, feed: str | None, report: Reporter
+    ) -> debug_layer.DebugLayerStatus:
         """From a file of the user's, or else by a download."""
         await self.runner.eject()
         if source:

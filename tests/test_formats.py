@@ -7,7 +7,7 @@ from engine.case import read_case
 from engine.diagnostics.grid import grid_for
 from engine.lab.received import open_subject
 from engine.lab.spot_check import read_verdicts
-from engine.runtimes.store import Entry
+from engine.runtimes.store import RuntimeEntry
 from engine.service import Service
 from tests.support import ROOT
 
@@ -46,5 +46,5 @@ def test_the_labs_data_and_a_case_and_a_report_of_format_2_open(home):
 
     assert (case.runtime, case.options.top_k, run.outcome.status, run.guarded) == ("0.13.1", 1_000_000, "crash", False)
     assert [cell.status for cell in report.matrix] == [cell.status for cell in grid_for(home, case)] == ["ok", "crash"]
-    assert read_json(home / "runtimes" / "0.13.1" / "runtime.json", Entry).packages["onnxruntime"] == "1.24.4"
+    assert read_json(home / "runtimes" / "0.13.1" / "runtime.json", RuntimeEntry).packages["onnxruntime"] == "1.24.4"
     assert [verdict.status for verdict in read_verdicts().values()] == ["ok"]

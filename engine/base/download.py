@@ -30,7 +30,7 @@ class Download:
     headers: dict[str, str] = field(default_factory=dict)
 
 
-class Meter:
+class DownloadProgress:
     """Progress over several files."""
 
     def __init__(self, label: str, total: int, report: Reporter) -> None:
@@ -56,7 +56,7 @@ def require_space(folder: Path, size: int, what: object) -> None:
 
 
 def fetch(
-    download: Download, target: Path, meter: Meter, check: StatusCheck = httpx2.Response.raise_for_status
+    download: Download, target: Path, meter: DownloadProgress, check: StatusCheck = httpx2.Response.raise_for_status
 ) -> None:
     if not target.exists():
         part = target.with_name(f"{target.name}.part")
@@ -71,7 +71,7 @@ def fetch(
     meter.finished_bytes += download.size
 
 
-def _complete(download: Download, part: Path, meter: Meter, check: StatusCheck) -> None:
+def _complete(download: Download, part: Path, meter: DownloadProgress, check: StatusCheck) -> None:
     part.touch()
     failures = 0
     while (have := part.stat().st_size) < download.size:
@@ -86,7 +86,7 @@ def _complete(download: Download, part: Path, meter: Meter, check: StatusCheck) 
             time.sleep(_RETRY_PAUSE_S)
 
 
-def _append(download: Download, part: Path, meter: Meter, check: StatusCheck) -> None:
+def _append(download: Download, part: Path, meter: DownloadProgress, check: StatusCheck) -> None:
     have = part.stat().st_size
     headers = {**download.headers, "Accept-Encoding": "identity", **({"Range": f"bytes={have}-"} if have else {})}
     with httpx2.stream("GET", download.url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True) as response:

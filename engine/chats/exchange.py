@@ -21,7 +21,7 @@ from engine.prompt.thinking import split_thinking
 EXPORT_VERSION = 1
 IMPORT_LIMIT_BYTES = 512 * 2**20
 _BATCH_CHATS = 20
-Format = Literal["markdown", "json"]
+ExportFormat = Literal["markdown", "json"]
 
 
 class Export(msgspec.Struct, kw_only=True):
@@ -29,11 +29,11 @@ class Export(msgspec.Struct, kw_only=True):
     chats: list[Chat]
 
 
-def format_of(path: Path) -> Format:
+def export_format_of(path: Path) -> ExportFormat:
     return "json" if path.suffix.lower() == ".json" else "markdown"
 
 
-def file_name(title: str, kind: Format) -> str:
+def export_file_name(title: str, kind: ExportFormat) -> str:
     stem = re.sub(r"[^\w ()-]+", "", title)[:60].strip()
     return f"Chat - {stem}".rstrip(" -") + (".json" if kind == "json" else ".md")
 
@@ -48,14 +48,14 @@ def as_export(chats: Iterable[Chat]) -> Export:
     return Export(version=EXPORT_VERSION, chats=stored)
 
 
-def as_markdown(chats: Iterable[Chat]) -> str:
+def chats_as_markdown(chats: Iterable[Chat]) -> str:
     """The branch that is shown, of each chat."""
     return "\n\n---\n\n".join("\n\n".join(_blocks(chat)) for chat in chats) + "\n"
 
 
-def write_export(chats: Iterable[Chat], path: Path, kind: Format) -> None:
+def write_export(chats: Iterable[Chat], path: Path, kind: ExportFormat) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(to_json(as_export(chats)) if kind == "json" else as_markdown(chats).encode())
+        scratch.write_bytes(to_json(as_export(chats)) if kind == "json" else chats_as_markdown(chats).encode())
 
 
 def read_export(path: Path) -> list[Chat]:
@@ -113,7 +113,7 @@ def _blocks(chat: Chat) -> Iterator[str]:
             yield from ("Thinking:", fenced(thinking))
         if answer.strip():
             yield _contained(answer.rstrip())
-        yield f"*{_literal(' · '.join(turn_text.summary(turn)))}*"
+        yield f"*{_literal(' · '.join(turn_text.turn_summary(turn)))}*"
 
 
 def _typed(text: str) -> str:

@@ -94,7 +94,7 @@ class Chat(msgspec.Struct, kw_only=True):
     turns: list[Turn] = []  # of every branch, each after its parent
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+class ChatEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A chat in a list. In the results of a search, it also says where the hit is."""
 
     id: str

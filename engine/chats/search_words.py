@@ -32,7 +32,7 @@ def match_expression(query: str) -> str:
     return " ".join(phrases) + "*" if phrases else ""
 
 
-def find(query: str, text: str, most: int) -> list[tuple[int, int]]:
+def find_hits(query: str, text: str, most: int) -> list[tuple[int, int]]:
     """Where the parts of `query` are in `text`, in order."""
     folded = _fold(text)
     spans = [match.span() for match in itertools.islice(_pattern(query).finditer(folded), most)]
@@ -46,7 +46,7 @@ def find(query: str, text: str, most: int) -> list[tuple[int, int]]:
 
 
 def excerpt(query: str, text: str) -> str:
-    hit = next(iter(find(query, text, 1)), (0, 0))[0]
+    hit = next(iter(find_hits(query, text, 1)), (0, 0))[0]
     start = max(0, hit - _EXCERPT_BEFORE)
     if start and (space := text.find(" ", start, hit)) >= 0:
         start = space

@@ -19,7 +19,7 @@ from engine.base import paths
 from engine.base.errors import UsageError, UserError
 from engine.chats import search_words
 from engine.chats.database import DamagedError, Database
-from engine.chats.records import Chat, ChatSettings, Entry, Turn
+from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn
 
 T = TypeVar("T")
 NoteKind = Literal["draft", "preset", "window"]
@@ -54,12 +54,12 @@ class History:
         """Changes when another process has written."""
         return self._read(lambda db: int(db.execute("PRAGMA data_version").fetchone()[0]))
 
-    def entries(self, limit: int = -1) -> list[Entry]:
+    def entries(self, limit: int = -1) -> list[ChatEntry]:
         """The pinned chats first, then the newest."""
         query = f"SELECT {_ENTRY} FROM chats ORDER BY pinned DESC, updated DESC LIMIT ?"
         return self._read(lambda db: [_entry(*row) for row in db.execute(query, (limit,))])
 
-    def search(self, query: str, limit: int) -> list[Entry]:
+    def search(self, query: str, limit: int) -> list[ChatEntry]:
         """One entry a chat: those with a hit in the title first, then by their newest hit in any branch."""
         if len(query) > search_words.QUERY_LIMIT_CHARACTERS:
             raise UsageError(f"A search takes at most {search_words.QUERY_LIMIT_CHARACTERS} characters. Shorten it.")
@@ -195,7 +195,7 @@ def _merge(db: sqlite3.Connection, chat: Chat) -> bool:
     return bool(added.rowcount or missing)
 
 
-def _search(db: sqlite3.Connection, query: str, limit: int) -> list[Entry]:
+def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:
     expression = search_words.match_expression(query)
     in_titles = f"""SELECT {_ENTRY} FROM title_words JOIN chats ON number = title_words.rowid
         WHERE title_words MATCH ? ORDER BY updated DESC LIMIT ?"""
@@ -226,9 +226,9 @@ def _searchable(turn: Turn) -> str:
     return "\n".join([turn.prompt, turn.reply, *(f"{file.name}\n{file.text}" for file in turn.attachments)])
 
 
-def _entry(*row: Any, **hit: Any) -> Entry:
+def _entry(*row: Any, **hit: Any) -> ChatEntry:
     chat_id, title, updated, pinned = row
-    return Entry(chat_id, title, updated, bool(pinned), **hit)
+    return ChatEntry(chat_id, title, updated, bool(pinned), **hit)
 
 
 def _json(value: object) -> str:

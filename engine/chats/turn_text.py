@@ -2,11 +2,11 @@
 
 import datetime
 
-from engine.chats.records import Entry, Turn
+from engine.chats.records import ChatEntry, Turn
 from engine.inference import outcome_text
 
 
-def summary(turn: Turn) -> list[str]:
+def turn_summary(turn: Turn) -> list[str]:
     """The line under a reply."""
     request, outcome = turn.request, turn.outcome
     parts = [request.model + (f" + {request.adapter}" if request.adapter else "")]
@@ -24,7 +24,7 @@ def is_cut_short(turn: Turn) -> bool:
     )
 
 
-def details(turn: Turn) -> dict[str, str]:
+def turn_details(turn: Turn) -> dict[str, str]:
     """All that a reply recorded. The options are those that the runtime got, where it got that far."""
     request, outcome = turn.request, turn.outcome
     options, search = request.options, outcome.search if outcome else {}
@@ -58,7 +58,7 @@ def local_time(timestamp: float) -> str:
     return f"{datetime.datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
 
 
-def group_of(entry: Entry, today: datetime.date) -> str:
+def group_of(entry: ChatEntry, today: datetime.date) -> str:
     """The heading that a chat is listed under."""
     if entry.pinned:
         return "Pinned"

@@ -10,11 +10,11 @@ from packaging.version import InvalidVersion, Version
 
 import resources
 
-Verdict = Literal["fine", "known bad", "unknown"]
+VersionVerdict = Literal["fine", "known bad", "unknown"]
 
 
 class Judgement(msgspec.Struct, frozen=True):
-    verdict: Verdict = "unknown"
+    verdict: VersionVerdict = "unknown"
     reason: str = ""
     finding: str | None = None  # the id of the known issue behind a bad verdict
 

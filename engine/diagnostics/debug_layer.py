@@ -33,7 +33,7 @@ _STEPS = {
 
 
 @dataclass(frozen=True)
-class Status:
+class DebugLayerStatus:
     directml_version: str
     path: Path  # where the layer belongs
     installed_version: str | None
@@ -53,18 +53,18 @@ def steps(layers: list[Layer]) -> dict[str, str]:
     return {layer.name: _STEPS[layer.source] for layer in layers if layer.state == "not available"}
 
 
-def status() -> Status:
+def debug_layer_status() -> DebugLayerStatus:
     spec = importlib.util.find_spec("onnxruntime")
     folder = Path(spec.origin).parent / "capi" if spec and spec.origin else None
     version = folder and _release(folder / "DirectML.dll")
     if not folder or not version:
         raise UserError("There is no DirectML here, so no debug layer is needed. It exists only on Windows.")
-    return Status(version, folder / DLL_NAME, _release(folder / DLL_NAME))
+    return DebugLayerStatus(version, folder / DLL_NAME, _release(folder / DLL_NAME))
 
 
-def install_file(source: Path) -> Status:
+def install_file(source: Path) -> DebugLayerStatus:
     """From the DLL itself, or from the package that holds it."""
-    wanted = status()
+    wanted = debug_layer_status()
     try:
         with replacing(wanted.path) as scratch:
             _extract(source, scratch)
@@ -75,16 +75,16 @@ def install_file(source: Path) -> Status:
                 )
     except PermissionError as error:
         raise UserError(f"Cannot write {wanted.path}. Eject the model, or copy the file there yourself.") from error
-    return status()
+    return debug_layer_status()
 
 
-def download(feed: str | None, folder: Path, report: Reporter) -> Status:
+def download(feed: str | None, folder: Path, report: Reporter) -> DebugLayerStatus:
     """From a NuGet feed: `feed`, or else the one that this user's NuGet is set up with."""
     import httpx2
 
-    from engine.base.download import TIMEOUT_S, Download, Meter, fetch, require_space
+    from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
 
-    version, feed = status().directml_version, feed or configured_feed()
+    version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
     if not known or not feed:
         why = "No NuGet feed is set up on this computer" if known else f"We have no hash for DirectML {version}"
@@ -99,7 +99,7 @@ def download(feed: str | None, folder: Path, report: Reporter) -> Status:
         wanted = Download(
             f"{base.rstrip('/')}/{name}/{version}/{target.name}", int(known["size"]), str(known["sha256"])
         )
-        fetch(wanted, target, Meter(f"Downloading {PACKAGE}", wanted.size, report))
+        fetch(wanted, target, DownloadProgress(f"Downloading {PACKAGE}", wanted.size, report))
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError, StopIteration) as error:
         raise UserError(f"{feed} did not serve {PACKAGE} ({error}). Check that it is a NuGet v3 feed.") from error
     installed = install_file(target)

@@ -9,7 +9,7 @@ from engine import known_issues
 from engine.base.background import in_thread
 from engine.case import Finding, Outcome
 from engine.diagnostics import versions
-from engine.diagnostics.machine_query import probe
+from engine.diagnostics.machine_query import query_machine
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
 from engine.diagnostics.versions import Row
@@ -33,14 +33,16 @@ class Checkup(msgspec.Struct, frozen=True):
 
 async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     report(Progress("Checking the installation"))
-    rows, probed = await asyncio.gather(in_thread(lambda _: versions.installation_rows()), probe(devices.devices))
+    rows, machine = await asyncio.gather(
+        in_thread(lambda _: versions.installation_rows()), query_machine(devices.devices)
+    )
     outcomes: dict[Device, Outcome] = {}
     with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
         for device in sorted(devices.usable(), key=lambda d: d.provider != "cpu"):
             report(Progress(f"Running the self-test on {device.name}"))
             outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
     libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}
-    rows += versions.worker_rows(devices.devices, probed, libraries)
+    rows += versions.worker_rows(devices.devices, machine, libraries)
     findings, tests = versions.findings_of(rows), []
     reference = next(iter(outcomes.values()))
     for device, outcome in outcomes.items():

@@ -39,7 +39,7 @@ def arrange(cells: list[Cell]) -> tuple[list[str], list[str], dict[tuple[str, st
     return [*dict.fromkeys(row for row, _ in places)], [*dict.fromkeys(column for _, column in places)], places
 
 
-def as_markdown(cells: list[Cell]) -> str:
+def matrix_as_markdown(cells: list[Cell]) -> str:
     rows, columns, places = arrange(cells)
     lines = [["Runtime", *map(table_cell, columns)], ["---"] * (len(columns) + 1)]
     for row in rows:

@@ -2,30 +2,30 @@
 
 from dataclasses import dataclass, field
 
-from engine.inference.worker_client import Worker, WorkerError
+from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.providers.devices import Device
 from engine.runtimes.store import Runtime
 from engine.worker import protocol
 
 
 @dataclass
-class Probe:
+class MachineFacts:
     runtime: str | None = None
     error: str | None = None
     libraries: dict[str, str | None] = field(default_factory=dict)
     feature_levels: dict[str, str] = field(default_factory=dict)  # by device id
 
 
-async def probe(devices: list[Device], runtime: Runtime | None = None) -> Probe:
+async def query_machine(devices: list[Device], runtime: Runtime | None = None) -> MachineFacts:
     luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
-    worker = Worker(lambda _: None, runtime)
+    worker = WorkerClient(lambda _: None, runtime)
     try:
-        probed = await worker.request(protocol.Probe(list(luids.values())), protocol.Probed)
+        machine = await worker.request(protocol.QueryMachine(list(luids.values())), protocol.MachineQueried)
     except WorkerError as error:
-        return Probe(error=str(error.exit or error), libraries=worker.libraries)
+        return MachineFacts(error=str(error.exit or error), libraries=worker.libraries)
     finally:
         worker.kill()
     await worker.wait_for_exit()
-    return Probe(
-        probed.runtime, probed.import_error, worker.libraries, dict(zip(luids, probed.feature_levels, strict=True))
+    return MachineFacts(
+        machine.runtime, machine.import_error, worker.libraries, dict(zip(luids, machine.feature_levels, strict=True))
     )

@@ -17,7 +17,7 @@ from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
 from engine.diagnostics.grid import Cell, grid_for
 from engine.diagnostics.last_run import Run
-from engine.diagnostics.machine_query import probe
+from engine.diagnostics.machine_query import query_machine
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import Verdict, verdict
@@ -64,7 +64,7 @@ def risk_of_repeating(run: Run | None) -> str | None:
     return None
 
 
-async def gather(
+async def gather_report(
     run: Run, library: Library, devices: DeviceList, listener: Listener, *, repeat: bool, minidump: bool
 ) -> Report:
     listener(Progress("Gathering versions"))
@@ -73,7 +73,7 @@ async def gather(
         dump = Path(scratch, "crash.dmp")
         async with asyncio.TaskGroup() as group:
             installation = group.create_task(in_thread(lambda _: versions.installation_rows(runtime)))
-            probing = group.create_task(probe(devices.devices, runtime))
+            querying = group.create_task(query_machine(devices.devices, runtime))
             pinning = group.create_task(pin(run.case, library, devices))
             rerun = None
             if repeat:
@@ -92,7 +92,7 @@ async def gather(
     outcomes = [outcome for outcome in (rerun, run.outcome) if outcome]
     model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library, devices))
     libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
-    rows = installation.result() + versions.worker_rows(devices.devices, probing.result(), libraries) + model_rows
+    rows = installation.result() + versions.worker_rows(devices.devices, querying.result(), libraries) + model_rows
     findings = [*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)]
     return Report(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),

@@ -27,17 +27,17 @@ _REPEATS = {
 }
 
 
-def render(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
+def render_report(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
     """Each file's name and content, in the order of reading."""
     public = _redacted(report, include_prompts)
     runs = {"Original run": public.original, "Run with capture": public.rerun}
     context = {
         "report": public,
-        "title": headline(public),
+        "title": report_headline(public),
         "repeat": _REPEATS[public.repeat],
         "runs": {name: outcome for name, outcome in runs.items() if outcome},
         "config": to_json(public.genai_config).decode(),
-        "wording": outcome_text,
+        "outcome_text": outcome_text,
         "grid": grid,
     }
     files = {
@@ -54,13 +54,13 @@ def render(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
     return files
 
 
-def write_zip(files: dict[str, bytes], path: Path) -> None:
+def write_report(files: dict[str, bytes], path: Path) -> None:
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
 
 
-def headline(report: Report) -> str:
+def report_headline(report: Report) -> str:
     failures = (outcome for outcome in (report.original, report.rerun) if outcome and outcome.status != "ok")
     return next(map(outcome_text.headline, failures), "No failure was seen")
 

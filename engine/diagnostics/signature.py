@@ -32,7 +32,7 @@ class Signature:
         return "ok" if self.status == "ok" else ": ".join(filter(None, parts))
 
 
-def signature(outcome: Outcome) -> Signature:
+def signature_of(outcome: Outcome) -> Signature:
     if outcome.status == "ok":
         return Signature("ok")
     if outcome.status != "error":
@@ -53,4 +53,4 @@ def verdict(expected: Outcome | None, seen: Outcome) -> Verdict:
         return "succeeded" if seen.status == "ok" else "failed"
     if seen.status == "ok":
         return "not reproduced"
-    return "reproduced" if signature(expected) == signature(seen) else "different failure"
+    return "reproduced" if signature_of(expected) == signature_of(seen) else "different failure"

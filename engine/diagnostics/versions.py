@@ -18,8 +18,8 @@ from engine.base.errors import UserError
 from engine.base.units import format_bytes
 from engine.case import Finding
 from engine.diagnostics import packages
-from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, Verdict, bad, judge, judge_pair
-from engine.diagnostics.machine_query import Probe
+from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, VersionVerdict, bad, judge, judge_pair
+from engine.diagnostics.machine_query import MachineFacts
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Model
 from engine.providers.devices import Device, cpu_name
@@ -34,7 +34,7 @@ class Row(msgspec.Struct, frozen=True):
     section: str
     name: str
     value: str
-    verdict: Verdict
+    verdict: VersionVerdict
     reason: str = ""
     finding: str | None = None
 
@@ -53,10 +53,10 @@ def installation_rows(runtime: Runtime | None = None) -> list[Row]:
     return section("System", _system) + section("Packages", lambda: _packages(runtime))
 
 
-def worker_rows(devices: list[Device], probe: Probe, libraries: dict[str, str | None]) -> list[Row]:
+def worker_rows(devices: list[Device], machine: MachineFacts, libraries: dict[str, str | None]) -> list[Row]:
     """`libraries` are those of a worker that ran a model, which loads more than the probe does."""
-    return section("GPUs", lambda: _gpus(devices, probe)) + section(
-        "Loaded in the worker", lambda: _libraries(probe, libraries or probe.libraries)
+    return section("GPUs", lambda: _gpus(devices, machine)) + section(
+        "Loaded in the worker", lambda: _libraries(machine, libraries or machine.libraries)
     )
 
 
@@ -126,7 +126,7 @@ def _packages(runtime: Runtime | None) -> Iterator[Line]:
     yield "numpy", numpy, judge("numpy", numpy)
 
 
-def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:
+def _gpus(devices: list[Device], machine: MachineFacts) -> Iterator[Line]:
     gpus = [device for device in devices if device.provider != "cpu"]
     for gpu in gpus:
         if gpu.provider == "webgpu":
@@ -139,7 +139,7 @@ def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:
             )
             yield gpu.id, ", ".join([*facts, "WebGPU", "fp16" if gpu.has_fp16 else "no fp16"]), UNKNOWN
             continue
-        level = probe.feature_levels.get(gpu.id)
+        level = machine.feature_levels.get(gpu.id)
         memory = f"{format_bytes(gpu.memory_bytes)} dedicated, {format_bytes(gpu.shared_memory_bytes)} shared"
         details = (gpu.name, gpu.kind, gpu.key, f"LUID {gpu.luid}", f"driver {gpu.driver}", memory)
         judgement = judge("feature-level", level and level.replace("_", ".").replace("none", "0"))
@@ -148,12 +148,12 @@ def _gpus(devices: list[Device], probe: Probe) -> Iterator[Line]:
         yield "GPU", "none listed", UNKNOWN
 
 
-def _libraries(probe: Probe, libraries: dict[str, str | None]) -> Iterator[Line]:
-    if probe.error:
-        causes = known_issues.match(probe.error, {})
-        yield "Runtime", probe.error, bad("It cannot be imported.", causes[0].id if causes else None)
+def _libraries(machine: MachineFacts, libraries: dict[str, str | None]) -> Iterator[Line]:
+    if machine.error:
+        causes = known_issues.match(machine.error, {})
+        yield "Runtime", machine.error, bad("It cannot be imported.", causes[0].id if causes else None)
     else:
-        yield "Runtime", str(probe.runtime), FINE
+        yield "Runtime", str(machine.runtime), FINE
     for path, version in libraries.items():
         *_, folder, name = re.split(r"[\\/]", path)
         judgement = judge(name, version)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
-from engine.events import AdapterInUse, BackgroundFailure, DevicesChanged, Idle, Listener, Progress, ReplyGrew
+from engine.events import AdapterInUse, BackgroundFailure, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
 from engine.inference.plan import Choice, Plan, Planner
 from engine.inference.supervisor import MAX_RESTARTS, Placement, Supervisor
 from engine.inference.worker_client import WorkerError
@@ -107,7 +107,7 @@ class Runner:
                 elif plan and _could_not_switch(plan, outcome):
                     await self._attempt_with_constants(plan, choice, case, guarded, outcome)
             finally:
-                self._listener(Idle())
+                self._listener(ProgressEnded())
 
     async def _attempt_with_constants(
         self, plan: Plan, choice: Choice, case: Case | None, guarded: bool, outcome: Outcome
@@ -160,7 +160,7 @@ class Runner:
                     outcome.output_tokens += 1
                     if outcome.first_token_seconds is None:
                         outcome.first_token_seconds = seconds
-                        self._listener(Idle())
+                        self._listener(ProgressEnded())
                     elif (decoding_s := seconds - outcome.first_token_seconds) > 0:
                         outcome.tokens_per_second = (outcome.output_tokens - 1) / decoding_s
                     grow(stopper.push(stream.push(token)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.base.background import in_thread
 from engine.case import Finding, Level
-from engine.inference.worker_client import Worker, WorkerError
+from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.models.folder import GenaiFolder, stamp_of
 from engine.prompt.options import context_for
 from engine.providers import usage
@@ -86,7 +86,7 @@ class Preflight:
         if (key := (folder.stamp, runtime)) not in self._unknown_keys:
             config, unknown = folder.raw_config(), []
             if not _keys(config) <= _COMMON_KEYS:
-                worker = Worker(lambda _: None, runtime)
+                worker = WorkerClient(lambda _: None, runtime)
                 try:
                     unknown = (await worker.request(protocol.ParseConfig(config), protocol.ConfigParsed)).unknown_keys
                 except WorkerError:

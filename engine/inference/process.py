@@ -58,7 +58,7 @@ class WorkerProcess:
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         self.pid = self._popen.pid
-        self._guard = start_guard(self.pid) if sys.platform not in ("win32", "linux") else None
+        self._parent_watch = start_parent_watch(self.pid) if sys.platform not in ("win32", "linux") else None
         self._readers = [
             _thread(self._read_replies, self._popen.stdout),
             _thread(self._read_output, self._popen.stderr),
@@ -153,8 +153,8 @@ class WorkerProcess:
     def _wait(self) -> None:
         code = self._popen.wait()
         self._outbox.put(None)
-        if self._guard:
-            self._guard.communicate(b"\n")
+        if self._parent_watch:
+            self._parent_watch.communicate(b"\n")
         for reader in self._readers:
             reader.join(_DRAIN_S)
         post(self._loop, functools.partial(self._finish, code))
@@ -164,7 +164,7 @@ class WorkerProcess:
         self.replies.put_nowait(None)
 
 
-def start_guard(pid: int) -> subprocess.Popen[bytes]:
+def start_parent_watch(pid: int) -> subprocess.Popen[bytes]:
     """For macOS, which has no parent-death signal: kill `pid` if our end of a pipe closes without a newline."""
     command = ["/bin/sh", "-c", 'read -r _ || kill -KILL "$0"', str(pid)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from engine.base.background import in_thread
 from engine.case import DeviceInUse
 from engine.events import GpuMemory, Listener, ModelLoaded, ModelUnloaded
-from engine.inference.worker_client import OnReply, Worker, WorkerError
+from engine.inference.worker_client import OnReply, WorkerClient, WorkerError
 from engine.providers import evidence, usage
 from engine.providers.devices import Device
 from engine.runtimes.store import Runtime
@@ -43,7 +43,7 @@ class Supervisor:
     ) -> None:
         """`reload` is called when the same model should be loaded again in the background."""
         self._listener, self._on_idle_crash, self._reload = listener, on_idle_crash, reload
-        self.worker: Worker | None = None  # the latest, even when dead: it holds the log and the stage
+        self.worker: WorkerClient | None = None  # the latest, even when dead: it holds the log and the stage
         self.in_use: DeviceInUse | None = None  # what that worker was seen to use
         self._placement: Placement | None = None
         self._in_request = False
@@ -56,7 +56,7 @@ class Supervisor:
 
     async def load(self, placement: Placement, devices: list[Device]) -> None:
         await self.eject()
-        self.worker = worker = Worker(
+        self.worker = worker = WorkerClient(
             self._listener, placement.runtime, capture=placement.request.capture, minidump=placement.minidump
         )
         self.in_use = self._adapter_file = None
@@ -158,7 +158,7 @@ class Supervisor:
             self._placement = None
             self._listener(ModelUnloaded())
 
-    def _on_exit(self, worker: Worker) -> None:
+    def _on_exit(self, worker: WorkerClient) -> None:
         if worker is self.worker and self._placement and not self._in_request:
             worker.stage = "idle"
             error = worker.crash_error()

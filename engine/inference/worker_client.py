@@ -35,7 +35,7 @@ class WorkerError(Exception):
         self.restarts_exhausted = False
 
 
-class Worker:
+class WorkerClient:
     def __init__(
         self, listener: Listener, runtime: Runtime | None = None, *, capture: bool = False, minidump: Path | None = None
     ) -> None:

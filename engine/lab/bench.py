@@ -64,7 +64,7 @@ class Bench(msgspec.Struct, frozen=True):
     results: list[Result]
 
 
-async def measure(
+async def run_bench(
     library: Library,
     devices: DeviceList,
     name: str,
@@ -81,7 +81,7 @@ async def measure(
     return Bench(Path(model.name).name, model.entry.precision, system, results)
 
 
-def figures(result: Result) -> dict[str, str]:
+def bench_figures(result: Result) -> dict[str, str]:
     """By their headings."""
 
     def number(value: float | None, pattern: str) -> str:
@@ -97,18 +97,20 @@ def figures(result: Result) -> dict[str, str]:
     }
 
 
-def as_markdown(bench: Bench) -> str:
+def bench_as_markdown(bench: Bench) -> str:
     """It reads well in a terminal too. It holds no path, and so none of an error's text."""
-    rows = [["Device", *figures(bench.results[0])]]
-    rows += [[result.label.replace("|", "\\|"), *figures(result).values()] for result in bench.results]
+    rows = [["Device", *bench_figures(bench.results[0])]]
+    rows += [[result.label.replace("|", "\\|"), *bench_figures(result).values()] for result in bench.results]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     title = f"{bench.model}{f' ({bench.precision})' if bench.precision else ''}, {bench.system}"
-    return "\n".join([title, "", *table, "", *(f"- {result.label}: {method(result)}" for result in bench.results)])
+    return "\n".join(
+        [title, "", *table, "", *(f"- {result.label}: {bench_method(result)}" for result in bench.results)]
+    )
 
 
-def method(result: Result) -> str:
+def bench_method(result: Result) -> str:
     if result.status != "ok":
         return f"Not measured. {result.findings[0].title if result.findings else 'The run failed'}."
     software = ", ".join(filter(None, (result.runtime, result.driver and f"driver {result.driver}")))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from engine.base.background import in_thread
 from engine.base.errors import UsageError, UserError
 from engine.case import Case, Outcome, Status
-from engine.diagnostics.signature import Signature, signature
+from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
 from engine.lab.job import Job, why_untestable
 from engine.lab.resets import TooManyResetsError
@@ -83,7 +83,7 @@ class Bisector:
     async def run(self, first: str, last: str, *, scan: bool = False) -> Bisection:
         job, result = self._job, Bisection()
         ends = [parse_release(own_runtime().name if name == OWN_NAME else name) for name in (first, last)]
-        if ends[0].flavour != ends[1].flavour or ends[0].number == ends[1].number:
+        if ends[0].package_variant != ends[1].package_variant or ends[0].number == ends[1].number:
             raise UsageError(
                 f"{first} and {last} are not two releases of one flavour. Choose an older and a newer one."
             )
@@ -128,7 +128,7 @@ class Bisector:
 
     def _result(self, release: Release) -> Signature | str:
         outcome = self._outcomes[release]
-        return f"ok: {outcome.text!r}" if self._by_text and outcome.status == "ok" else signature(outcome)
+        return f"ok: {outcome.text!r}" if self._by_text and outcome.status == "ok" else signature_of(outcome)
 
     def _ranges(self, span: list[Release]) -> list[Range]:
         ranges = []

@@ -21,7 +21,7 @@ from engine.case import Case, Message, ModelRef, Options, Outcome, Status
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
 from engine.inference.plan import Choice, Plan, Planner
-from engine.inference.worker_client import Worker, WorkerError
+from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import for_prompt
 from engine.lab.graphs.graph import Graph, name_of, open_graph
@@ -30,7 +30,7 @@ from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_no
 from engine.lab.graphs.runs import GraphRunner, failure_of
 from engine.lab.job import Job
 from engine.models.folder import CONFIG_NAME, open_folder
-from engine.models.library import Entry, Library, Model
+from engine.models.library import Library, Model, ModelEntry
 from engine.models.names import TOKENIZER_FILES, legal_name
 from engine.providers import evidence
 from engine.providers.devices import Device
@@ -90,7 +90,7 @@ class _FailedError(Exception):
         self.outcome = outcome
 
 
-async def compare(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
+async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
     choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
     planner = Planner(
         await job.library_for(choice.model), job.devices, lambda e: job.report(e) if isinstance(e, Progress) else None
@@ -122,13 +122,13 @@ async def compare(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bo
     return result
 
 
-def repair(library: Library, model: Model, provider: str, report: Reporter) -> Model:
+def copy_with_plain_norms(library: Library, model: Model, provider: str, report: Reporter) -> Model:
     """Add a copy of the model, with its norms spelled out, to the library. The model itself is not changed."""
     folder = open_folder(model.path_for(provider))
     graph, count = with_spelled_out_norms(open_graph(folder.graph_path))
     if not count:
         raise UserError(f"{model.name} has no fused fp16 norms, so there is nothing to spell out.")
-    entry = Entry(folder="spelled-out")
+    entry = ModelEntry(folder="spelled-out")
     names = (f"{Path(model.name).name[:80]}-fp32-norms{f'-{number}' if number > 1 else ''}" for number in range(1, 100))
     name = next(legal for legal in map(legal_name, names) if not library.get(legal))
     with library.workspace(name, report) as workspace:
@@ -155,7 +155,7 @@ async def _trace(
     job: Job, device: Device, runtime: Runtime | None, load: protocol.Load, trace: protocol.Trace
 ) -> tuple[list[int], NDArray[Any]]:
     await job.admit(device)
-    worker = Worker(lambda _: None, runtime)
+    worker = WorkerClient(lambda _: None, runtime)
     try:
         evidence.confirm(device, await worker.load(load), job.devices.devices, worker.pid)
         traced = await worker.request(trace, protocol.Traced)

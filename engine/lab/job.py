@@ -12,12 +12,12 @@ from engine.case import Case, Outcome
 from engine.diagnostics import self_test
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.rerun import run_afresh
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.events import Event, Progress, Reporter
-from engine.lab.resets import ResetGuard
+from engine.lab.resets import ResetLimiter
 from engine.models.library import Library
 from engine.providers.devices import Device, DeviceList
-from engine.runtimes.install import install
+from engine.runtimes.install import install_runtime
 from engine.runtimes.store import Runtime, RuntimeStore, is_own
 
 _REASON_CHARACTERS = 180
@@ -29,7 +29,7 @@ class Job:
     ) -> None:
         self.library, self.devices, self.report, self.remember = library, devices, report, remember
         self.runtimes = RuntimeStore(paths.runtimes())
-        self.resets = ResetGuard(paths.home(), report)
+        self.resets = ResetLimiter(paths.home(), report)
         self.runs = 0
         self.installed: list[str] = []  # the releases that were not there before this job
         self._cleanup = contextlib.ExitStack()
@@ -54,7 +54,7 @@ class Job:
         """Install it if need be."""
         if found := self.runtimes.get(name):
             return found
-        runtime = await in_thread(lambda report: install(self.runtimes, str(name), report), self.report)
+        runtime = await in_thread(lambda report: install_runtime(self.runtimes, str(name), report), self.report)
         self.installed.append(runtime.name)
         return runtime
 
@@ -89,7 +89,7 @@ class Job:
 
 def why_untestable(outcome: Outcome) -> str | None:
     """A release that cannot take the model says nothing about the failure. A device's refusal or a crash does."""
-    refused = outcome.status == "error" and not signature(outcome).has_code
+    refused = outcome.status == "error" and not signature_of(outcome).has_code
     lacks_feature = (outcome.error or "").startswith("NotImplementedError")
     if outcome.status != "ok" and outcome.stage in ("start", "import"):
         return f"It cannot start: {outcome.exit or outcome.error}"

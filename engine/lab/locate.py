@@ -22,7 +22,7 @@ from engine.models.library import Library, Model
 from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
 from engine.providers.devices import Device
-from engine.runtimes.releases import FLAVOURS
+from engine.runtimes.releases import PACKAGE_VARIANTS
 from engine.runtimes.store import is_own
 
 _HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
@@ -52,11 +52,11 @@ class Choices:
     runtime: str | None = None
 
 
-async def locate(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
+async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
     """Return the Case to run, and a notice of each way in which it is not the same."""
     case, notices = subject.case, list[str]()
     runtime = choices.runtime or case.runtime
-    if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in FLAVOURS:
+    if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in PACKAGE_VARIANTS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
     webgpu = is_own(runtime)

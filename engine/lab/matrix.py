@@ -10,7 +10,7 @@ from engine.base import paths
 from engine.base.errors import UsageError
 from engine.case import Case, Options
 from engine.diagnostics.grid import Cell, save_grid
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
@@ -84,7 +84,7 @@ def case_for(case: Case, cell: Cell) -> Case:
     return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, options=converted)
 
 
-async def fill(
+async def run_matrix(
     job: Job, case: Case, cells: list[Cell], times: int = 1, on_change: Callable[[], None] = lambda: None
 ) -> None:
     """What was done by then is kept for a report, also after a cancel."""
@@ -98,7 +98,7 @@ async def fill(
                     raise uninstallable[cell.runtime]
                 step = Progress(f"Running {cell.runtime} on {cell.column}", done, len(cells))
                 cell.outcome = await job.run(case_for(case, cell), step, times)
-                cell.status, cell.summary = cell.outcome.status, str(signature(cell.outcome))
+                cell.status, cell.summary = cell.outcome.status, str(signature_of(cell.outcome))
             except (InstallError, TooManyResetsError) as error:
                 if isinstance(error, InstallError):
                     uninstallable[cell.runtime] = error

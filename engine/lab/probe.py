@@ -10,13 +10,13 @@ import numpy as np
 from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.case import Optimization, Outcome, Status
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.events import Progress
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import made_up
 from engine.lab.graphs.graph import Graph, Tensors, name_of, open_graph
 from engine.lab.graphs.isolate import Isolator, Piece, Shows
-from engine.lab.graphs.rewrites import with_flat_matmuls, with_rank_probes
+from engine.lab.graphs.rewrites import with_flat_matmuls, with_shape_outputs
 from engine.lab.graphs.runs import GraphRun, GraphRunner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
@@ -125,7 +125,7 @@ class Prober:
     async def _repair(self, graph: Graph, feeds: Tensors, reference: GraphRun, path: Path) -> None:
         result = self._result
         self._job.report(Progress("Repairing the model"))
-        shapes = await self._runner.reference(with_rank_probes(graph), feeds)
+        shapes = await self._runner.reference(with_shape_outputs(graph), feeds)
         ranks = {name.removesuffix("/shape"): len(shape) for name, shape in shapes.tensors.items()}
         if max(ranks.values(), default=0) <= DIRECTML_MATMUL_RANK:
             return
@@ -144,7 +144,7 @@ class Prober:
 
 def _judge(run: GraphRun, reference: GraphRun) -> tuple[Status | Literal["wrong"], str]:
     if not run.ok:
-        return run.outcome.status, str(signature(run.outcome)).replace(" in prefill", " in the run")
+        return run.outcome.status, str(signature_of(run.outcome)).replace(" in prefill", " in the run")
     if not reference.ok:
         return "ok", "ok, but the CPU gave nothing to compare with"
     name, error = departure.worst(run.tensors, reference.tensors)

@@ -11,7 +11,7 @@ from engine.base.errors import UserError
 from engine.case import Case, Outcome
 from engine.diagnostics import versions
 from engine.diagnostics.last_run import Run
-from engine.diagnostics.machine_query import probe
+from engine.diagnostics.machine_query import query_machine
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.signature import Verdict, verdict
 from engine.diagnostics.versions import Row
@@ -42,7 +42,7 @@ class Difference(msgspec.Struct, frozen=True):
     differs: bool
 
 
-async def replay(job: Job, case: Case, expected: Outcome | None, times: int = 1) -> Replay:
+async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int = 1) -> Replay:
     runs: dict[Verdict, Outcome] = {}
     tally: Counter[Verdict] = Counter()
     for done in range(times):
@@ -65,10 +65,10 @@ async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome 
     """A report's version matrix beside this machine's. Until `case` can run here, that is the app's own runtime."""
     job.report(Progress("Gathering versions"))
     runtime = job.runtimes.get(case.runtime) if outcome else None
-    rows, probed = await asyncio.gather(
-        in_thread(lambda _: versions.installation_rows(runtime)), probe(job.devices.devices, runtime)
+    rows, machine = await asyncio.gather(
+        in_thread(lambda _: versions.installation_rows(runtime)), query_machine(job.devices.devices, runtime)
     )
-    rows += versions.worker_rows(job.devices.devices, probed, outcome.libraries if outcome else {})
+    rows += versions.worker_rows(job.devices.devices, machine, outcome.libraries if outcome else {})
     if outcome and outcome.device:
         model = (await job.library_for(case.model.name)).find(case.model.name)
         provider = job.devices.layout_of(outcome.device)

@@ -13,7 +13,7 @@ import resources
 from engine.base.background import in_thread
 from engine.base.files import replacing
 from engine.case import Case, Outcome
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.events import Progress
 from engine.inference import codes
 from engine.inference.plan import Choice, Plan, Planner
@@ -41,7 +41,7 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     environment.filters["py"] = _literal
     script = environment.from_string(resources.read_text("repro.py.jinja")).render(
-        failure=" ".join(str(signature(outcome)).replace("\\", "/").replace('"', "'").split()),
+        failure=" ".join(str(signature_of(outcome)).replace("\\", "/").replace('"', "'").split()),
         packages=" ".join(f"{name}=={version}" for name, version in plan.runtime.packages.items()),
         release=release.number.release,
         load=plan.load,
@@ -110,5 +110,5 @@ async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> st
         trace = output.replace(b"\0", b"").decode("utf-8", "replace").rpartition("Traceback (most recent")[2]
         ending = " ".join(line for line in trace.splitlines()[1:] if not line.startswith(" ")).strip()
         seen = Outcome(status="error", error=ending)
-    same = signature(seen).cause == signature(expected).cause
+    same = signature_of(seen).cause == signature_of(expected).cause
     return f"{path.name} fails by itself, {'in the same way' if same else 'but in another way'}: {ending[:300]}"

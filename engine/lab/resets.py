@@ -16,7 +16,7 @@ class TooManyResetsError(UserError):
     pass
 
 
-class ResetGuard:
+class ResetLimiter:
     """The time of the last reset is a file's, so that the next command, or another window, waits too."""
 
     def __init__(self, home: Path, report: Reporter) -> None:

@@ -12,7 +12,7 @@ from engine.base.files import write_json
 from engine.case import Case, Message, Options, Outcome
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.report import bounded
-from engine.diagnostics.signature import Signature, signature
+from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
 from engine.lab.job import Job
 from engine.lab.repro import write_repro
@@ -39,7 +39,7 @@ class Shrunk:
     def sentences(self) -> list[str]:
         options = ", ".join(f"{name} = {value}" for name, value in self.options_that_matter.items())
         return [
-            f"It still fails with {size_of(self.case)} ({signature(self.outcome)}).",
+            f"It still fails with {size_of(self.case)} ({signature_of(self.outcome)}).",
             f"The options that matter: {options}." if options else "No option matters.",
             *self.notices,
         ]
@@ -72,7 +72,7 @@ class Shrinker:
             raise UserError("The Case does not fail here, so there is nothing to shrink. If it is flaky, repeat it.")
         if outcome.stage == "start":
             raise UserError(f"The Case cannot run here. {outcome.error}")
-        self._target, self._best = signature(outcome), Shrunk(case, outcome)
+        self._target, self._best = signature_of(outcome), Shrunk(case, outcome)
         # A candidate that no longer fails would otherwise write until the context is full.
         self._best.case = bounded(case, outcome)
         try:
@@ -100,7 +100,7 @@ class Shrinker:
             raise _OutOfRunsError
         step = Progress(f"Shrinking, from {size_of(self._best.case)}")
         outcome = await self._job.run(candidate, step, self._times)
-        if signature(outcome) != self._target:
+        if signature_of(outcome) != self._target:
             self._refuted.append(candidate)
             return False
         self._best = Shrunk(candidate, outcome)

@@ -26,14 +26,14 @@ _FP32_GROWTH = 3  # the CPU's copy holds the fp16 weights and their fp32 form
 _SPARE_SHARE = 0.2
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class SpotCheckResult(msgspec.Struct, frozen=True):
     status: str  # a Comparison's
     summary: str
 
 
 class _Verdicts(msgspec.Struct):
     version: int = VERDICTS_VERSION
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, SpotCheckResult] = {}
 
 
 class SpotCheck:
@@ -44,12 +44,12 @@ class SpotCheck:
         pairing = (stamp_of(self._path), self._device.key, self._device.driver, choice.runtime or own_runtime().name)
         self._key = hashlib.sha256(repr(pairing).encode()).hexdigest()[:24]
 
-    def known(self) -> Verdict | None:
+    def known(self) -> SpotCheckResult | None:
         with contextlib.suppress(TooNewError):
             return read_verdicts().get(self._key)
         return None
 
-    async def run(self) -> Verdict:
+    async def run(self) -> SpotCheckResult:
         """Refuses where a second copy of the model would not fit beside chat's."""
         estimate = (await Preflight().check(self._path, self._device, _CONTEXT)).estimate
         needs = {self._device: 1, self._devices.resolve("cpu"): _FP32_GROWTH}
@@ -59,18 +59,18 @@ class SpotCheck:
             if not wanted or wanted > (usage.budget_bytes(device) or device.memory_bytes) * (1 - _SPARE_SHARE):
                 raise UserError(f"{device.name} has too little free memory for a second copy of the model.")
         await in_thread(lambda _: importlib.import_module("engine.lab.compare"))  # which brings onnx and numpy
-        from engine.lab.compare import compare
+        from engine.lab.compare import compare_with_cpu
         from engine.lab.job import Job
 
         with Job(self._library, self._devices, lambda _: None) as job:
-            comparison = await compare(job, self._choice, steps=STEPS, find_node=False)
-        verdict = Verdict(comparison.status, comparison.agreed if comparison.tokens else str(comparison.error))
+            comparison = await compare_with_cpu(job, self._choice, steps=STEPS, find_node=False)
+        verdict = SpotCheckResult(comparison.status, comparison.agreed if comparison.tokens else str(comparison.error))
         with contextlib.suppress(TooNewError, OSError):  # then it is only checked again next time
             write_json(_file(), _Verdicts(verdicts=read_verdicts() | {self._key: verdict}))
         return verdict
 
 
-def read_verdicts() -> dict[str, Verdict]:
+def read_verdicts() -> dict[str, SpotCheckResult]:
     """A damaged file costs only a new check. A newer release's is left alone."""
     try:
         return read_json(_file(), _Verdicts, version=VERDICTS_VERSION).verdicts

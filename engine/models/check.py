@@ -79,7 +79,7 @@ def _on_directml(folder: GenaiFolder, graph: GraphFacts) -> list[Finding]:
         replace(issue.finding(evidence), level="warning")
         for fact, evidence in graph.facts().items()
         for issue in known_issues.issues()
-        if any(fact in sign.facts for sign in issue.signs)
+        if any(fact in rule.facts for rule in issue.rules)
     ]
     if not folder.config.search.past_present_share_buffer:
         findings.append(

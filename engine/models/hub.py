@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from engine.base.download import TIMEOUT_S, Download, Meter, fetch, require_space
+from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
 from engine.base.errors import UsageError, UserError
 from engine.events import Reporter
 
@@ -83,7 +83,7 @@ class Repository:
         folder.mkdir(parents=True, exist_ok=True)
         total = sum(file.size for file in files)
         require_space(folder, total + spare_bytes, self.address)
-        meter = Meter(f"Downloading {self.address.repository.split('/')[1]}", total, report)
+        meter = DownloadProgress(f"Downloading {self.address.repository.split('/')[1]}", total, report)
         for file in files:
             url = hf.hf_hub_url(
                 self.address.repository, str(file.path), revision=self.revision, endpoint=self._endpoint

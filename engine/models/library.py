@@ -36,7 +36,7 @@ LIBRARY_VERSION = 1
 ENTRY_NAME = "model.json"
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
+class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
     """Paths are relative to the entry's folder when the files are ours, and absolute when they are the user's."""
 
     version: int = LIBRARY_VERSION
@@ -51,7 +51,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 class Model:
     name: str
     home: Path
-    entry: Entry
+    entry: ModelEntry
 
     @property
     def path(self) -> Path:
@@ -111,7 +111,7 @@ class Library:
         path = _as_folder(Path(name_or_path))
         if not name_or_path or not path.exists():
             raise UserError(f"There is no model named '{name_or_path}', and no such folder. {self._offer()}")
-        return Model(str(path), path, Entry(folder=str(path)))
+        return Model(str(path), path, ModelEntry(folder=str(path)))
 
     def prepare(self, model: Model, provider: str, report: Reporter) -> Path:
         """The model's folder for `provider`, converted now if this is the first time."""
@@ -134,10 +134,10 @@ class Library:
                 path = path / chosen
                 natural = f"{natural}-{path.name}"
         if is_checkpoint(path):
-            entry = Entry(folder=provider, checkpoint=str(path), precision=precision or DEFAULT_PRECISION)
+            entry = ModelEntry(folder=provider, checkpoint=str(path), precision=precision or DEFAULT_PRECISION)
         else:
             open_folder(path)
-            entry = Entry(folder=str(path))
+            entry = ModelEntry(folder=str(path))
         name, existing = self.choose_name(name, natural, entry)
         if existing:
             return existing
@@ -181,7 +181,7 @@ class Library:
                 folder.rename(root / folder.name)
         return homes
 
-    def choose_name(self, wanted: str | None, natural: str, entry: Entry) -> tuple[str, Model | None]:
+    def choose_name(self, wanted: str | None, natural: str, entry: ModelEntry) -> tuple[str, Model | None]:
         """A free name for `entry`, or the model that already is this entry."""
         base = legal_name(natural) if wanted is None else require_name(wanted)
         names = [wanted] if wanted else [base, *([f"{base}-{entry.precision}"] if entry.precision else [])]
@@ -214,7 +214,7 @@ class Library:
                 folder.rmdir()
             lock.release()
 
-    def install(self, workspace: Path, name: str, entry: Entry, report: Reporter) -> Model:
+    def install(self, workspace: Path, name: str, entry: ModelEntry, report: Reporter) -> Model:
         """Convert if `entry` says so, and make `workspace` the model's folder."""
         if entry.checkpoint:
             _convert(workspace / entry.checkpoint, workspace, entry.folder, entry, report)
@@ -226,7 +226,7 @@ class Library:
         return next((home for home in homes if home.name.casefold() == name.casefold()), None)
 
     def _read(self, home: Path) -> Model:
-        return Model(home.name, home, read_json(home / ENTRY_NAME, Entry, version=LIBRARY_VERSION))
+        return Model(home.name, home, read_json(home / ENTRY_NAME, ModelEntry, version=LIBRARY_VERSION))
 
     def _offer(self) -> str:
         names = ", ".join(model.name for model in self.models())
@@ -238,11 +238,11 @@ def _as_folder(path: Path) -> Path:
     return (path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path).resolve()
 
 
-def _origin(entry: Entry) -> tuple[str, str | None]:
+def _origin(entry: ModelEntry) -> tuple[str, str | None]:
     return entry.source or entry.checkpoint or entry.folder, entry.precision
 
 
-def _convert(checkpoint: Path, workspace: Path, provider: str, entry: Entry, report: Reporter) -> Path:
+def _convert(checkpoint: Path, workspace: Path, provider: str, entry: ModelEntry, report: Reporter) -> Path:
     from engine.models.convert import convert
 
     if not checkpoint.is_dir():

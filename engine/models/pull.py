@@ -8,14 +8,14 @@ from engine.events import Progress, Reporter
 from engine.models.convert.architecture import UnsupportedModelError, read_architecture
 from engine.models.folder import CONFIG_NAME, choose_variant, open_folder
 from engine.models.hub import Address, RemoteFile, Repository, parse_address
-from engine.models.library import Entry, Library, Model
+from engine.models.library import Library, Model, ModelEntry
 from engine.models.names import DEFAULT_PRECISION, TOKENIZER_FILES, Precision
 
 _CHECKPOINT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 _CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}  # of a 16-bit checkpoint's size, at most
 
 
-def pull(
+def pull_model(
     library: Library, text: str, name: str | None, precision: Precision | None, provider: str, report: Reporter
 ) -> Model:
     address = parse_address(text)
@@ -27,10 +27,10 @@ def pull(
     if address.subfolder:
         natural += f"-{PurePosixPath(address.subfolder).name}"
     if any(file.path.name == CONFIG_NAME for file in files):
-        entry = Entry(folder="ready", source=str(address), revision=repository.revision)
+        entry = ModelEntry(folder="ready", source=str(address), revision=repository.revision)
     else:
         files = _checkpoint_files(address, files)
-        entry = Entry(
+        entry = ModelEntry(
             folder=provider,
             checkpoint="source",
             precision=precision or DEFAULT_PRECISION,

@@ -13,7 +13,7 @@ from engine.prompt.prompter import Prompter
 
 
 @dataclass(frozen=True)
-class Usage:
+class ContextUsage:
     tokens: int
     context: int
     left_out: int  # how many of the oldest messages
@@ -24,16 +24,16 @@ class Usage:
         return self.tokens < self.context
 
 
-class Meter:
+class TokenMeter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._config, self._prompter = open_folder(folder).config, Prompter(folder)
         self._costs: dict[Attachment, int] = {}
 
-    def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> Usage:
+    def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> ContextUsage:
         context = min(context_for(options.context, self._config), self._config.model.context_length)
         tokens, left_out = trim(self._prompter, messages, context, options.max_tokens)
         self._costs = {
             file: self._costs.get(file) or self._prompter.count(with_attachments("", [file])) for file in attachments
         }
-        return Usage(len(tokens), context, left_out, self._costs)
+        return ContextUsage(len(tokens), context, left_out, self._costs)

@@ -16,7 +16,7 @@ _METAL_SHARE = 2 / 3  # of the RAM: what macOS lets the GPU use, at least
 _PATIENCE_S = 10
 
 
-class Adapter(msgspec.Struct, frozen=True):
+class WebGpuAdapter(msgspec.Struct, frozen=True):
     name: str
     kind: Literal["discrete", "integrated", "software"]
     vendor_id: int
@@ -27,7 +27,7 @@ class Adapter(msgspec.Struct, frozen=True):
     has_fp16: bool = True
 
 
-_ahead: list[Future[list[Adapter]]] = []
+_ahead: list[Future[list[WebGpuAdapter]]] = []
 
 
 def list_ahead() -> None:
@@ -35,23 +35,23 @@ def list_ahead() -> None:
     _ahead.append(ThreadPoolExecutor(1, "GPUs").submit(_list))
 
 
-def adapters() -> list[Adapter]:
+def adapters() -> list[WebGpuAdapter]:
     """Raises OSError if a driver crashes or hangs."""
     return _ahead.pop().result() if _ahead else _list()
 
 
-def _list() -> list[Adapter]:
+def _list() -> list[WebGpuAdapter]:
     if os.environ.get("DMLCHAT_WEBGPU") == "0":
         return []
     return _apple() if platform.system() == "Darwin" else _vulkan()
 
 
-def _apple() -> list[Adapter]:
+def _apple() -> list[WebGpuAdapter]:
     memory_bytes = int(psutil.virtual_memory().total * _METAL_SHARE)
-    return [Adapter("Apple GPU", "integrated", _APPLE, 0, memory_bytes)] if platform.machine() == "arm64" else []
+    return [WebGpuAdapter("Apple GPU", "integrated", _APPLE, 0, memory_bytes)] if platform.machine() == "arm64" else []
 
 
-def _vulkan() -> list[Adapter]:
+def _vulkan() -> list[WebGpuAdapter]:
     """The provider takes a software GPU only if it is told to, and if there is no real one."""
     allows_software = os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"
     if not allows_software and not any(any(Path("/dev").glob(nodes)) for nodes in ("dri/renderD*", "nvidiactl")):
@@ -59,7 +59,7 @@ def _vulkan() -> list[Adapter]:
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan.py"))]
     try:
         done = subprocess.run(command, input=b"", capture_output=True, timeout=_PATIENCE_S)
-        found = msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=list[Adapter])
+        found = msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=list[WebGpuAdapter])
     except (subprocess.TimeoutExpired, msgspec.DecodeError) as error:
         raise OSError("a Vulkan driver crashed or hung. Update it, or set DMLCHAT_WEBGPU=0") from error
     return [adapter for adapter in found if adapter.kind != "software"] or (found if allows_software else [])

@@ -11,8 +11,8 @@ from pathlib import Path
 from engine.base.errors import UserError
 from engine.base.files import write_json
 from engine.events import Progress, Reporter
-from engine.runtimes.releases import Release, flavours, known_releases, parse_release
-from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Entry, Runtime, RuntimeStore
+from engine.runtimes.releases import Release, known_releases, package_variants, parse_release
+from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Runtime, RuntimeEntry, RuntimeStore
 
 OLD_PYTHON = "3.12"  # it has wheels for every release
 _NO_WHEEL_FOR_PYTHON = re.compile(r"Python (ABI|implementation|version) tag")
@@ -28,7 +28,7 @@ class NeedsPythonError(InstallError):
     """It can, once the user agrees to fetch an older Python."""
 
 
-def install(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
+def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
     if runtime := store.get(name):
         return runtime
     release, home = parse_release(name), store.home_of(name)
@@ -52,7 +52,7 @@ def install(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: b
         if failure:
             raise _explained(release, failure)
         packages = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions(path=[str(site)])}
-        entry = Entry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
+        entry = RuntimeEntry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
         write_json(site.parent / ENTRY_NAME, entry)
         if not store.get(name):  # another process may have been quicker
             if home.exists():
@@ -64,14 +64,14 @@ def install(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: b
 def releases_between(store: RuntimeStore, first: Release, last: Release, report: Reporter) -> list[Release]:
     """From `first` to `last`, in either direction. The index is asked only about what is newer than our table."""
     low, high = sorted((first, last), key=lambda release: release.number)
-    known = known_releases(first.flavour)
-    uv, package = Uv(store.root, report, "Looking for newer releases"), flavours()[first.flavour].genai
+    known = known_releases(first.package_variant)
+    uv, package = Uv(store.root, report, "Looking for newer releases"), package_variants()[first.package_variant].genai
     while known[-1].number < high.number:
         options = ["--no-deps", "--only-binary", ":all:", "--resolution", "lowest", "--python", sys.executable]
         listing = uv.run("pip", "compile", "-", *options, stdin=f"{package}>{known[-1].version}")[0]
         if not (match := re.search(r"==(\d+\.\d+\.\d+)\s", listing)):
             break
-        known.append(Release(match[1], first.flavour))
+        known.append(Release(match[1], first.package_variant))
     span = [low, *(release for release in known if low.number < release.number < high.number), high]
     return span if low is first else span[::-1]
 

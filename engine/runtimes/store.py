@@ -22,7 +22,7 @@ OWN_NAME = "own"
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
+class RuntimeEntry(msgspec.Struct, frozen=True, kw_only=True):
     version: int = RUNTIME_VERSION
     packages: dict[str, str]
     python_version: str
@@ -75,7 +75,7 @@ class RuntimeStore:
             except UserError:
                 continue  # using it says what is wrong
             if runtime and runtime.site:
-                found[release.flavour, release.number, runtime.name] = runtime
+                found[release.package_variant, release.number, runtime.name] = runtime
         return [found[key] for key in sorted(found)]
 
     def get(self, name: str | None) -> Runtime | None:
@@ -86,7 +86,7 @@ class RuntimeStore:
         if home.name == own_runtime().name:
             return own_runtime()
         try:
-            entry = read_json(home / ENTRY_NAME, Entry, version=RUNTIME_VERSION)
+            entry = read_json(home / ENTRY_NAME, RuntimeEntry, version=RUNTIME_VERSION)
         except TooNewError:
             raise
         except (UserError, FileNotFoundError):

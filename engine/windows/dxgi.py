@@ -42,7 +42,7 @@ class _Description(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Adapter:
+class DxgiAdapter:
     name: str
     vendor_id: int
     device_id: int
@@ -68,9 +68,9 @@ class Factory:
         """False once an adapter has come or gone, which includes a driver update."""
         return bool(self._factory.call(_IS_CURRENT))
 
-    def adapters(self) -> list[Adapter]:
+    def adapters(self) -> list[DxgiAdapter]:
         """Fastest first, which is also the order in which the runtime searches them."""
-        found: list[Adapter] = []
+        found: list[DxgiAdapter] = []
         for adapter, description in self._each():
             # Remote-desktop adapters render in software without the flag, and follow the first that has it.
             software = (
@@ -81,7 +81,7 @@ class Factory:
             with adapter:
                 driver = _driver_version(adapter)
             found.append(
-                Adapter(
+                DxgiAdapter(
                     name=description.name.strip(),
                     vendor_id=description.vendor,
                     device_id=description.device,

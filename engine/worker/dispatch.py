@@ -37,7 +37,7 @@ def serve(parent_pid: int) -> None:
                     channel.send(session.trace(request))
                 case protocol.RunGraph():
                     channel.send(run_graph(channel, request))
-                case protocol.Probe():
+                case protocol.QueryMachine():
                     channel.send(_probe(session, request))
         except Exception as error:
             print(f"\n{traceback.format_exc()}", file=sys.stderr)
@@ -45,7 +45,7 @@ def serve(parent_pid: int) -> None:
             channel.send(protocol.Failed(request.id, _message(error), session.removed_reason()))
 
 
-def _probe(session: Session, request: protocol.Probe) -> protocol.Probed:
+def _probe(session: Session, request: protocol.QueryMachine) -> protocol.MachineQueried:
     runtime = import_error = None
     try:
         runtime = session.import_runtime(request.id)
@@ -53,7 +53,7 @@ def _probe(session: Session, request: protocol.Probe) -> protocol.Probed:
         import_error = _message(error)
     levels = machine.feature_levels(request.luids)
     session.send_libraries(request.id)
-    return protocol.Probed(request.id, levels, runtime, import_error)
+    return protocol.MachineQueried(request.id, levels, runtime, import_error)
 
 
 def _prepare_process(parent_pid: int) -> None:

@@ -55,7 +55,7 @@ class ParseConfig:
 
 
 @dataclass(frozen=True)
-class Probe:
+class QueryMachine:
     """Import the runtime without a model, and ask these GPUs for their feature levels."""
 
     luids: list[int]
@@ -186,7 +186,7 @@ class ConfigParsed:
 
 
 @dataclass(frozen=True)
-class Probed:
+class MachineQueried:
     id: int
     feature_levels: list[str]
     runtime: str | None
@@ -220,9 +220,9 @@ class Failed:
     removed_reason: int = 0  # the device's HRESULT, if it has been removed
 
 
-Work = Load | Activate | Generate | Trace | RunGraph | Probe | ParseConfig
+Work = Load | Activate | Generate | Trace | RunGraph | QueryMachine | ParseConfig
 Request = Work | Cancel
-Result = Loaded | Activated | Finished | Traced | GraphRan | Probed | ConfigParsed
+Result = Loaded | Activated | Finished | Traced | GraphRan | MachineQueried | ConfigParsed
 Reply = Result | Failed | Hello | Entered | Rewound | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
 _MESSAGE_START = b'{"type":'

@@ -66,7 +66,7 @@ def test_in_markdown_no_text_becomes_html_or_swallows_the_next_turn(history):
         "<think>hm</think>**bold**",
     )
 
-    html = MarkdownIt("commonmark").render(exchange.as_markdown([chat.chat]))
+    html = MarkdownIt("commonmark").render(exchange.chats_as_markdown([chat.chat]))
 
     assert "<script" not in html and "<img" not in html and "<strong>bold" in html and "<p>plain</p>" in html
     assert (html.count("<h1>"), html.count("<h2>You"), html.count("<h2>Assistant")) == (1, 3, 3)

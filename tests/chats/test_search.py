@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from engine.base.errors import UsageError
 from engine.chats import search_words
-from engine.chats.records import Entry
+from engine.chats.records import ChatEntry
 from engine.chats.store import History
 from engine.chats.turn_text import group_of
 from tests.support.chats import REQUEST, answer, talk
@@ -67,7 +67,7 @@ def test_a_hit_names_its_turn_in_any_branch_and_titles_come_first(history):
 def test_hits_are_placed_in_the_text_as_it_was_written():
     text = "Straße ﬁne, café and CAFE"
 
-    assert [text[start:end] for start, end in search_words.find("cafe", text, 9)] == ["café", "CAFE"]
+    assert [text[start:end] for start, end in search_words.find_hits("cafe", text, 9)] == ["café", "CAFE"]
 
 
 def test_an_overlong_query_is_refused(history):
@@ -77,7 +77,7 @@ def test_an_overlong_query_is_refused(history):
 
 def test_chats_are_grouped_by_the_calendar():
     def group(day, pinned=False):
-        return group_of(Entry("", "", datetime.datetime(2026, 3, day, 23, 59).timestamp(), pinned), today)
+        return group_of(ChatEntry("", "", datetime.datetime(2026, 3, day, 23, 59).timestamp(), pinned), today)
 
     today = datetime.date(2026, 3, 31)
     assert [group(day) for day in (31, 30, 24, 23)] == ["Today", "Yesterday", "Previous 7 days", "Previous 30 days"]

@@ -32,10 +32,10 @@ async def test_the_app_reopens_where_it_was_with_each_chats_draft(open_window, h
     (tmp_path / "notes.txt").write_text("notes")
     window = open_window()
     window.chat.composer.editor.setPlainText("for a new chat")
-    window.chat.session.configure(ChatSettings(system="Be brief"))
-    window.chat.session.open(first.id)
+    window.chat.state.configure(ChatSettings(system="Be brief"))
+    window.chat.state.open(first.id)
     window.chat.composer.editor.setPlainText("unsent\xa0灯")
-    window.chat.session.attach([tmp_path / "notes.txt"])
+    window.chat.state.attach([tmp_path / "notes.txt"])
     await until(lambda: window.chat.composer.chips.costs)
     await window.controller.close()
 
@@ -51,7 +51,7 @@ async def test_a_chat_is_pinned_renamed_deleted_and_brought_back(open_window, hi
     old = talk(history, "Old", "kept text").chat
     talk(history, "New", "B")
     window = open_window()
-    window.chat.session.open(old.id)
+    window.chat.state.open(old.id)
     assert listed(window) == ["Today", "New", "Old"]
 
     choose_in_menu(window.chat.header.more, "Pin")
@@ -94,7 +94,7 @@ async def test_a_long_chat_builds_only_what_is_near_and_scrolls_without_jumps(op
         chat.leaf = chat.turns[-1].id
     history.merge([chat])
     window = open_window()
-    window.chat.session.open(chat.id)
+    window.chat.state.open(chat.id)
     transcript, bar = window.chat.transcript, window.chat.transcript.verticalScrollBar()
     await asyncio.sleep(0.05)
     assert max(transcript.views) == 999
@@ -113,7 +113,7 @@ async def test_a_long_chat_builds_only_what_is_near_and_scrolls_without_jumps(op
 async def test_the_list_grows_as_it_is_scrolled_and_shows_what_a_command_wrote(open_window, history):
     chats = [talk(history, f"Chat {n}", "A") for n in range(70)]
     window = open_window()
-    window.chat.session.open(chats[0].chat.id)
+    window.chat.state.open(chats[0].chat.id)
     assert "Chat 0" not in listed(window)
 
     window.chat.history.list.scrollToBottom()
@@ -128,10 +128,10 @@ async def test_everything_is_exported_and_imported_in_the_window(open_window, hi
     chat = talk(history, "Kept", "A").chat
     window = open_window()
 
-    window.chat.keeping.export(None, "json", tmp_path / "all.json")
+    window.chat.chat_actions.export(None, "json", tmp_path / "all.json")
     await until(lambda: "Exported to" in window.chat.toast.label.text())
     history.delete(chat.id)
-    window.chat.keeping.import_file(tmp_path / "all.json")
+    window.chat.chat_actions.import_file(tmp_path / "all.json")
 
     await until(lambda: window.chat.toast.label.text() == "Imported 1 of 1 chat.")
     assert history.load(chat.id).turns[0].reply == "A"

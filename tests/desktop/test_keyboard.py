@@ -21,8 +21,8 @@ async def window(open_window, home, tiny):
         chat = talk(history, "a", "<think>hm</think>```\nx\n```", "b", "B")
         answer(chat, chat.regenerate(chat.turns[1], REQUEST), "B2")
     window = open_window()
-    window.chat.session.open(chat.chat.id)
-    window.chat.session.set_draft(Draft("c", (Attachment("a.txt", "x"),)))
+    window.chat.state.open(chat.chat.id)
+    window.chat.state.set_draft(Draft("c", (Attachment("a.txt", "x"),)))
     await until(window.isActiveWindow)
     return window
 

@@ -42,7 +42,7 @@ async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_con
     assert (window.side.adapter.text(), window.side.loaded.pid) == ("Adapter: none", worker)
     assert with_adapter.reply.text != without.reply.text
     choose_in_menu(with_adapter.more, "Regenerate with another adapter", "None")
-    await window.chat.session.reply_over()
+    await window.chat.state.reply_over()
     (again,) = turns(window)
     assert "poet" in again.other.footer.text() and "poet" not in again.footer.text()
 

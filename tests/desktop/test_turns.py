@@ -19,7 +19,7 @@ async def window(open_scripted):
 
 
 async def last_turn(window):
-    await window.chat.session.reply_over()
+    await window.chat.state.reply_over()
     return turns(window)[-1]
 
 
@@ -40,7 +40,7 @@ async def test_an_edit_is_a_branch_and_the_draft_waits_for_it(window):
 
 
 async def test_another_model_replies_side_by_side_and_each_reply_opens_in_the_lab(window):
-    window.chat.session.configure(ChatSettings(system="S", max_tokens=20))
+    window.chat.state.configure(ChatSettings(system="S", max_tokens=20))
     first, runs = await reply_to(window, "Hello"), []
     window.controller.lab_requested.disconnect()
     window.controller.lab_requested.connect(runs.append)
@@ -77,7 +77,7 @@ async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continue
 
     assert view.reply.text == REPLY[:9] and view.footer.text().startswith("Cut at the reply limit")
     assert view.turn.request.options.stop == ("five", "\n\n")
-    window.chat.session.configure(ChatSettings(max_tokens=5))
+    window.chat.state.configure(ChatSettings(max_tokens=5))
     choose(window.toolbar.models, "tiny")
     view.extend.click()
     continued = await last_turn(window)
@@ -90,7 +90,7 @@ async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continue
 
 
 async def test_the_meter_counts_what_is_sent_and_the_transcript_marks_what_left(window):
-    window.chat.session.configure(ChatSettings(system="Stay", context=280))
+    window.chat.state.configure(ChatSettings(system="Stay", context=280))
     for prompt in "a" * 40, "b" * 40:
         await reply_to(window, prompt)
     meter = window.chat.composer.meter
@@ -121,11 +121,11 @@ async def test_dropped_files_show_their_cost_and_come_back_with_a_message_that_c
         b for b in composer.findChildren(QPushButton) if b.accessibleName() == "Remove big.txt" and not b.isHidden()
     ).click()
     view = await reply_to(window, "Why?")
-    assert window.chat.session.run_of(view.turn).case.messages[0].content == "File: a.pdf\n```\nHello PDF\n```\n\nWhy?"
+    assert window.chat.state.run_of(view.turn).case.messages[0].content == "File: a.pdf\n```\nHello PDF\n```\n\nWhy?"
 
 
 async def test_a_reply_goes_on_while_another_chat_is_open_and_closing_keeps_it(window):
-    window.chat.session.configure(ChatSettings(context=100_000))
+    window.chat.state.configure(ChatSettings(context=100_000))
     choose(window.toolbar.models, "tiny")
     view, chat_id = send(window, "Go on"), window.chat.conversation.chat.id
     await until(lambda: view.reply.pages)
@@ -135,7 +135,7 @@ async def test_a_reply_goes_on_while_another_chat_is_open_and_closing_keeps_it(w
     await until(lambda: len(view.reply.text) > length)
 
     assert not turns(window) and "another chat" in window.chat.composer.editor.placeholderText()
-    window.chat.session.open(chat_id)
+    window.chat.state.open(chat_id)
     assert turns(window) == [view] and view.isVisible()
     await window.controller.close()
     with stored() as history:
@@ -143,7 +143,7 @@ async def test_a_reply_goes_on_while_another_chat_is_open_and_closing_keeps_it(w
 
 
 async def test_a_message_that_cannot_be_saved_stays_in_the_composer(window):
-    with window.chat.session.history._database.transaction() as db:
+    with window.chat.state.history._database.transaction() as db:
         db.execute("PRAGMA max_page_count = 1")  # SQLite then answers as it does on a full disk
 
     send(window, text := "word " * 9000)
@@ -154,7 +154,7 @@ async def test_a_message_that_cannot_be_saved_stays_in_the_composer(window):
 async def test_an_idle_model_is_unloaded_but_never_a_busy_one(window, monkeypatch):
     monkeypatch.setattr(controller, "_MINUTE_MS", 50)
     window.controller.set_idle_minutes(1)
-    window.chat.session.configure(ChatSettings(context=100_000))
+    window.chat.state.configure(ChatSettings(context=100_000))
     choose(window.toolbar.models, "tiny")
     view = send(window, "Go on")
     await until(lambda: view.turn.outcome and view.turn.outcome.output_tokens > 600)

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from engine.diagnostics import compatibility, packages, self_test, versions
-from engine.diagnostics.machine_query import Probe
+from engine.diagnostics.machine_query import MachineFacts
 from engine.prompt.prompter import Prompter
 from tests.support import dmlchat_json
 from tests.support.environment import bare_python, run_in
@@ -68,7 +68,7 @@ def test_overwritten_and_removed_libraries_are_noticed(tmp_path, monkeypatch):
     ],
 )
 def test_a_stale_library_in_the_worker_is_caught(path, version, finding):
-    rows = versions.worker_rows([], Probe("runtime"), {path: version, r"C:\Windows\System32\dxgi.dll": "10.0"})
+    rows = versions.worker_rows([], MachineFacts("runtime"), {path: version, r"C:\Windows\System32\dxgi.dll": "10.0"})
 
     assert [found.id for found in versions.findings_of(rows)] == [finding]
 

@@ -4,7 +4,7 @@ from engine import known_issues
 from engine.case import DeviceInUse, Outcome
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.models.library import Library
-from engine.models.pull import pull
+from engine.models.pull import pull_model
 from engine.providers.devices import Device
 
 DEVICES = [
@@ -34,7 +34,7 @@ def test_the_right_variant_is_offered_from_the_hub_or_from_the_same_clone(home, 
         hub.publish("acme/ready", tiny, variant)
         shutil.copytree(tiny, tmp_path / "clone" / variant)
     (tmp_path / "clone" / "README.md").touch()
-    pulled = pull(library, "acme/ready", None, None, "cpu", lambda _: None)
+    pulled = pull_model(library, "acme/ready", None, None, "cpu", lambda _: None)
 
     assert fixes("invalid-arg-fused-node", library, pulled.name)[0].pull == "acme/ready"
     local = fixes("invalid-arg-fused-node", library, str(tmp_path / "clone" / "cpu_and_mobile" / "int4"))[0]

@@ -175,7 +175,7 @@ async def test_logs_stay_text_in_the_html_and_the_markdown(service, damaged):
     outcome = replace(report.rerun, error=hostile, log=[LogLine(0, "debugger", "error", hostile)])
     report = replace(report, rerun=outcome, versions=[replace(report.versions[0], value=hostile, reason=hostile)])
 
-    files = report_files.render(report, include_prompts=False)
+    files = report_files.render_report(report, include_prompts=False)
 
     for page in files["report.html"].decode(), MarkdownIt().enable("table").render(files["summary.md"].decode()):
         tags, parser = [], html.parser.HTMLParser()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.inference import codes, worker_log
-from engine.inference.process import start_guard
+from engine.inference.process import start_parent_watch
 from engine.inference.watchdog import TICK_S, Limits, Watchdog
 from tests.support import posix_only
 
@@ -79,9 +79,9 @@ def test_windows_codes_are_decoded(code, words):
 @posix_only
 def test_the_guard_for_macos_kills_when_its_pipe_closes_and_not_when_released():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        start_guard(process.pid).communicate(b"\n")
+        start_parent_watch(process.pid).communicate(b"\n")
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.1)
 
-        start_guard(process.pid).communicate()
+        start_parent_watch(process.pid).communicate()
         assert process.wait(20) == -9

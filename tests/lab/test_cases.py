@@ -14,7 +14,7 @@ from engine.base.errors import UsageError, UserError
 from engine.case import ExitStatus, Message, Outcome, read_case
 from engine.diagnostics.signature import verdict
 from engine.lab import resets
-from engine.lab.matrix import fill, parse_variation, plan_cells
+from engine.lab.matrix import parse_variation, plan_cells, run_matrix
 from engine.lab.received import as_it_ran
 from engine.lab.shrink import Shrinker
 from tests.support import case, dmlchat, dmlchat_json, until
@@ -108,7 +108,7 @@ async def test_the_matrix_really_varies_the_graph_optimisation(job, tiny):
     cells = plan_cells(
         job, base := case(tiny), [], [], dict([parse_variation("graph_optimization_level=none,ORT_ENABLE_ALL")])
     )
-    await fill(job, base, cells)
+    await run_matrix(job, base, cells)
     counts = [
         (await job.run(replace(base, options=replace(base.options, optimization=level)), None, capture=True)).nodes
         for level in ("none", "all")
@@ -132,7 +132,7 @@ async def test_a_chat_that_outgrew_its_context_replays_on_what_the_model_saw(ser
 
 async def test_a_cancelled_matrix_keeps_what_it_has_and_chat_goes_on(service, job, tiny):
     cells = plan_cells(job, base := case(tiny, context=100_000), [], [], {"max_tokens": ["2", "90000", "3"]})
-    task = asyncio.create_task(fill(job, base, cells))
+    task = asyncio.create_task(run_matrix(job, base, cells))
     await until(lambda: cells[1].status == "running")
 
     assert (await service.ask(case(tiny))).status == "ok"
@@ -152,7 +152,7 @@ async def test_runs_that_reset_the_gpu_are_spaced_and_capped(job, home, monkeypa
 
     job.count(gpu, Outcome(status="error", device_lost=True))
     os.utime(marker, (0, marker.stat().st_mtime - resets.SPACING_S + 0.5))
-    await resets.ResetGuard(home, waits.append).admit()  # another job waits too
+    await resets.ResetLimiter(home, waits.append).admit()  # another job waits too
     for _ in range(resets.MOST_RESETS - 1):
         job.count(gpu, Outcome(status="hang"))
 

@@ -9,7 +9,7 @@ from onnx import helper
 
 from engine.base.errors import UserError
 from engine.inference.plan import Choice
-from engine.lab.compare import compare
+from engine.lab.compare import compare_with_cpu
 from engine.lab.graphs.departure import WRONG_FROM, relative_error
 from engine.lab.graphs.feeds import for_prompt, made_up
 from engine.lab.graphs.graph import open_graph
@@ -95,8 +95,8 @@ async def test_spelled_out_norms_compute_the_same(runner, tmp_path):
 
 
 async def test_compare_passes_a_sound_model_and_names_an_overflow(job, tiny, tmp_path):
-    sound = await compare(job, Choice(str(tiny), "cpu"))
-    broken = await compare(job, Choice(str(add_overflow(write_loud_model(tmp_path / "m"))), "cpu"))
+    sound = await compare_with_cpu(job, Choice(str(tiny), "cpu"))
+    broken = await compare_with_cpu(job, Choice(str(add_overflow(write_loud_model(tmp_path / "m"))), "cpu"))
 
     assert (sound.status, sound.agreement, sound.tokens, sound.first_difference) == ("ok", 1.0, 24, None)
     assert (broken.status, broken.node, broken.overflow, broken.repairable) == ("wrong", "/extra/Grow", True, False)

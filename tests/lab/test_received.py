@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from engine.base.errors import UserError
 from engine.lab import received
-from engine.lab.locate import Choices, ModelNotHereError, locate
+from engine.lab.locate import Choices, ModelNotHereError, locate_case
 from engine.lab.received import open_subject
 from tests.support import ROOT
 from tests.support.models import edit_json
@@ -29,7 +29,7 @@ def report_with(folder, change=lambda _: None, member="report.json", others=()):
 
 async def located(service, path, **choices):
     with service.lab_job(lambda _: None) as job:
-        return await locate(job, open_subject(path), Choices(**choices))
+        return await locate_case(job, open_subject(path), Choices(**choices))
 
 
 def test_nothing_is_unpacked_and_a_report_zipped_again_opens(tmp_path):

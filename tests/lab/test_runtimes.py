@@ -14,7 +14,7 @@ from engine.diagnostics.self_test import self_test_case
 from engine.lab.bisect import Bisector
 from engine.lab.shrink import Shrinker
 from engine.runtimes import install as installing
-from engine.runtimes.releases import FLAVOURS, flavours, parse_release
+from engine.runtimes.releases import PACKAGE_VARIANTS, package_variants, parse_release
 from engine.runtimes.store import own_runtime
 from tests.reference import cases
 from tests.support import case, dmlchat_json
@@ -22,7 +22,7 @@ from tests.support import case, dmlchat_json
 real_releases = pytest.mark.skipif(
     not os.environ.get("DMLCHAT_TEST_DOWNLOADS") or sys.platform != "linux", reason="downloads Linux releases"
 )
-FLAVOUR = flavours()[FLAVOURS[0]]
+VARIANT = package_variants()[PACKAGE_VARIANTS[0]]
 
 
 @pytest.fixture
@@ -44,12 +44,12 @@ def publish(tmp_path, monkeypatch):
 
     add("numpy", "1.0")
     for version in "1.20.1", "1.99.0":
-        add(FLAVOUR.onnxruntime, version)
+        add(VARIANT.onnxruntime, version)
     return add
 
 
 def test_a_release_comes_with_its_own_onnxruntime_and_nothing_else(publish, tiny, home):
-    publish(FLAVOUR.genai, "0.5.2", requires="Requires-Dist: stranger\n")
+    publish(VARIANT.genai, "0.5.2", requires="Requires-Dist: stranger\n")
     publish("stranger", "1.0")
 
     added = dmlchat_json("runtimes", "use", "0.5.2")
@@ -57,7 +57,7 @@ def test_a_release_comes_with_its_own_onnxruntime_and_nothing_else(publish, tiny
     listed = dmlchat_json("runtimes", "list")["runtimes"]
     dmlchat_json("runtimes", "remove", "0.5.2")
 
-    assert added["packages"] == {FLAVOUR.genai: "0.5.2", FLAVOUR.onnxruntime: "1.20.1", "numpy": "1.0"}
+    assert added["packages"] == {VARIANT.genai: "0.5.2", VARIANT.onnxruntime: "1.20.1", "numpy": "1.0"}
     assert [(row["version"], row["used_by_chat"]) for row in listed] == [(own_runtime().name, False), ("0.5.2", True)]
     # The made-up release is empty, and the app's own packages are out of the worker's reach.
     assert (asked["runtime"], asked["stage"]) == ("0.5.2", "import") and "No module named" in asked["error"]
@@ -66,7 +66,7 @@ def test_a_release_comes_with_its_own_onnxruntime_and_nothing_else(publish, tiny
 
 
 async def test_what_cannot_be_installed_says_why_and_leaves_nothing(service, publish, home, monkeypatch):
-    publish(FLAVOUR.genai, "0.5.2", "cp38-cp38-any")
+    publish(VARIANT.genai, "0.5.2", "cp38-cp38-any")
     monkeypatch.setattr(installing, "OLD_PYTHON", "3.8.0")
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
 
@@ -83,7 +83,7 @@ async def test_what_cannot_be_installed_says_why_and_leaves_nothing(service, pub
 
 def test_releases_newer_than_the_table_are_found_in_the_index(service, publish):
     for version in "5.0.0", "5.1.0", "5.2.0", "6.0.0":
-        publish(FLAVOUR.genai, version)
+        publish(VARIANT.genai, version)
 
     span = installing.releases_between(service.runtimes, parse_release("5.2.0"), parse_release("0.14.1"), print)
 

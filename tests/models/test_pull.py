@@ -9,7 +9,7 @@ from engine.base.errors import UsageError, UserError
 from engine.models.folder import sha256
 from engine.models.hub import Address, parse_address
 from engine.models.library import Library
-from engine.models.pull import pull
+from engine.models.pull import pull_model
 from tests.support import command
 from tests.support.hub import COMMIT
 
@@ -21,7 +21,7 @@ def library(home, hub, checkpoint):
 
 
 def get(library, address="acme/tiny", provider="cpu", report=lambda _: None):
-    return pull(library, address, None, None, provider, report)
+    return pull_model(library, address, None, None, provider, report)
 
 
 def starts_of_weights(hub):

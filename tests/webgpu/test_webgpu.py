@@ -13,8 +13,8 @@ from engine.case import Outcome
 from engine.diagnostics.self_test import PROMPT, TOKENS
 from engine.events import GpuMemory, ModelLoaded
 from engine.inference.plan import Choice, Planner
-from engine.inference.worker_client import Worker
-from engine.lab.bench import Workload, measure
+from engine.inference.worker_client import WorkerClient
+from engine.lab.bench import Workload, run_bench
 from engine.providers.devices import DeviceList
 from engine.runtimes.store import RuntimeStore
 from engine.worker import protocol
@@ -30,7 +30,7 @@ async def add(service, source, precision="fp32"):
 async def logits_on(service, device, model, file, adapter=None):
     planner = Planner(service.library, service.devices, lambda _: None)
     plan = await planner.plan(Choice(model, device, adapter), Outcome(), checked=True, capture=False, pid=None)
-    worker = Worker(lambda _: None)
+    worker = WorkerClient(lambda _: None)
     try:
         await worker.load(plan.load)
         await worker.request(plan.activation, protocol.Activated)
@@ -127,7 +127,7 @@ async def test_bench_and_the_conversions_leave_out_a_gpu_that_chats_runtime_cann
     service.runner.runtime = "0.13.1"
 
     model = await service.add(checkpoint, "auto", lambda _: None)
-    bench = await measure(service.library, service.devices, model.name, None, Workload(), lambda _: None, "0.13.1")
+    bench = await run_bench(service.library, service.devices, model.name, None, Workload(), lambda _: None, "0.13.1")
 
     assert model.path.name == "cpu" and [result.device.id for result in bench.results] == ["cpu"]
 
@@ -139,7 +139,7 @@ async def test_one_worker_runs_graph_after_graph_for_the_lab(tmp_path):
     onnx.save(graph, tmp_path / "g.onnx")
     np.savez(tmp_path / "x.npz", np.array([1, -2], np.float32))
     model, feeds, results = (str(tmp_path / name) for name in ("g.onnx", "x.npz", "y.npz"))
-    worker = Worker(lambda _: None)
+    worker = WorkerClient(lambda _: None)
     try:
         for level in protocol.OPTIMIZATIONS["none"], protocol.OPTIMIZATIONS["all"]:
             request = protocol.RunGraph(model, str(tmp_path), "webgpu", 0, level, ["x"], feeds, results)

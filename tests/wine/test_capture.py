@@ -52,7 +52,7 @@ async def report_with_fault(service, events, model, fault, **options):
 
 @pytest.fixture
 def layer_place():
-    yield (path := debug_layer.status().path)
+    yield (path := debug_layer.debug_layer_status().path)
     path.unlink(missing_ok=True)
 
 
@@ -124,7 +124,7 @@ async def test_a_native_crash_gives_its_module_offset_stack_and_if_asked_a_minid
     crash = report.rerun.crash
     assert (crash.code, crash.module.lower()) == ("0xC0000005", "ucrtbase.dll") and 0 < int(crash.offset, 16) < 2**21
     assert any("_decode" in line for line in crash.python_stack)
-    dump = report_files.render(report, include_prompts=False)["crash.dmp"]
+    dump = report_files.render_report(report, include_prompts=False)["crash.dmp"]
     count, directory = struct.unpack_from("<II", dump, 8)
     streams = {kind: at for kind, _, at in struct.iter_unpack("<III", dump[directory : directory + 12 * count])}
     assert dump[:4] == b"MDMP" and struct.unpack_from("<I", dump, streams[6] + 8) == (0xC0000005,)

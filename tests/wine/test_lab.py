@@ -7,11 +7,11 @@ from onnx import helper
 
 from engine.inference.plan import Choice
 from engine.lab.bisect import Bisector
-from engine.lab.compare import compare
+from engine.lab.compare import compare_with_cpu
 from engine.lab.graphs.feeds import made_up
 from engine.lab.graphs.graph import open_graph
 from engine.lab.graphs.runs import GraphRunner
-from engine.lab.matrix import fill, plan_cells
+from engine.lab.matrix import plan_cells, run_matrix
 from engine.lab.probe import Prober
 from engine.models.tiny import write_tiny_checkpoint
 from tests.support import case, until
@@ -45,7 +45,7 @@ async def test_only_one_release_dies_in_the_generators_constructor(service, job,
     )
 
     found = await Bisector(job, plain).run("0.4.0", "0.6.0")
-    await fill(job, plain, cells := plan_cells(job, plain, ["0.6.0", "0.7.0"], [], {"share_buffer": ["off"]}))
+    await run_matrix(job, plain, cells := plan_cells(job, plain, ["0.6.0", "0.7.0"], [], {"share_buffer": ["off"]}))
 
     assert [(each.span, each.result) for each in found.ranges] == [
         ("0.4.0 to 0.5.0", "ok"),
@@ -61,7 +61,7 @@ async def test_only_one_release_dies_in_the_generators_constructor(service, job,
 
 
 async def test_compare_names_the_node_that_overflows(job, tmp_path):
-    found = await compare(job, Choice(str(add_overflow(write_loud_model(tmp_path / "m"))), "gpu:0"), steps=4)
+    found = await compare_with_cpu(job, Choice(str(add_overflow(write_loud_model(tmp_path / "m"))), "gpu:0"), steps=4)
 
     assert (found.status, found.node, found.overflow, found.repairable) == ("wrong", "/extra/Grow", True, False)
 

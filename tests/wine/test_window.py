@@ -30,7 +30,7 @@ async def test_a_switch_of_gpu_restarts_the_worker_there_and_is_remembered_acros
     assert [view.reply.text for view in turns(window)] == ["Hi 🎉 there"] * 2
 
     choose_in_menu(turns(window)[1].more, "Regenerate with another GPU", f"{DISCRETE.name} ({first.device.id})")
-    await window.chat.session.reply_over()
+    await window.chat.state.reply_over()
     again = turns(window)[1]
     assert DISCRETE.name in again.footer.text() and INTEGRATED.name in again.other.footer.text()
 

@@ -25,7 +25,7 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
     """Measure loading, reading, writing and memory, and print a table to paste."""
     import msgspec
 
-    from engine.lab.bench import Workload, as_markdown, measure
+    from engine.lab.bench import Workload, bench_as_markdown, run_bench
 
     workload = Workload(**{name: value for name, value in given.items() if value is not None})
 
@@ -33,14 +33,14 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
         name = model if model is not None else service.default_model()
         if name is None:
             raise UserError("There is no model to measure. Get one with 'dmlchat models pull', or give --model.")
-        return await measure(service.library, service.devices, name, device, workload, report, service.runner.runtime)
+        return await run_bench(service.library, service.devices, name, device, workload, report, service.runner.runtime)
 
     measured = with_service(work)
     failures = [result for result in measured.results if result.status != "ok"]
     if as_json:
         print_json(msgspec.structs.asdict(measured.results[0]) | msgspec.structs.asdict(measured))
     else:
-        write(f"{as_markdown(measured)}\n")
+        write(f"{bench_as_markdown(measured)}\n")
         for result in failures:
             warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
     return 1 if failures else 0

@@ -19,8 +19,8 @@ from ui.cli.running import with_service
 
 if TYPE_CHECKING:
     from engine.chats.conversation import Conversation
-    from engine.chats.exchange import Format
-    from engine.chats.records import Entry, Request
+    from engine.chats.exchange import ExportFormat
+    from engine.chats.records import ChatEntry, Request
     from engine.chats.responder import Recorder
     from engine.chats.store import History
     from engine.events import Reporter
@@ -156,7 +156,7 @@ def search(text: str, limit: int, as_json: bool) -> None:
 )
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
 @json_option
-def export(chat_id: str | None, everything: bool, kind: "Format | None", out: Path | None, as_json: bool) -> None:
+def export(chat_id: str | None, everything: bool, kind: "ExportFormat | None", out: Path | None, as_json: bool) -> None:
     """Print a chat as Markdown, or as JSON, which holds every branch and can be imported."""
     from engine.chats import exchange
 
@@ -165,7 +165,7 @@ def export(chat_id: str | None, everything: bool, kind: "Format | None", out: Pa
     with _history() as history:
         found = exchange.load_all(history) if chat_id is None else [history.load(chat_id)]
     if out:
-        exchange.write_export(found, out, kind or exchange.format_of(out))
+        exchange.write_export(found, out, kind or exchange.export_format_of(out))
         if as_json:
             print_json({"path": out, "chats": [{"id": each.id, "title": each.title} for each in found]})
         else:
@@ -173,7 +173,7 @@ def export(chat_id: str | None, everything: bool, kind: "Format | None", out: Pa
     elif as_json or kind == "json":
         print_json(exchange.as_export(found))
     else:
-        write(exchange.as_markdown(found))
+        write(exchange.chats_as_markdown(found))
 
 
 @chats.command("import")
@@ -202,7 +202,7 @@ def _history() -> Iterator["History"]:
         yield history
 
 
-def _print_entries(entries: list["Entry"], if_none: str, as_json: bool) -> None:
+def _print_entries(entries: list["ChatEntry"], if_none: str, as_json: bool) -> None:
     from engine.chats.turn_text import local_time
 
     if as_json:

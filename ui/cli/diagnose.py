@@ -78,15 +78,15 @@ def report(
         return await service.report(run, progress, repeat=repeat, minidump=minidump, runtime=runtime)
 
     gathered = with_service(work)
-    files = report_files.render(gathered, include_prompts=include_prompts)
-    report_files.write_zip(files, out)
+    files = report_files.render_report(gathered, include_prompts=include_prompts)
+    report_files.write_report(files, out)
     if as_json:
         print_json(
             {"path": out.absolute(), "files": list(files), "repeat": gathered.repeat, "findings": gathered.findings}
         )
         return
     notes = [
-        f"{report_files.headline(gathered)}. {report_files.repeat_sentence(gathered)}",
+        f"{report_files.report_headline(gathered)}. {report_files.repeat_sentence(gathered)}",
         gathered.rerun.error if gathered.rerun and gathered.repeat == "not repeated" else None,
         *(gathered.rerun.notices if gathered.rerun else []),
         format_findings(gathered.findings),

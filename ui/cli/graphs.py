@@ -53,8 +53,7 @@ def compare(model: str, device: str, runtime: str | None, repair: bool, as_json:
     import msgspec
 
     from engine.inference.plan import Choice
-    from engine.lab.compare import Comparison
-    from engine.lab.compare import compare as compare_with_cpu
+    from engine.lab.compare import Comparison, compare_with_cpu
 
     async def work(service: "Service", report: "Reporter") -> tuple[Comparison, Comparison | None]:
         chosen = runtime or service.runner.runtime

@@ -42,7 +42,7 @@ def _with_case(
     work: Callable[["Job", "Subject", "Case"], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
 ) -> tuple[T, list[str]]:
     """Return the work's result, and the ways in which the Case that it got differs from the file's."""
-    from engine.lab.locate import Choices, ModelNotHereError, locate
+    from engine.lab.locate import Choices, ModelNotHereError, locate_case
     from engine.lab.received import open_subject
 
     subject = open_subject(file)
@@ -50,12 +50,12 @@ def _with_case(
     async def run(service: "Service", report: "Reporter") -> tuple[T, list[str]]:
         with service.lab_job(report) as job:
             try:
-                case, notices = await locate(job, subject, Choices(**chosen))
+                case, notices = await locate_case(job, subject, Choices(**chosen))
             except ModelNotHereError as error:
                 if not error.source or not (fetch or _agrees(f"The model is not here. Fetch {error.source}?")):
                     raise
                 await service.pull(error.source, chosen.get("device") or "auto", report, precision=error.precision)
-                case, notices = await locate(job, subject, Choices(**chosen))
+                case, notices = await locate_case(job, subject, Choices(**chosen))
             for notice in notices:
                 warn(f"Note: {notice}")
             return await work(job, subject, case), notices
@@ -79,7 +79,7 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
     import msgspec
 
     from engine.lab.replay import Difference, Replay, differences
-    from engine.lab.replay import replay as run_again
+    from engine.lab.replay import replay_case as run_again
     from ui.cli.ask import print_outcome
 
     async def work(job: "Job", subject: "Subject", case: "Case") -> tuple[Replay, list[Difference]]:
@@ -111,18 +111,18 @@ def matrix(
     file: Path, fetch: bool, repeat: int, as_json: bool, model: str | None, runtimes: str, devices: str, vary: list[str]
 ) -> int:
     """Run a Case over runtimes, devices and options, and print a Markdown table. Exits with 1 unless all are ok."""
-    from engine.diagnostics.grid import Cell, as_markdown
-    from engine.lab.matrix import fill, parse_variation, plan_cells, split_list
+    from engine.diagnostics.grid import Cell, matrix_as_markdown
+    from engine.lab.matrix import parse_variation, plan_cells, run_matrix, split_list
 
     variations = dict(map(parse_variation, vary))
 
     async def work(job: "Job", _: "Subject", case: "Case") -> list[Cell]:
         cells = plan_cells(job, case, split_list(runtimes), split_list(devices), variations)
-        await fill(job, case, cells, repeat)
+        await run_matrix(job, case, cells, repeat)
         return cells
 
     cells, notices = _with_case(work, file, fetch, model=model, device=next(iter(split_list(devices)), None))
-    table = as_markdown(cells)
+    table = matrix_as_markdown(cells)
     print_json({"cells": cells, "markdown": table, "notices": notices}) if as_json else write(table)
     return 0 if all(cell.status == "ok" for cell in cells) else 1
 
@@ -137,11 +137,11 @@ def bisect(
     file: Path, fetch: bool, repeat: int, as_json: bool, first: str, last: str, scan: bool, **chosen: str | None
 ) -> int:
     """Find the releases between which a Case's result changes, installing them as it goes."""
-    from engine.diagnostics.signature import signature
+    from engine.diagnostics.signature import signature_of
     from engine.lab.bisect import Bisector
 
     def on_result(release: str, result: "Outcome | str") -> None:
-        warn(f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else signature(result)}")
+        warn(f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else signature_of(result)}")
 
     result, notices = _with_case(
         lambda job, _, case: Bisector(job, case, repeat, on_result).run(first, last, scan=scan), file, fetch, **chosen

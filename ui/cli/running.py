@@ -17,7 +17,7 @@ def with_service(
 ) -> T:
     import asyncio
 
-    from engine.events import Idle, Progress, ReplyGrew
+    from engine.events import Progress, ProgressEnded, ReplyGrew
     from engine.service import Service
 
     async def main(line: ProgressLine) -> T:
@@ -25,7 +25,7 @@ def with_service(
             match event:
                 case Progress():
                     line.show(event)
-                case Idle():
+                case ProgressEnded():
                     line.clear()
                 case ReplyGrew(text):
                     on_text(text)

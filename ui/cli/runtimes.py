@@ -25,7 +25,7 @@ def runtimes(context: click.Context, as_json: bool) -> None:
 @json_option
 def list_runtimes(as_json: bool) -> None:
     """List the installed releases, and those that are known to exist."""
-    from engine.runtimes.releases import FLAVOURS, known_releases
+    from engine.runtimes.releases import PACKAGE_VARIANTS, known_releases
     from engine.runtimes.store import own_runtime
 
     async def work(service: "Service", _: "Reporter") -> list[dict[str, Any]]:
@@ -34,7 +34,7 @@ def list_runtimes(as_json: bool) -> None:
         return [_described(runtime) | {"used_by_chat": runtime.name == chosen} for runtime in found]
 
     rows = with_service(work)
-    available = [str(release) for flavour in FLAVOURS for release in known_releases(flavour)]
+    available = [str(release) for package_variant in PACKAGE_VARIANTS for release in known_releases(package_variant)]
     if as_json:
         print_json({"runtimes": rows, "available": available})
         return

@@ -12,7 +12,7 @@ from PySide6.QtCore import QObject, QTimer, Signal
 from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
 from engine.diagnostics.fixes import Fix
-from engine.events import DevicesChanged, Event, Idle, LibraryChanged, Progress, Reporter
+from engine.events import DevicesChanged, Event, LibraryChanged, Progress, ProgressEnded, Reporter
 from engine.inference.plan import Choice
 from engine.models.library import Model
 from engine.models.lora.store import is_adapter
@@ -222,7 +222,7 @@ class Controller(QObject):
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._idle_clock.stop()
-        elif isinstance(event, Idle):
+        elif isinstance(event, ProgressEnded):
             self._restart_idle_clock()
         if isinstance(event, LibraryChanged) and not (self.model and self.service.library.get(self.model)):
             self.model, self.adapter = self.service.default_model(), None

@@ -31,22 +31,24 @@ _IN_WIDGETS = {
 class Shortcuts:
     def __init__(self, window: "Window") -> None:
         self._window, self._listed = window, dict(_IN_WIDGETS)
-        chat, session = window.chat, window.chat.session
+        chat, state = window.chat, window.chat.state
         self._add("Stop the reply, or cancel an edit or a search", {"Esc": chat.escape})
         in_chat: dict[str, dict[str, Action]] = {
             "Start a new chat": {"Ctrl+N": chat.new_chat},
             "Search the chats": {"Ctrl+F": window.search_chats},
             "Go to the composer": {"Ctrl+L": chat.composer.setFocus},
             "Attach files": {"Ctrl+O": chat.composer.attach.click},
-            "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(session.regenerate)},
-            "Continue the last reply": {"Ctrl+G": self._on_last_turn(session.extend)},
+            "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(state.regenerate)},
+            "Continue the last reply": {"Ctrl+G": self._on_last_turn(state.extend)},
             "Copy the last reply": {"Ctrl+Shift+C": self._on_last_turn(_copy)},
             "Show its previous or next version": {
-                "Alt+Left": self._on_last_turn(partial(session.step, by=-1)),
-                "Alt+Right": self._on_last_turn(partial(session.step, by=1)),
+                "Alt+Left": self._on_last_turn(partial(state.step, by=-1)),
+                "Alt+Right": self._on_last_turn(partial(state.step, by=1)),
             },
             "Export the chat as Markdown": {
-                "Ctrl+S": self._on_last_turn(lambda _: chat.keeping.ask_to_export(chat.conversation.chat, "markdown"))
+                "Ctrl+S": self._on_last_turn(
+                    lambda _: chat.chat_actions.ask_to_export(chat.conversation.chat, "markdown")
+                )
             },
             "Open the chat's settings": {"Ctrl+P": chat.header.show_settings},
             "Show or hide the list of chats": {"Ctrl+B": window.toggle_history},

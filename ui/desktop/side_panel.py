@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QFrame, QWidget
 
 from engine.base.units import format_bytes
 from engine.case import Outcome
-from engine.events import AdapterInUse, Event, GpuMemory, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
+from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from engine.providers import usage
 from engine.providers.devices import PROVIDER_NAMES
 from ui.desktop.controller import Controller
@@ -133,7 +133,7 @@ class SidePanel(QFrame):
                 self._unshown = outcome
                 if not self._reply_clock.isActive():
                     self._show_reply()
-            case Idle():
+            case ProgressEnded():
                 self._show_reply()
             case GpuMemory(used, budget):
                 self.gpu_memory.show_value(f"{format_bytes(used)} / {format_bytes(budget)}", used, budget)

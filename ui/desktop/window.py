@@ -81,12 +81,12 @@ class Window(QMainWindow):
         controller.lab_requested.connect(self._on_lab_requested)
         controller.comparison_requested.connect(self._on_comparison_requested)
         theme().changed.connect(self._fit_panels)
-        self.chat.session.reply_started.connect(self.notice.hide)
-        self.chat.session.opened.connect(self.side.forget_reply)
+        self.chat.state.reply_started.connect(self.notice.hide)
+        self.chat.state.opened.connect(self.side.forget_reply)
         self.chat.fold_requested.connect(self.toggle_history)
         self.chat.welcome.models_requested.connect(self._on_models_requested)
         controller.start()
-        self.chat.session.start()
+        self.chat.state.start()
         self._fit_panels()
         self.show_view(self.chat)
 
@@ -161,7 +161,7 @@ class Window(QMainWindow):
         elif shown == "lab" and path.is_file():
             self.lab.open(path)
         elif shown == "chat" and not _is_for_the_library(path):
-            self.chat.session.attach(paths)
+            self.chat.state.attach(paths)
         else:
             self.controller.add(path)
 
@@ -219,7 +219,7 @@ class Window(QMainWindow):
         from ui.desktop.diagnostics.report_dialog import ReportDialog
 
         async def open_dialog() -> None:
-            await self.chat.session.finish_turn()  # a reply under way is stopped, and becomes the run to report
+            await self.chat.state.finish_turn()  # a reply under way is stopped, and becomes the run to report
             dialogs.show(ReportDialog(self.controller, run or self.controller.service.run_to_report(), self))
 
         self.controller.spawn(open_dialog())

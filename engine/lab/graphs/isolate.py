@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from engine.base.background import in_thread
 from engine.case import Optimization, Outcome
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.events import Progress, Reporter
 from engine.lab.graphs import departure
 from engine.lab.graphs.graph import Graph, Tensors, described
@@ -36,10 +36,10 @@ class Isolator:
 
     def fails_like(self, failure: Outcome) -> Shows:
         """At whatever stage: a fault that shows only in the run while shapes are free shows in the load once fixed."""
-        wanted = signature(failure)
+        wanted = signature_of(failure)
 
         async def shows(graph: Graph, feeds: Tensors) -> bool | None:
-            seen = signature((await self._runner.run(graph, feeds, self._device, self._level)).outcome)
+            seen = signature_of((await self._runner.run(graph, feeds, self._device, self._level)).outcome)
             if (seen.status, seen.cause) == (wanted.status, wanted.cause):
                 return True
             return False if seen.status == "ok" else None

@@ -63,7 +63,7 @@ def _widen(graph: onnx.GraphProto) -> None:
         graph.node.insert(0, cast)
 
 
-def with_rank_probes(graph: Graph) -> Graph:
+def with_shape_outputs(graph: Graph) -> Graph:
     """Its outputs are the shapes of each MatMul's operands, named OPERAND/shape."""
     operands = dict.fromkeys(name for node in graph.nodes if node.op_type == "MatMul" for name in node.input)
     probes = [helper.make_node("Shape", [name], [f"{name}/shape"]) for name in operands]

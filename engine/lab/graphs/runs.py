@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.base.background import in_thread
 from engine.case import Optimization, Outcome
-from engine.inference.worker_client import Worker, WorkerError
+from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs.graph import Graph, Tensors
 from engine.lab.graphs.rewrites import widened
 from engine.lab.job import Job
@@ -31,7 +31,7 @@ class GraphRunner:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.cpu = job.devices.resolve("cpu")
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, WorkerClient] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
 
     async def __aenter__(self) -> Self:
@@ -65,7 +65,7 @@ class GraphRunner:
         await in_thread(write)
         worker = self._workers.get(device.id)
         if worker is None or not worker.alive:
-            worker = self._workers[device.id] = Worker(lambda _: None)
+            worker = self._workers[device.id] = WorkerClient(lambda _: None)
         index, level = int(device.id.partition(":")[2] or 0), protocol.OPTIMIZATIONS[optimization]
         request = protocol.RunGraph(
             str(model),
@@ -89,7 +89,7 @@ class GraphRunner:
         return result
 
 
-def failure_of(worker: Worker, error: WorkerError) -> Outcome:
+def failure_of(worker: WorkerClient, error: WorkerError) -> Outcome:
     return Outcome(
         status=error.status, stage=worker.stage, error=str(error), exit=error.exit, device_lost=error.device_lost
     )

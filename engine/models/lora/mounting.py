@@ -18,7 +18,7 @@ from engine.models.lora import graft
 from engine.models.lora.base_model import Base, open_base, require_same_base
 from engine.models.lora.container import write_container
 from engine.models.lora.matrices import Lora
-from engine.models.lora.store import Adapter, AdapterStore
+from engine.models.lora.store import AdapterStore, LoraAdapter
 
 _CACHED_FILES = 24
 
@@ -35,7 +35,7 @@ class Mount:
     switchable: bool = False
 
 
-def fit(adapter: Adapter, model: Model, base: Base) -> Lora:
+def fit(adapter: LoraAdapter, model: Model, base: Base) -> Lora:
     require_same_base(adapter.name, adapter.entry.base_model, model.repository)
     return base.fit(adapter.lora, adapter.name)
 

@@ -18,7 +18,7 @@ ENTRY_NAME, WEIGHTS_NAME = "adapter.json", "weights.safetensors"
 SIZE_LIMIT_BYTES = 4 * 2**30
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
+class AdapterEntry(msgspec.Struct, frozen=True, kw_only=True):
     version: int = ADAPTERS_VERSION
     source: str
     base_model: str | None = None
@@ -27,9 +27,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     name: str
-    entry: Entry
+    entry: AdapterEntry
     lora: Lora
 
 
@@ -40,8 +40,8 @@ class AdapterStore:
     def names(self) -> list[str]:
         return sorted((path.parent.name for path in self.root.glob(f"[!.]*/{ENTRY_NAME}")), key=str.casefold)
 
-    def entry(self, name: str) -> Entry:
-        return read_json(self.root / name / ENTRY_NAME, Entry, version=ADAPTERS_VERSION)
+    def entry(self, name: str) -> AdapterEntry:
+        return read_json(self.root / name / ENTRY_NAME, AdapterEntry, version=ADAPTERS_VERSION)
 
     def stamp(self, name_or_path: str) -> tuple[str, int]:
         """Changes when the adapter does."""
@@ -49,21 +49,21 @@ class AdapterStore:
         files = list(path.iterdir()) if path.is_dir() else [path]
         return name_or_path, max((file.stat().st_mtime_ns for file in files if file.exists()), default=0)
 
-    def open(self, name_or_path: str) -> Adapter:
+    def open(self, name_or_path: str) -> LoraAdapter:
         """A stored adapter, or one that is read from where it lies."""
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
 
         if name := self._stored(name_or_path):
             try:
-                return Adapter(name, self.entry(name), pair_up(load_file(self.root / name / WEIGHTS_NAME), name))
+                return LoraAdapter(name, self.entry(name), pair_up(load_file(self.root / name / WEIGHTS_NAME), name))
             except SafetensorError as error:
                 raise AdapterError(f"The stored copy of {name} is damaged. Remove it and add it again.") from error
         if not name_or_path or not Path(name_or_path).expanduser().exists():
             raise UserError(f"There is no adapter named '{name_or_path}', and no such path. {self._offer()}")
         return read_adapter(Path(name_or_path))
 
-    def save(self, adapter: Adapter, name: str | None) -> str:
+    def save(self, adapter: LoraAdapter, name: str | None) -> str:
         import numpy as np
         from safetensors.numpy import save_file
 
@@ -102,7 +102,7 @@ def is_adapter(path: Path) -> bool:
     return path.suffix == ".onnx_adapter" or ((path if path.is_dir() else path.parent) / "adapter_config.json").exists()
 
 
-def read_adapter(path: Path, source: str | None = None) -> Adapter:
+def read_adapter(path: Path, source: str | None = None) -> LoraAdapter:
     from engine.models.lora import container, peft
 
     path = path.expanduser().absolute()
@@ -115,10 +115,12 @@ def read_adapter(path: Path, source: str | None = None) -> Adapter:
     else:
         name, (lora, base_model) = path.resolve().name, peft.read_peft(path)
     rank, modules = max(len(pair.b) for pair in lora.values()), sorted({place.module for place in lora})
-    return Adapter(name, Entry(source=source or str(path), base_model=base_model, rank=rank, modules=modules), lora)
+    return LoraAdapter(
+        name, AdapterEntry(source=source or str(path), base_model=base_model, rank=rank, modules=modules), lora
+    )
 
 
-def download_adapter(text: str, downloads: Path, report: Reporter) -> Adapter:
+def download_adapter(text: str, downloads: Path, report: Reporter) -> LoraAdapter:
     from engine.models.hub import Repository, parse_address
     from engine.models.lora import peft
 
@@ -137,4 +139,4 @@ def download_adapter(text: str, downloads: Path, report: Reporter) -> Adapter:
     else:
         raise AdapterError(f"{address} holds no {peft.CONFIG_NAME}, and not one .onnx_adapter. Check the address.")
     shutil.rmtree(folder)
-    return Adapter(str(address).rpartition("/")[2], adapter.entry, adapter.lora)
+    return LoraAdapter(str(address).rpartition("/")[2], adapter.entry, adapter.lora)

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit
 from ui.desktop import dialogs
 from ui.desktop.chat.attachment_chips import AttachmentChips
 from ui.desktop.chat.context_meter import ContextMeter
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Icon, Label, column, frame, row
 
@@ -56,47 +56,47 @@ class _Editor(QPlainTextEdit):
 
 
 class Composer(QFrame):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, state: ChatState) -> None:
         super().__init__()
         self.setProperty("role", "composer")
-        self._session, self._shown = session, session.draft
-        self.editor, self.chips, self.meter = _Editor(), AttachmentChips(session.detach), ContextMeter(session)
+        self._state, self._shown = state, state.draft
+        self.editor, self.chips, self.meter = _Editor(), AttachmentChips(state.detach), ContextMeter(state)
         self.editor.setAccessibleDescription("Enter sends, and Shift+Enter breaks a line")
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
         self.attach.describe("Attach text, code or PDF files. They can also be dropped on the window.")
         note = Label("Editing a message. Sending it starts a branch; the old one is kept.", "small", wrap=True)
-        cancel = Button("Cancel", session.cancel_edit, role="flat")
+        cancel = Button("Cancel", state.cancel_edit, role="flat")
         self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
         bottom = row(self.attach, None, self.meter, 4, self.button)
         self.setLayout(column(self.editing, self.chips, self.editor, bottom, spacing=2, margins=(10, 8, 8, 8)))
         self.editing.hide()
         self.setFocusProxy(self.editor)
-        self.editor.submitted.connect(session.send)
+        self.editor.submitted.connect(state.send)
         self.editor.recalled.connect(self._on_recalled)
         self.editor.textChanged.connect(self._on_typed)
         self.meter.measured.connect(self._show_costs)
-        session.draft_changed.connect(self._on_draft_changed)
-        session.changed.connect(self._refresh)
-        session.controller.selection_changed.connect(self._refresh)
+        state.draft_changed.connect(self._on_draft_changed)
+        state.changed.connect(self._refresh)
+        state.controller.selection_changed.connect(self._refresh)
 
     def _refresh(self) -> None:
-        session, model = self._session, self._session.controller.model
-        if session.is_busy:
-            hint = "Esc stops the reply" if session.is_writing_here else "A reply is being written in another chat"
+        state, model = self._state, self._state.controller.model
+        if state.is_busy:
+            hint = "Esc stops the reply" if state.is_writing_here else "A reply is being written in another chat"
         else:
             hint = f"Message {model}" if model else "Get a model first"
         if hint != self.editor.placeholderText():
             self.editor.setPlaceholderText(hint)
             self.editor.viewport().update()  # which Qt leaves out
-        self.button.present(*(("Stop", "stop") if session.is_busy else ("Send", "arrow-up")))
-        self.button.setEnabled(session.is_busy or (session.can_ask and not session.draft.is_blank))
+        self.button.present(*(("Stop", "stop") if state.is_busy else ("Send", "arrow-up")))
+        self.button.setEnabled(state.is_busy or (state.can_ask and not state.draft.is_blank))
 
     def _show_costs(self) -> None:
         self.chips.show_costs(self.meter.usage.attachments if self.meter.usage else {})
 
     def _on_draft_changed(self) -> None:
-        before, self._shown = self._shown, (draft := self._session.draft)
+        before, self._shown = self._shown, (draft := self._state.draft)
         if draft.text != before.text:
             self.editor.setPlainText(draft.text)
             self.editor.moveCursor(QTextCursor.MoveOperation.End)
@@ -111,17 +111,17 @@ class Composer(QFrame):
     def _on_typed(self) -> None:
         if (text := self.editor.text()) != self._shown.text:
             self._shown = replace(self._shown, text=text)
-            self._session.set_draft(self._shown)
+            self._state.set_draft(self._shown)
 
     def _on_recalled(self) -> None:
-        if self._session.can_ask and (turns := self._session.conversation.turns) and not self._shown.editing:
-            self._session.edit(turns[-1])
+        if self._state.can_ask and (turns := self._state.conversation.turns) and not self._shown.editing:
+            self._state.edit(turns[-1])
 
     def _on_attach_clicked(self) -> None:
-        dialogs.choose_files(self, "Attach text, code or PDF files", self._session.attach)
+        dialogs.choose_files(self, "Attach text, code or PDF files", self._state.attach)
 
     def _on_button_clicked(self) -> None:
-        if self._session.is_busy:
-            self._session.stop()
+        if self._state.is_busy:
+            self._state.stop()
         else:
-            self._session.send()
+            self._state.send()

@@ -11,11 +11,11 @@ from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.chats.branches import messages_for, turns_left_out
 from engine.prompt.attachments import with_attachments
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Bar, Label, row, set_role, set_tooltip
 
 if TYPE_CHECKING:
-    from engine.prompt.meter import Meter, Usage
+    from engine.prompt.meter import ContextUsage, TokenMeter
 
 _DELAY_MS = 200
 
@@ -23,12 +23,12 @@ _DELAY_MS = 200
 class ContextMeter(QWidget):
     measured = Signal()
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, state: ChatState) -> None:
         super().__init__()
-        self._session = session
-        self.usage: Usage | None = None
+        self._state = state
+        self.usage: ContextUsage | None = None
         self.turns_left_out = 0
-        self._meter: Meter | None = None
+        self._meter: TokenMeter | None = None
         self._is_measuring = self._is_stale = False
         self.label, self._bar = Label(role="small"), Bar("Context used")
         self.label.setMinimumWidth(1)
@@ -41,10 +41,10 @@ class ContextMeter(QWidget):
         self._bar.hide()
         self._delay = QTimer(self, singleShot=True, interval=_DELAY_MS)
         self._delay.timeout.connect(self._on_delay_over)
-        for changed in session.draft_changed, session.changed, session.controller.selection_changed:
+        for changed in state.draft_changed, state.changed, state.controller.selection_changed:
             changed.connect(self._on_changed)
-        session.opened.connect(lambda: self._show(None, 0))
-        session.controller.closing.connect(self._delay.stop)
+        state.opened.connect(lambda: self._show(None, 0))
+        state.controller.closing.connect(self._delay.stop)
 
     def _on_changed(self) -> None:
         self._is_stale = True
@@ -53,16 +53,16 @@ class ContextMeter(QWidget):
 
     def _on_delay_over(self) -> None:
         self._is_measuring, self._is_stale = True, False
-        self._session.controller.spawn(self._measure())
+        self._state.controller.spawn(self._measure())
 
     async def _measure(self) -> None:
-        session, controller = self._session, self._session.controller
-        conversation, draft, model = session.conversation, session.draft, controller.model
+        state, controller = self._state, self._state.controller
+        conversation, draft, model = state.conversation, state.draft, controller.model
         edited, settings = conversation.tree.get(draft.editing), conversation.chat.settings
         earlier = conversation.tree.branch_to(edited)[:-1] if edited else conversation.turns
         options, usage = settings.options(controller.context), None
 
-        def work(_: object) -> "Usage":
+        def work(_: object) -> "ContextUsage":
             messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
             meter = self._meter_for(controller.service.library.find(model or "").path)
             return meter.measure(messages, draft.attachments, options)
@@ -72,19 +72,19 @@ class ContextMeter(QWidget):
                 usage = await in_thread(work) if model else None
         finally:
             self._is_measuring = False
-        if conversation is session.conversation:
+        if conversation is state.conversation:
             self._show(usage, turns_left_out(earlier, usage.left_out) if usage else 0)
         if self._is_stale:
             self._delay.start()
 
-    def _meter_for(self, folder: Path) -> "Meter":
-        from engine.prompt.meter import Meter
+    def _meter_for(self, folder: Path) -> "TokenMeter":
+        from engine.prompt.meter import TokenMeter
 
         if self._meter is None or self._meter.folder != folder:
-            self._meter = Meter(folder)
+            self._meter = TokenMeter(folder)
         return self._meter
 
-    def _show(self, usage: "Usage | None", left_out: int) -> None:
+    def _show(self, usage: "ContextUsage | None", left_out: int) -> None:
         self.usage, self.turns_left_out = usage, left_out
         text = f"{usage.tokens:,} / {usage.context:,} tokens" if usage else ""
         if usage and not usage.fits:

@@ -10,7 +10,7 @@ from engine.case import Outcome
 from engine.diagnostics.fixes import Fix, fixes_for
 from engine.diagnostics.last_run import Run
 from engine.inference import outcome_text
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.diagnostics.findings import facts_grid, finding_text
 from ui.desktop.widgets import Button, Icon, Label, column, row
 
@@ -36,15 +36,15 @@ class FailureCard(QFrame):
 
 
 def offer_fixes(
-    session: Session, outcome: Outcome, run: Callable[[], Run | None], again: Callable[[], None]
+    state: ChatState, outcome: Outcome, run: Callable[[], Run | None], again: Callable[[], None]
 ) -> FailureCard:
     """`again` is called once a fix is in place."""
-    controller = session.controller
+    controller = state.controller
 
     def apply(fix: Fix) -> None:
-        if fix.context and (settings := session.conversation.chat.settings).context:  # which would outrank the fix
+        if fix.context and (settings := state.conversation.chat.settings).context:  # which would outrank the fix
             with controller.reporting():
-                session.configure(replace(settings, context=fix.context))
+                state.configure(replace(settings, context=fix.context))
         controller.apply(fix, again)
 
     fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)

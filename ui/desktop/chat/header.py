@@ -6,18 +6,18 @@ from PySide6.QtWidgets import QFrame, QMenu
 
 from engine.chats.records import Chat, ChatSettings
 from ui.desktop import dialogs
-from ui.desktop.chat.actions import Keeping
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.actions import ChatActions
+from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
 
 
 class Header(QFrame):
     def __init__(
-        self, session: Session, keeping: Keeping, on_fold: Callable[[], None], on_new: Callable[[], None]
+        self, state: ChatState, chat_actions: ChatActions, on_fold: Callable[[], None], on_new: Callable[[], None]
     ) -> None:
         super().__init__()
         self.setObjectName("chatHeader")
-        self._session, self._keeping = session, keeping
+        self._state, self._chat_actions = state, chat_actions
         self.title, self.unsaved = ShortenedLabel("strong"), Label("Not being saved", "alarm")
         fold = IconButton("Show or hide the list of chats", "dock-left", on_fold)
         self.new_chat = IconButton("New chat", "plus", on_new)
@@ -35,24 +35,24 @@ class Header(QFrame):
                 margins=(10, 6, 12, 6),
             )
         )
-        session.changed.connect(self._refresh)
+        state.changed.connect(self._refresh)
 
     @property
     def stored_chat(self) -> Chat | None:
-        return chat if (chat := self._session.conversation.chat).turns else None
+        return chat if (chat := self._state.conversation.chat).turns else None
 
     def show_settings(self) -> None:
         from ui.desktop.chat.settings_dialog import SettingsDialog
 
-        dialogs.show(SettingsDialog(self._session, self.window()))
+        dialogs.show(SettingsDialog(self._state, self.window()))
 
     def _fill_menu(self, menu: QMenu) -> None:
-        self._keeping.fill_menu(self.stored_chat, menu)
+        self._chat_actions.fill_menu(self.stored_chat, menu)
 
     def _refresh(self) -> None:
-        chat = self._session.conversation.chat
+        chat = self._state.conversation.chat
         self.title.setText(chat.title if chat.turns else "New chat")
-        self.unsaved.setVisible(not self._session.is_saved)
+        self.unsaved.setVisible(not self._state.is_saved)
         self.settings.present(
             "Chat settings" + ("" if chat.settings == ChatSettings() else " (changed)"), "tune-variant"
         )

@@ -16,11 +16,11 @@ from PySide6.QtWidgets import (
     QStyleOptionViewItem,
 )
 
-from engine.chats.records import Entry
+from engine.chats.records import ChatEntry
 from engine.chats.search_words import QUERY_LIMIT_CHARACTERS
 from engine.chats.turn_text import group_of
-from ui.desktop.chat.actions import Keeping
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.actions import ChatActions
+from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column, pop_up
 
@@ -59,7 +59,7 @@ class _Rows(QStyledItemDelegate):
 
 
 class _Item(QListWidgetItem):
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: ChatEntry) -> None:
         super().__init__(entry.title)
         self.entry = entry
         self.setData(_EXCERPT, entry.excerpt)
@@ -68,11 +68,11 @@ class _Item(QListWidgetItem):
 class HistoryPanel(QFrame):
     chosen = Signal(object, str)  # the Entry, and the search that found it
 
-    def __init__(self, session: Session, keeping: Keeping, on_new_chat: Callable[[], None]) -> None:
+    def __init__(self, state: ChatState, chat_actions: ChatActions, on_new_chat: Callable[[], None]) -> None:
         super().__init__()
         self.setObjectName("history")
-        self._session, self._keeping = session, keeping
-        self.entries: list[Entry] = []
+        self._state, self._chat_actions = state, chat_actions
+        self.entries: list[ChatEntry] = []
         self._limit, self._today = _BATCH, datetime.date.today()
         self.new_chat = Button("New chat", on_new_chat, "plus")
         self.new_chat.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
@@ -95,8 +95,8 @@ class HistoryPanel(QFrame):
         self.list.itemClicked.connect(self._on_chosen)
         self.list.customContextMenuRequested.connect(self._on_menu_requested)
         self.list.verticalScrollBar().valueChanged.connect(self._on_scrolled)
-        session.listing_changed.connect(self._refresh)
-        session.opened.connect(self._mark_open_chat)
+        state.listing_changed.connect(self._refresh)
+        state.opened.connect(self._mark_open_chat)
         theme().changed.connect(self._fit)
         self._fit()
 
@@ -114,16 +114,16 @@ class HistoryPanel(QFrame):
             self.list.setCurrentItem(item)
             self.list.setFocus()
         elif key == Qt.Key.Key_F2 and self.list.hasFocus():
-            self._keeping.ask_to_rename(item.entry)
+            self._chat_actions.ask_to_rename(item.entry)
         elif key == Qt.Key.Key_Delete and self.list.hasFocus():
-            self._keeping.delete(item.entry.id)
+            self._chat_actions.delete(item.entry.id)
         else:
             event.ignore()
 
     def _refresh(self) -> None:
-        history, query, today = self._session.history, self.search.text().strip(), datetime.date.today()
+        history, query, today = self._state.history, self.search.text().strip(), datetime.date.today()
         entries = self.entries
-        with self._session.controller.reporting():
+        with self._state.controller.reporting():
             entries = history.search(query, self._limit) if query else history.entries(self._limit)
         self._empty.setText("No chat has that." if query else "Your chats will be listed here.")
         self._empty.setVisible(not entries)
@@ -147,7 +147,7 @@ class HistoryPanel(QFrame):
 
     def _mark_open_chat(self) -> None:
         for item in self._items():
-            item.setData(_IS_OPEN, is_open := item.entry.id == self._session.conversation.chat.id)
+            item.setData(_IS_OPEN, is_open := item.entry.id == self._state.conversation.chat.id)
             if is_open and not self.list.hasFocus():
                 self.list.setAutoScroll(False)
                 self.list.setCurrentItem(item)
@@ -177,4 +177,4 @@ class HistoryPanel(QFrame):
 
     def _on_menu_requested(self, point: QPoint) -> None:
         entry = item.entry if isinstance(item := self.list.itemAt(point), _Item) else None
-        pop_up(self, self.list.viewport().mapToGlobal(point), lambda menu: self._keeping.fill_menu(entry, menu))
+        pop_up(self, self.list.viewport().mapToGlobal(point), lambda menu: self._chat_actions.fill_menu(entry, menu))

@@ -13,7 +13,7 @@ from engine.chats.records import ChatSettings, clean_title
 from engine.models.folder import open_folder
 from engine.prompt.options import search_options, validate
 from ui.desktop import dialogs
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
 
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
@@ -29,10 +29,10 @@ _COLUMNS = 4
 
 
 class SettingsDialog(QDialog):
-    def __init__(self, session: Session, parent: QWidget) -> None:
+    def __init__(self, state: ChatState, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Chat settings")
-        self._session = session
+        self._state = state
         self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
         self.stop = self._text_box("Stop strings", "One a line. Write \\n for a line break.", 2)
@@ -62,7 +62,7 @@ class SettingsDialog(QDialog):
         self.problem.hide()
         self.resize(620, self.heightForWidth(620))
         self.presets.activated.connect(self._on_preset_chosen)
-        self._show(session.conversation.chat.settings)
+        self._show(state.conversation.chat.settings)
         with self._checking():
             self._list_presets()
         for changed in self.system.textChanged, self.stop.textChanged, *(f.textChanged for f in self.fields.values()):
@@ -73,11 +73,11 @@ class SettingsDialog(QDialog):
         with self._checking():
             if not (name := clean_title(name)):
                 raise UsageError("A preset needs a name. Give it one.")
-            self._session.history.set_note("preset", name, self._read())
+            self._state.history.set_note("preset", name, self._read())
             self._list_presets(name)
 
     def _defaults(self) -> dict[str, str]:
-        controller = self._session.controller
+        controller = self._state.controller
         defaults = {"seed": "Random", "max_tokens": "None"}
         with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
             config = open_folder(controller.service.library.find(controller.model or "").path).config
@@ -108,7 +108,7 @@ class SettingsDialog(QDialog):
 
     def _list_presets(self, chosen: str | None = None) -> None:
         """Without a `chosen` one, the preset that equals the fields is shown, if any does."""
-        history, current = self._session.history, self._session.conversation.chat.settings
+        history, current = self._state.history, self._state.conversation.chat.settings
         self.presets.clear()
         self.presets.setPlaceholderText("Custom")
         self.presets.addItem("The model's defaults", None)
@@ -140,7 +140,7 @@ class SettingsDialog(QDialog):
     def _on_preset_chosen(self) -> None:
         index, name = self.presets.currentIndex(), self.presets.currentData()
         with self._checking():
-            self._show(self._session.history.note("preset", name or "", ChatSettings) or ChatSettings())
+            self._show(self._state.history.note("preset", name or "", ChatSettings) or ChatSettings())
         self.presets.setCurrentIndex(index)
         self._remove.setEnabled(name is not None)
 
@@ -155,12 +155,12 @@ class SettingsDialog(QDialog):
 
     def _on_remove_clicked(self) -> None:
         with self._checking():
-            self._session.history.set_note("preset", self.presets.currentData(), None)
+            self._state.history.set_note("preset", self.presets.currentData(), None)
             self._list_presets()
 
     def _on_apply_clicked(self) -> None:
         with self._checking():
-            self._session.configure(self._read())
+            self._state.configure(self._read())
             self.accept()
 
 

@@ -30,7 +30,7 @@ class _Live:
     task: asyncio.Task[None]
 
 
-class Session(QObject):
+class ChatState(QObject):
     opened = Signal()  # another chat; `changed` follows
     changed = Signal()  # its branch, its title, its settings, or whether a reply is under way
     listing_changed = Signal()

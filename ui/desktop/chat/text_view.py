@@ -31,7 +31,7 @@ class TextView(QTextBrowser):
         text, look, selections = self.toPlainText(), QTextCharFormat(), []
         look.setBackground(QColor(theme().colours.hit))
         look.setFontUnderline(True)
-        for span in search_words.find(query, text, _MOST_HIGHLIGHTS):
+        for span in search_words.find_hits(query, text, _MOST_HIGHLIGHTS):
             start, end = (len(text[:at].encode("utf-16-le", "replace")) // 2 for at in span)  # as Qt counts
             cursor, selection = QTextCursor(self.document()), QTextEdit.ExtraSelection()
             cursor.setPosition(start)

@@ -13,7 +13,7 @@ from ui.desktop.chat import turn_menus
 from ui.desktop.chat.attachment_chips import AttachmentButton
 from ui.desktop.chat.failure_card import FailureCard, offer_fixes
 from ui.desktop.chat.reply_view import ReplyView
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.text_view import TextView
 from ui.desktop.chat.versions import OtherVersion, Switcher, caption
 from ui.desktop.theme import theme
@@ -46,16 +46,16 @@ class _PromptText(TextView):
 class TurnView(QWidget):
     """The parts that few turns have are made only when needed, because turns are built while the reader scrolls."""
 
-    def __init__(self, session: Session, turn: Turn) -> None:
+    def __init__(self, state: ChatState, turn: Turn) -> None:
         super().__init__()
-        self._session, self.turn = session, turn
+        self._state, self.turn = state, turn
         self.reply, self.footer = ReplyView(turn.reply), Label(role="small", wrap=True)
         self.context_mark = Label(role="mark", wrap=True)
-        self.edit = IconButton("Edit message", "pencil-outline", partial(session.edit, turn))
+        self.edit = IconButton("Edit message", "pencil-outline", partial(state.edit, turn))
         self.copy = CopyButton(lambda: answer_of(turn.reply), "")
         self.copy.describe("Copy reply")
-        self.regenerate = IconButton("Regenerate", "refresh", partial(session.regenerate, turn))
-        self.more = MenuButton("More for this reply", partial(turn_menus.fill, session, self))
+        self.regenerate = IconButton("Regenerate", "refresh", partial(state.regenerate, turn))
+        self.more = MenuButton("More for this reply", partial(turn_menus.fill, state, self))
         self.switcher: Switcher | None = None
         self.extend: Button | None = None
         self.other: OtherVersion | None = None
@@ -76,13 +76,13 @@ class TurnView(QWidget):
         self.refresh()
 
     def refresh(self) -> None:
-        session, turn = self._session, self.turn
-        is_live, versions = session.is_writing(turn), session.conversation.tree.versions(turn)
+        state, turn = self._state, self.turn
+        is_live, versions = state.is_writing(turn), state.conversation.tree.versions(turn)
         if not is_live and not self._has_ended:
             self._has_ended = True
             self._show_ending()
         if len(versions) > 1 and not self.switcher:
-            self.switcher = Switcher(session, turn, self.compare_with)
+            self.switcher = Switcher(state, turn, self.compare_with)
             self._actions.insertWidget(0, self.switcher)
         if self.switcher:
             self.switcher.refresh(comparing=self.other is not None)
@@ -90,23 +90,23 @@ class TurnView(QWidget):
             if is_live or button.isHidden():
                 button.setVisible(not is_live)
         for asking in filter(None, (self.edit, self.regenerate, self.extend)):
-            asking.setEnabled(session.can_ask)
+            asking.setEnabled(state.can_ask)
         if self.other:
-            self.other.use.setEnabled(not session.is_writing_here)
+            self.other.use.setEnabled(not state.is_writing_here)
         self.copy.setEnabled(bool(turn.reply))
         if self._card:
-            self._card.show_fixes(session.can_ask and session.conversation.turns[-1:] == [turn])
+            self._card.show_fixes(state.can_ask and state.conversation.turns[-1:] == [turn])
 
     def compare_with(self, version: Turn | None) -> None:
         """Show another version beside this one, or none."""
         if self.other:
             self.other.hide()
             self.other.deleteLater()
-        self.other = OtherVersion(self._session, self.turn, version, self.compare_with) if version else None
+        self.other = OtherVersion(self._state, self.turn, version, self.compare_with) if version else None
         if self.other:
             self._columns.insertWidget(0, self.other, 1)
             self._columns.setStretchFactor(self._own, 1)
-            self._heading.setText(caption(self._session, self.turn))
+            self._heading.setText(caption(self._state, self.turn))
             self._heading.setMinimumHeight(self.other.header_height)
         self._heading.setVisible(self.other is not None)
         self.refresh()
@@ -119,19 +119,19 @@ class TurnView(QWidget):
     def highlight(self, query: str) -> int:
         """Mark a search's hits, and return how far down the first is."""
         thinking = self.reply.thinking
-        if thinking and not thinking.toggle.isChecked() and search_words.find(query, thinking.text, 1):
+        if thinking and not thinking.toggle.isChecked() and search_words.find_hits(query, thinking.text, 1):
             thinking.toggle.click()
         hits = ((view, view.highlight(query)) for view in self.findChildren(TextView))
         return min((view.mapTo(self, QPoint(0, y)).y() for view, y in hits if y is not None), default=0)
 
     def _show_ending(self) -> None:
-        session, turn, outcome = self._session, self.turn, self.turn.outcome
-        self.footer.setText(" · ".join(turn_text.summary(turn)))
+        state, turn, outcome = self._state, self.turn, self.turn.outcome
+        self.footer.setText(" · ".join(turn_text.turn_summary(turn)))
         if turn_text.is_cut_short(turn):
-            self.extend = Button("Continue", partial(session.extend, turn), "play-outline", "flat")
+            self.extend = Button("Continue", partial(state.extend, turn), "play-outline", "flat")
             self._actions.insertWidget(self._actions.indexOf(self.more) + 1, self.extend)
         for notice in outcome.notices if outcome else ():
             self._layout.addWidget(Label(f"Note: {notice}", "small", wrap=True))
         if outcome and outcome.status != "ok":
-            self._card = offer_fixes(session, outcome, partial(session.run_of, turn), partial(session.retry, turn))
+            self._card = offer_fixes(state, outcome, partial(state.run_of, turn), partial(state.retry, turn))
             self._layout.addWidget(self._card)

@@ -8,32 +8,32 @@ from PySide6.QtWidgets import QFrame, QWidget
 from engine.chats import turn_text
 from engine.chats.records import Turn
 from ui.desktop.chat.reply_view import ReplyView
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, row
 
 Compare = Callable[[Turn | None], None]
 _QUOTED_CHARACTERS = 300
 
 
-def caption(session: Session, turn: Turn) -> str:
-    versions, request = session.conversation.tree.versions(turn), turn.request
+def caption(state: ChatState, turn: Turn) -> str:
+    versions, request = state.conversation.tree.versions(turn), turn.request
     adapter = f" + {request.adapter}" if request.adapter else ""
     return f"{versions.index(turn) + 1}/{len(versions)} · {request.model}{adapter}"
 
 
 class Switcher(QWidget):
-    def __init__(self, session: Session, turn: Turn, compare_with: Compare) -> None:
+    def __init__(self, state: ChatState, turn: Turn, compare_with: Compare) -> None:
         super().__init__()
-        self._session, self._turn, self._compare_with = session, turn, compare_with
-        self.previous = IconButton("Previous version", "chevron-left", partial(session.step, turn, -1))
-        self.next = IconButton("Next version", "chevron-right", partial(session.step, turn, 1))
+        self._state, self._turn, self._compare_with = state, turn, compare_with
+        self.previous = IconButton("Previous version", "chevron-left", partial(state.step, turn, -1))
+        self.next = IconButton("Next version", "chevron-right", partial(state.step, turn, 1))
         self.position = Label(role="caption")
         self.compare = IconButton("Compare side by side", "view-split-vertical", self._on_compare_clicked)
         self.compare.setCheckable(True)
         self.setLayout(row(self.previous, self.position, self.next, self.compare, spacing=0, margins=(0, 0, 6, 0)))
 
     def refresh(self, *, comparing: bool) -> None:
-        versions, is_free = self._session.conversation.tree.versions(self._turn), not self._session.is_writing_here
+        versions, is_free = self._state.conversation.tree.versions(self._turn), not self._state.is_writing_here
         number = versions.index(self._turn) + 1
         self.position.setText(f"{number}/{len(versions)}")
         self.position.setAccessibleName(f"Version {number} of {len(versions)}")
@@ -44,25 +44,25 @@ class Switcher(QWidget):
             self.hide()
 
     def _on_compare_clicked(self) -> None:
-        versions = self._session.conversation.tree.versions(self._turn)
+        versions = self._state.conversation.tree.versions(self._turn)
         index = versions.index(self._turn)
         self._compare_with(versions[index - 1 if index else 1] if self.compare.isChecked() else None)
 
 
 class OtherVersion(QFrame):
-    def __init__(self, session: Session, shown: Turn, version: Turn, compare_with: Compare) -> None:
+    def __init__(self, state: ChatState, shown: Turn, version: Turn, compare_with: Compare) -> None:
         super().__init__()
         self.setProperty("role", "card")
         self.reply, self.footer = (
             ReplyView(version.reply),
-            Label(" · ".join(turn_text.summary(version)), "small", wrap=True),
+            Label(" · ".join(turn_text.turn_summary(version)), "small", wrap=True),
         )
-        versions, choice = session.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
+        versions, choice = state.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
         others = [each for each in versions if each is not shown]
-        choice.addItems([caption(session, each) for each in others])
+        choice.addItems([caption(state, each) for each in others])
         choice.setCurrentIndex(others.index(version))
         choice.activated.connect(lambda index: compare_with(others[index]))
-        self.use = Button("Use this", partial(session.show, version), role="flat")
+        self.use = Button("Use this", partial(state.show, version), role="flat")
         header = row(
             choice, self.use, IconButton("Close the comparison", "close", lambda: compare_with(None)), spacing=2
         )

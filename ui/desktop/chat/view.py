@@ -10,17 +10,17 @@ from engine.base.background import in_thread
 from engine.case import Outcome
 from engine.chats import turn_text
 from engine.chats.conversation import Conversation
-from engine.chats.records import Entry, Turn
-from engine.events import BackgroundFailure, Event, Idle, Progress
+from engine.chats.records import ChatEntry, Turn
+from engine.events import BackgroundFailure, Event, Progress, ProgressEnded
 from engine.inference.outcome_text import headline
 from engine.prompt.thinking import answer_of
 from ui.desktop.activity import ActivityBar
-from ui.desktop.chat.actions import Keeping
+from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.composer import Composer
 from ui.desktop.chat.failure_card import offer_fixes
 from ui.desktop.chat.header import Header
 from ui.desktop.chat.history_panel import HistoryPanel
-from ui.desktop.chat.state import Session
+from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.toast import Toast
 from ui.desktop.chat.transcript import Transcript
 from ui.desktop.chat.welcome import Welcome
@@ -40,16 +40,16 @@ class ChatView(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
-        self.session = session = Session(controller)
-        self.keeping = keeping = Keeping(session, self)
-        self.history = HistoryPanel(session, keeping, self.new_chat)
-        self.header = Header(session, keeping, self.fold_requested.emit, self.new_chat)
+        self.state = state = ChatState(controller)
+        self.chat_actions = chat_actions = ChatActions(state, self)
+        self.history = HistoryPanel(state, chat_actions, self.new_chat)
+        self.header = Header(state, chat_actions, self.fold_requested.emit, self.new_chat)
         self.welcome, self.transcript, self.composer = (
             Welcome(controller),
             Transcript(self._make_view),
-            Composer(session),
+            Composer(state),
         )
-        self.activity, self.toast = ActivityBar(self._on_cancel_clicked), Toast(keeping.undo)
+        self.activity, self.toast = ActivityBar(self._on_cancel_clicked), Toast(chat_actions.undo)
         transfer, self._pages = ActivityBar(controller.cancel_transfer), QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
@@ -62,12 +62,12 @@ class ChatView(QWidget):
         self.composer.meter.measured.connect(self._on_measured)
         self.composer.editor.paged.connect(self.transcript.turn_page)
         self.transcript.view_built.connect(self._mark_context)
-        keeping.said.connect(self.toast.say)
-        session.opened.connect(self._on_opened)
-        session.changed.connect(self._refresh)
-        session.reply_started.connect(self._on_reply_started)
-        session.reply_grew.connect(self._on_reply_grew)
-        session.reply_ended.connect(self._on_reply_ended)
+        chat_actions.said.connect(self.toast.say)
+        state.opened.connect(self._on_opened)
+        state.changed.connect(self._refresh)
+        state.reply_started.connect(self._on_reply_started)
+        state.reply_grew.connect(self._on_reply_grew)
+        state.reply_ended.connect(self._on_reply_ended)
         controller.happened.connect(self._on_event)
         controller.selection_changed.connect(self._refresh)
         controller.transfer_changed.connect(lambda step: transfer.show_progress(None if self._is_empty else step))
@@ -78,26 +78,26 @@ class ChatView(QWidget):
 
     @property
     def conversation(self) -> Conversation:
-        return self.session.conversation
+        return self.state.conversation
 
     @property
     def streaming(self) -> "TurnView | None":
         return self.transcript.held
 
     def stop(self) -> None:
-        self.session.stop()
+        self.state.stop()
 
     def new_chat(self) -> None:
-        self.session.open(None)
+        self.state.open(None)
         self.composer.setFocus()
 
     def escape(self) -> None:
         if self.history.search.hasFocus():
             self.history.search.clear()
-        elif self.session.is_busy:
+        elif self.state.is_busy:
             self.stop()
         else:
-            self.session.cancel_edit()
+            self.state.cancel_edit()
         if self.isVisible():
             self.composer.setFocus()
 
@@ -108,7 +108,7 @@ class ChatView(QWidget):
     def _make_view(self, turn: Turn) -> "TurnView":
         from ui.desktop.chat.turn_view import TurnView  # with Markdown, which an empty chat starts faster without
 
-        return TurnView(self.session, turn)
+        return TurnView(self.state, turn)
 
     def _refresh(self) -> None:
         self.transcript.show_turns(self.conversation.turns)
@@ -131,10 +131,10 @@ class ChatView(QWidget):
         self.transcript.show_turns([])
         self.transcript.follow()
 
-    def _on_chosen(self, entry: Entry, query: str) -> None:
-        self.session.open(entry.id)
+    def _on_chosen(self, entry: ChatEntry, query: str) -> None:
+        self.state.open(entry.id)
         if turn := self.conversation.tree.get(entry.turn):
-            self.session.show(turn)
+            self.state.show(turn)
         if turn and turn in self.conversation.turns:
             self.transcript.reveal(turn, lambda view: view.highlight(query))
         else:
@@ -160,13 +160,13 @@ class ChatView(QWidget):
         self.transcript.hold(None)
         if turn.outcome:
             has_failed = turn.outcome.status != "ok"
-            ending = headline(turn.outcome) if has_failed else ", ".join(turn_text.summary(turn)[:1])
+            ending = headline(turn.outcome) if has_failed else ", ".join(turn_text.turn_summary(turn)[:1])
             announce(self, f"{answer_of(turn.reply)}\n{ending}")
             if has_failed and turn not in self.conversation.turns:
                 self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")
 
     def _on_cancel_clicked(self) -> None:
-        if self.session.is_busy:
+        if self.state.is_busy:
             self.stop()
         else:
             self._controller.eject()
@@ -175,9 +175,9 @@ class ChatView(QWidget):
         match event:
             case Progress():
                 self.activity.show_progress(event)
-            case Idle():
+            case ProgressEnded():
                 self.activity.show_progress(None)
-            case BackgroundFailure(outcome) if not self.session.is_busy:  # a waiting turn reports its own failure
+            case BackgroundFailure(outcome) if not self.state.is_busy:  # a waiting turn reports its own failure
                 self._on_background_failure(outcome)
 
     def _on_background_failure(self, outcome: Outcome) -> None:
@@ -186,7 +186,7 @@ class ChatView(QWidget):
             return
         run = self._controller.service.run_to_report()
         clear(self.transcript.below)
-        self.transcript.below.addWidget(card := offer_fixes(self.session, outcome, lambda: run, self._on_loading_again))
+        self.transcript.below.addWidget(card := offer_fixes(self.state, outcome, lambda: run, self._on_loading_again))
         card.show()
         self._refresh()
         self.transcript.follow()

@@ -49,27 +49,29 @@ class BenchPane(Page):
         self.start.setEnabled(True)
 
     async def _measure(self) -> None:
-        from engine.lab.bench import Workload, measure
+        from engine.lab.bench import Workload, run_bench
 
         service, model, report = self._controller.service, self._controller.model, self.activity.show_progress
         if model is None:
             raise UserError("There is no model to measure. Get one under Models.")
         await service.runner.eject()  # two copies of the model might not fit
         self._show(
-            await measure(service.library, service.devices, model, None, Workload(), report, service.runner.runtime)
+            await run_bench(service.library, service.devices, model, None, Workload(), report, service.runner.runtime)
         )
 
     def _show(self, bench: "Bench") -> None:
-        from engine.lab.bench import as_markdown, figures, method
+        from engine.lab.bench import bench_as_markdown, bench_figures, bench_method
 
-        self._markdown = as_markdown(bench)
+        self._markdown = bench_as_markdown(bench)
         self.copy.show()
         clear(self._results)
         self._results.addWidget(Label(bench.model, "strong", wrap=True))
         for heading, field, hint in _CHARTS:
-            if bars := [(r.label, value, figures(r)[heading]) for r in bench.results if (value := getattr(r, field))]:
+            if bars := [
+                (r.label, value, bench_figures(r)[heading]) for r in bench.results if (value := getattr(r, field))
+            ]:
                 self._results.addWidget(bar_chart(heading, hint, bars))
         for result in bench.results:
-            text, role = (result.error, "danger") if result.error else (method(result), "small")
+            text, role = (result.error, "danger") if result.error else (bench_method(result), "small")
             for widget in Label(f"{result.label}: {text}", role, wrap=True), *finding_cards(result.findings):
                 self._results.addWidget(widget)

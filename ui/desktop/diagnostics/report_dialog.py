@@ -105,12 +105,12 @@ class ReportDialog(QDialog):
     async def _pack(self) -> None:
         report, include_prompts = self._report, self.prompts.isChecked()
         assert report
-        self.files = await in_thread(lambda _: report_files.render(report, include_prompts=include_prompts))
+        self.files = await in_thread(lambda _: report_files.render_report(report, include_prompts=include_prompts))
         selected = max(0, self.names.currentRow())
         self.names.clear()
         self.names.addItems(list(self.files))
         self.names.setCurrentRow(min(selected, len(self.files) - 1))
-        self.title.setText(report.findings[0].title if report.findings else report_files.headline(report))
+        self.title.setText(report.findings[0].title if report.findings else report_files.report_headline(report))
         self.minidump.setVisible(
             self.minidump.isChecked() or bool(report.rerun and report.rerun.crash and report.rerun.crash.code)
         )
@@ -118,7 +118,7 @@ class ReportDialog(QDialog):
 
     async def _write(self, path: Path) -> None:
         assert self._report
-        await in_thread(lambda _: report_files.write_zip(self.files, path))
+        await in_thread(lambda _: report_files.write_report(self.files, path))
         size = format_bytes(path.stat().st_size)
         self.status.setText(
             f"{report_files.repeat_sentence(self._report)} Nothing was uploaded.\nSaved as {path} ({size})"

@@ -52,7 +52,7 @@ class SystemPane(Page):
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
         with contextlib.suppress(UserError):  # no DirectML, no card
-            self.layer_status.setText(str(debug_layer.status()))
+            self.layer_status.setText(str(debug_layer.debug_layer_status()))
             self._layers.show()
 
     def _layers_card(self) -> QFrame:

@@ -3,10 +3,10 @@
 from PySide6.QtWidgets import QCheckBox
 
 from engine.case import Case, Outcome
-from engine.diagnostics.signature import signature
+from engine.diagnostics.signature import signature_of
 from engine.lab.bisect import Bisection, Bisector
 from engine.lab.job import Job
-from engine.runtimes.releases import FLAVOURS, known_releases
+from engine.runtimes.releases import PACKAGE_VARIANTS, known_releases
 from engine.runtimes.store import own_runtime
 from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
@@ -20,7 +20,9 @@ def release_dropdown(name: str, chosen: str) -> Dropdown:
     dropdown = Dropdown(name, 12)
     dropdown.setEditable(True)
     dropdown.setMaxVisibleItems(16)
-    dropdown.addItems([str(release) for flavour in FLAVOURS for release in known_releases(flavour)[::-1]])
+    dropdown.addItems(
+        [str(release) for package_variant in PACKAGE_VARIANTS for release in known_releases(package_variant)[::-1]]
+    )
     dropdown.setCurrentIndex(dropdown.findText(chosen))
     return dropdown
 
@@ -39,7 +41,9 @@ class BisectPane(Pane):
         tested: list[tuple[str, tuple[str, str]]] = []
 
         def on_result(release: str, result: Outcome | str) -> None:
-            status, text = ("skipped", result) if isinstance(result, str) else (result.status, str(signature(result)))
+            status, text = (
+                ("skipped", result) if isinstance(result, str) else (result.status, str(signature_of(result)))
+            )
             tested.append((status, (release, text)))
             self.show_results(card("Tested so far", grid_of(("Release", "Result"), tested)))
 

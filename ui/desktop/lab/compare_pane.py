@@ -2,7 +2,7 @@
 
 from engine.base.errors import UserError
 from engine.inference.plan import Choice
-from engine.lab.compare import Comparison, compare
+from engine.lab.compare import Comparison, compare_with_cpu
 from engine.lab.job import Job
 from ui.desktop.lab.parts import Pane, result_card
 from ui.desktop.lab.workbench import Workbench
@@ -30,7 +30,7 @@ class ComparePane(Pane):
         self.result = self.repair = None
         self.show_results()
         choice = Choice(controller.model, controller.device, runtime=controller.service.runner.runtime)
-        self.result = result = await compare(job, choice)
+        self.result = result = await compare_with_cpu(job, choice)
         title, *lines = result.sentences()
         where = Label(f"{result.model} on {job.devices.resolve(result.device).name}", "small", wrap=True)
         if result.repairable:

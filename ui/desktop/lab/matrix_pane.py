@@ -5,9 +5,9 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QTableWidget, QTableWidgetItem
 
 from engine.case import Case
-from engine.diagnostics.grid import Cell, arrange, as_markdown
+from engine.diagnostics.grid import Cell, arrange, matrix_as_markdown
 from engine.lab.job import Job
-from engine.lab.matrix import fill, parse_variation, plan_cells, split_list
+from engine.lab.matrix import parse_variation, plan_cells, run_matrix, split_list
 from ui.desktop import dialogs
 from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane
 from ui.desktop.lab.workbench import Workbench
@@ -27,7 +27,10 @@ class MatrixPane(Pane):
         self.other = QLineEdit(placeholderText="top_k=50,1000; context=512,4096")
         self.all_devices, self.optimization = QCheckBox("Every device"), QCheckBox("Optimisation levels")
         self.share_buffer, self.adapter = QCheckBox("Shared buffer"), QCheckBox("Adapter")
-        self.table, self.copy = QTableWidget(), CopyButton(lambda: as_markdown(self.cells), "Copy as Markdown", "")
+        self.table, self.copy = (
+            QTableWidget(),
+            CopyButton(lambda: matrix_as_markdown(self.cells), "Copy as Markdown", ""),
+        )
         self.table.setAccessibleName("Matrix")
         self.table.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
         self.table.setSelectionMode(QTableWidget.SelectionMode.SingleSelection)
@@ -63,7 +66,7 @@ class MatrixPane(Pane):
         devices = [device.id for device in job.devices.usable() if self.all_devices.isChecked()]
         self.cells = plan_cells(job, case, split_list(self.runtimes.text()), devices, vary)
         self._grid.show()
-        await fill(job, case, self.cells, self.bench.repeat, self._render)
+        await run_matrix(job, case, self.cells, self.bench.repeat, self._render)
 
     def _render(self) -> None:
         table, (rows, columns, places) = self.table, arrange(self.cells)

@@ -3,10 +3,10 @@
 from PySide6.QtWidgets import QCheckBox, QFrame, QWidget
 
 from engine.case import Case
-from engine.diagnostics.grid import as_markdown
+from engine.diagnostics.grid import matrix_as_markdown
 from engine.inference import outcome_text
 from engine.lab.job import Job
-from engine.lab.replay import Difference, Replay, differences, replay
+from engine.lab.replay import Difference, Replay, differences, replay_case
 from ui.desktop.diagnostics.findings import finding_cards, finding_text
 from ui.desktop.lab.parts import Pane, card, grid_of, log_button, outcome_facts, result_card, text_box
 from ui.desktop.lab.workbench import Workbench
@@ -34,7 +34,7 @@ class ReplayPane(Pane):
 
     async def _replay(self, job: Job, case: Case) -> None:
         assert self.bench.subject
-        self.result = await replay(job, case, self.bench.subject.expected, self.bench.repeat)
+        self.result = await replay_case(job, case, self.bench.subject.expected, self.bench.repeat)
         self._render()
         await self._compare(job, case)
 
@@ -65,7 +65,9 @@ class ReplayPane(Pane):
             cards += [_versions_card(self.differences)] if self.differences else []
             cards += finding_cards(report.findings[:_SHOWN_FINDINGS])
             if report.matrix:
-                cards.append(card("Its matrix", text_box("The report's matrix", as_markdown(report.matrix), 140)))
+                cards.append(
+                    card("Its matrix", text_box("The report's matrix", matrix_as_markdown(report.matrix), 140))
+                )
         self.show_results(*cards)
 
 

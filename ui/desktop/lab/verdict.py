@@ -8,12 +8,12 @@ from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
 from engine.base.errors import UserError
-from engine.events import Event, Idle, ModelLoaded, ModelUnloaded, Progress, ReplyGrew
+from engine.events import Event, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Icon, Label, column, row, set_role
 
 if TYPE_CHECKING:
-    from engine.lab.spot_check import SpotCheck, Verdict
+    from engine.lab.spot_check import SpotCheck, SpotCheckResult
 
 QUIET_MS = 15_000
 
@@ -44,7 +44,7 @@ class VerdictRow(QWidget):
                 self.hide()
             case Progress() | ReplyGrew():
                 self._give_way()
-            case Idle() if self._check:
+            case ProgressEnded() if self._check:
                 self._quiet.start()
 
     def _on_loaded(self) -> None:
@@ -76,7 +76,7 @@ class VerdictRow(QWidget):
             self._check = None
             self._show("Not compared with the CPU", str(error), "help-circle-outline", "muted")
 
-    def _conclude(self, verdict: "Verdict") -> None:
+    def _conclude(self, verdict: "SpotCheckResult") -> None:
         self._check = None
         if verdict.status == "ok":
             self._show("Matches the CPU", verdict.summary, "check-circle-outline", "ok")

@@ -15,7 +15,7 @@ from engine.case import Case
 from engine.diagnostics.last_run import Run
 from engine.events import Progress
 from engine.lab.job import Job
-from engine.lab.locate import Choices, ModelNotHereError, locate
+from engine.lab.locate import Choices, ModelNotHereError, locate_case
 from engine.lab.received import Subject, as_it_ran, open_subject
 from ui.desktop.controller import Controller
 
@@ -76,7 +76,7 @@ class Workbench(QObject):
                 device = self.choices.device or "auto"
                 await self.controller.service.pull(fetch.source, device, job.report, precision=fetch.precision)
             try:
-                case, notices = await locate(job, self.subject, self.choices)
+                case, notices = await locate_case(job, self.subject, self.choices)
             except ModelNotHereError as error:
                 if error.source and not fetch:
                     self.fetch_offered.emit(error.source, partial(self.begin_with_case, work, error))
