@@ -12,7 +12,7 @@ from engine.models.convert.architecture import Architecture, read_architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.decoder import DecoderBuilder
 from engine.models.convert.graph import DATA_NAME, GraphWriter
-from engine.models.convert.layout import LAYOUTS
+from engine.providers.layout import LAYOUTS
 from engine.models.folder import CONFIG_NAME
 from engine.models.names import TOKENIZER_FILES, Precision
 

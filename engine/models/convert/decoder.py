@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from engine.models.convert.architecture import Architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.graph import MICROSOFT, GraphWriter, quantize
-from engine.models.convert.layout import Layout
+from engine.providers.layout import Layout
 
 _TRANSPOSE_VALUES = 2**23
 
