@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from benchmarks.desktop import describe_stalls, in_window, scratch_home, stalls
 from benchmarks.window_start import seconds_to_type
 from engine.case import Outcome
-from engine.chats.records import Chat, Request, Turn, title_for
-from engine.chats.store import History, usual_path
+from engine.chats.records import Chat, Turn, TurnRequest, title_for
+from engine.chats.store import History, history_path
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window
@@ -50,7 +50,9 @@ def _chat(turns: int, age_s: float) -> Chat:
     for _ in range(turns):
         rare = _chance.choices(["", _CODE, " needle 海边的灯台"], [80, 19.9, 0.1])[0]
         reply = f"{_sentence(_chance.randint(10, 90))}\n\n{_sentence(40)}{rare}"
-        turn = Turn(parent=chat.leaf, prompt=_sentence(12), reply=reply, state="done", request=Request(model="model"))
+        turn = Turn(
+            parent=chat.leaf, prompt=_sentence(12), reply=reply, state="done", request=TurnRequest(model="model")
+        )
         turn.outcome, chat.leaf = Outcome(model="model", tokens_per_second=30), turn.id
         chat.turns.append(turn)
     chat.title = title_for(chat.turns[0])
@@ -80,7 +82,7 @@ def measure_start(full: Path) -> None:
 async def measure_long_chat(window: "Window", chat_id: str) -> None:
     await asyncio.sleep(1.5)
     started_s = time.perf_counter()
-    window.chat.state.open(chat_id)
+    await window.chat.state.open(chat_id)
     window.repaint()
     assert LONG_TURNS - 1 in window.chat.transcript.views
     print(f"opening {2 * LONG_TURNS:,} messages: {time.perf_counter() - started_s:.2f} s")
@@ -96,10 +98,10 @@ async def measure_long_chat(window: "Window", chat_id: str) -> None:
 
 if __name__ == "__main__":
     with scratch_home() as home:
-        with contextlib.closing(History(usual_path())) as history:
+        with contextlib.closing(History(history_path())) as history:
             history.merge([*(_chat(TURNS, 3000 * age) for age in range(CHATS, 0, -1)), long := _chat(LONG_TURNS, 0)])
-        print(f"{CHATS:,} chats of {2 * TURNS} messages: {usual_path().stat().st_size / 2**20:.0f} MB")
-        with contextlib.closing(History(usual_path())) as history:
+        print(f"{CHATS:,} chats of {2 * TURNS} messages: {history_path().stat().st_size / 2**20:.0f} MB")
+        with contextlib.closing(History(history_path())) as history:
             measure_search(history)
         measure_start(home)
         in_window(lambda window: measure_long_chat(window, long.id))

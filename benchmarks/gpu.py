@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import converted, files, filler
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare
-from engine.case import Case, Outcome
+from engine.case import Case
 from engine.inference.plan import Choice, Planner
 from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import without_shortcuts
@@ -45,12 +45,10 @@ def random_model(service: Service) -> str:
 
 async def trace(service: Service, question: Case, file: Path) -> tuple[list[int], list[int]]:
     """The prompt and the reply, from a worker that is loaded as the chat's is."""
-    planner = Planner(service.library, service.devices, lambda _: None)
-    plan = await planner.plan(Choice.of(question), Outcome(), checked=True, capture=False, pid=None)
-    assert plan
-    request, worker = await plan.request(question, True, Outcome()), WorkerClient(lambda _: None)
+    plan = await Planner(service.library, service.devices).plan_for(Choice.of(question), safety_checks=True)
+    request, worker = (await plan.prepare(question)).request, WorkerClient(lambda _: None)
     try:
-        await worker.load(plan.load)
+        await worker.load(plan.load, plan.device, service.devices.devices)
         traced = await worker.request(
             protocol.Trace(request.tokens, OUTPUT_TOKENS, request.search, str(file)), protocol.Traced
         )
@@ -73,7 +71,7 @@ async def main(name: str | None = None) -> None:
             f"largest difference {abs(wanted - found).max():.3f} in a range of {np.ptp(wanted):.1f}, "
             f"the same token in {np.mean(wanted.argmax(-1) == found.argmax(-1)):.0%}"
         )
-        service.runner.adjust, rounds = without_shortcuts, []
+        service.host.options.adjust, rounds = without_shortcuts, []
         with Apart(Bare, plain, *settings, "webgpu") as bare:
             for _ in range(ROUNDS + 1):
                 outcome = await service.ask(question)

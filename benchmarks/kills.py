@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.desktop import in_window, reply_to, scratch_home
-from engine.chats.store import History, usual_path
+from engine.chats.store import History, history_path
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window
@@ -28,7 +28,7 @@ async def _be_killed(window: "Window", model: str, message: str) -> None:
 
     window.controller.model, window.controller.device = model, "cpu"
     window.chat.new_chat()
-    window.chat.state.configure(ChatSettings(context=100_000))
+    await window.chat.state.configure(ChatSettings(context=100_000))
     window.chat.state.reply_grew.connect(lambda text: print(json.dumps([time.time(), text]), flush=True))
     await reply_to(window, message)
 
@@ -48,10 +48,10 @@ def kill_once(model: Path, message: str, after_s: float) -> float:
         lines += app.stdout.readlines()
     assert killed_at_s, "the window ended by itself"
     pieces = [json.loads(line) for line in lines if line.endswith(b"\n")]
-    with contextlib.closing(sqlite3.connect(usual_path(), timeout=30)) as db:
+    with contextlib.closing(sqlite3.connect(history_path(), timeout=30)) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         db.execute("INSERT INTO turn_words (turn_words) VALUES ('integrity-check')")
-    with contextlib.closing(History(usual_path(), sys.exit)) as history:
+    with contextlib.closing(History(history_path(), sys.exit)) as history:
         history.recover()
         (turn,) = history.load(history.search(message, 1)[0].id).turns
     assert (turn.prompt, turn.state) == (message, "interrupted")

@@ -31,7 +31,7 @@ def opening(prompter: Prompter) -> list[Message]:
 
 
 async def next_turn(service: Service, model: str, device: str, messages: list[Message], pauses: bool) -> float:
-    service.runner.adjust = lambda request: request
+    service.host.options.adjust = lambda request: request
     question = case(model, device=device, max_tokens=REPLY_TOKENS, temperature=0.8)
     first = await service.ask(replace(question, messages=messages))
     assert first.first_token_seconds, first.error
@@ -39,7 +39,7 @@ async def next_turn(service: Service, model: str, device: str, messages: list[Me
     messages = [*messages, Message("assistant", first.text), Message("user", "What happened next?")]
     question = replace(question, messages=messages, options=replace(question.options, max_tokens=NEXT_TOKENS))
     reused = await service.ask(question)
-    service.runner.adjust = lambda request: dataclasses.replace(request, reuse=False)
+    service.host.options.adjust = lambda request: dataclasses.replace(request, reuse=False)
     full = await service.ask(question)
     assert reused.first_token_seconds and full.first_token_seconds
     print(
@@ -59,10 +59,10 @@ async def main(model: str, device: str = "cpu", rounds: str = "2") -> None:
             ratios = [await next_turn(service, model, device, messages, pauses) for _ in range(int(rounds))]
             print(f"next turn {label}, against a full prefill: {statistics.median(ratios):.3f}")
         if device == "cpu":
-            assert service.runner.worker_pid
+            assert service.host.worker_pid
             with Apart(Bare, folder, usage.inference_threads(), DEFAULT_CONTEXT) as bare:
                 bare.call("speeds", (prompter.encode(messages) * 2)[:2000], NEXT_TOKENS)
-                ours, theirs = (usage.peak_memory_bytes(pid) or 0 for pid in (service.runner.worker_pid, bare.pid))
+                ours, theirs = (usage.peak_memory_bytes(pid) or 0 for pid in (service.host.worker_pid, bare.pid))
             print(f"peak memory: worker {ours >> 20} MB, bare loop {theirs >> 20} MB, ratio {ours / theirs:.2f}")
 
 

@@ -1,6 +1,6 @@
 """A reply of 20,000 tokens, fed to the window at 1,000 a second:  python -m benchmarks.long_reply
 
-No model writes that fast here, so a script stands in for the runner. The window and the history are the real ones.
+No model writes that fast here, so a script stands in for the worker. The host, window and history are the real ones.
 """
 
 import asyncio
@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from benchmarks.desktop import describe_stalls, in_window, reply_to, scratch_home, stalls
-from engine.case import Case, Outcome
 from engine.events import ReplyGrew
+from engine.inference.execution import Execution
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window
@@ -46,19 +46,19 @@ async def main(window: "Window") -> None:
     controller, text = window.controller, ""
     marks_s: list[float] = []
 
-    async def feed(case: Case) -> Outcome:
-        outcome, started_s = Outcome(model="script", first_token_seconds=0.1), time.perf_counter()
+    async def feed(self: Execution) -> None:
+        started_s = time.perf_counter()
         for token in range(TOKENS):
             if (early_s := started_s + token / TOKENS_PER_SECOND - time.perf_counter()) > 0:
                 await asyncio.sleep(early_s + 0.004)
             if token % (TOKENS // PARTS) == 0:
                 marks_s.append(time.process_time())
-            outcome.output_tokens += 1
-            controller.happened.emit(ReplyGrew(text[token * TOKEN_CHARACTERS :][:TOKEN_CHARACTERS], outcome))
+            self.builder.count_token(time.perf_counter() - started_s)
+            self.builder.text += (part := text[token * TOKEN_CHARACTERS :][:TOKEN_CHARACTERS])
+            self._tell(ReplyGrew(part, self.builder.build()))
         marks_s.append(time.process_time())
-        return outcome
 
-    controller.model, controller.ask = "script", feed  # type: ignore[method-assign]
+    controller.model, Execution.run = "script", feed  # type: ignore[method-assign]
     for shape, text in SHAPES.items():
         window.chat.new_chat()
         marks_s.clear()

@@ -12,10 +12,10 @@ async def main(*models: str) -> None:
     async with Service() as service:
         for model in models:
             for context, repeats in (1024, 1), (1024, 70), (4096, 1), (4096, 150):
-                await service.runner.eject()
+                await service.host.unload()
                 estimate = (await service.check(model, "cpu", context, lambda _: None)).estimate
                 outcome = await service.ask(case(model, STORY * repeats, context=context, max_tokens=8))
-                peak = (pid := service.runner.worker_pid) and peak_memory_bytes(pid)
+                peak = (pid := service.host.worker_pid) and peak_memory_bytes(pid)
                 assert estimate and peak
                 print(
                     f"{model}, context {context}, prompt {outcome.prompt_tokens}: peak {peak >> 20} MB, "

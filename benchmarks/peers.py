@@ -49,7 +49,7 @@ def gguf_of(model: Model, precision: str) -> Path:
 
 
 async def speed(service: Service, model: Model) -> None:
-    service.runner.adjust, settings = without_shortcuts, (inference_threads(), DEFAULT_CONTEXT)
+    service.host.options.adjust, settings = without_shortcuts, (inference_threads(), DEFAULT_CONTEXT)
     for precision in KINDS:
         folder, rounds = converted(model, "cpu", precision), []
         question = filler(str(folder), PROMPT_TOKENS, max_tokens=OUTPUT_TOKENS)

@@ -44,8 +44,9 @@ async def stock(service: Service, folder: Path) -> None:
 async def disturb(service: Service, turn: "asyncio.Task[Outcome]", how: str, after_s: float) -> None:
     await asyncio.wait([turn], timeout=after_s)
     if how == "stop":
-        service.runner.stop()
-    elif pid := service.runner.worker_pid:
+        for reply in service.host.replies:
+            reply.cancel()
+    elif pid := service.host.worker_pid:
         with contextlib.suppress(psutil.NoSuchProcess):
             psutil.Process(pid).kill()
         await asyncio.sleep(0.1)  # or else the next turn would be the one to find an idle worker dead
@@ -55,7 +56,7 @@ async def levels(service: Service) -> dict[str, int]:
     """After the same turn each time, so that the worker holds the same model."""
     assert (await service.ask(case(MODELS[0], max_tokens=8))).status == "ok"
     gc.collect()
-    app, worker = psutil.Process(), psutil.Process(service.runner.worker_pid)
+    app, worker = psutil.Process(), psutil.Process(service.host.worker_pid)
     return {
         "app KB": app.memory_info().rss >> 10,
         "worker KB": worker.memory_info().rss >> 10,

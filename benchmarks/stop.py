@@ -19,20 +19,20 @@ async def main(model: str, device: str = "cpu") -> None:
         if isinstance(event, ReplyGrew):
             reached["decode"].set()
         elif isinstance(event, Progress):
-            reached["prefill" if event.label == "Reading the prompt" else "load"].set()
+            reached["prefill" if event.task == "prefill" else "load"].set()
 
     async with Service(on_event) as service:
         for stage, prompt in ("load", STORY), ("prefill", STORY * 200), ("decode", STORY):
             waits_s = []
             for _ in range(ROUNDS):
-                await service.runner.eject()
+                await service.host.unload()
                 reached[stage].clear()
-                turn = asyncio.ensure_future(service.ask(case(model, prompt, device=device)))
+                reply = service.host.submit(case(model, prompt, device=device))
                 await reached[stage].wait()
                 await asyncio.sleep(random.uniform(0.1, 0.5))
                 started_s = time.perf_counter()
-                service.runner.stop()
-                assert (await turn).finish_reason == "stopped"
+                reply.cancel()
+                assert (await reply.outcome).finish_reason == "stopped"
                 waits_s.append(time.perf_counter() - started_s)
             print(f"{stage}: at most {max(waits_s):.3f} s in {ROUNDS} rounds")
 

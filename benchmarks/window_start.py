@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from ui.desktop.window import Window
 
 ROUNDS, IDLE_S = 7, 15
-# The app's own entry point, with a key press as soon as its event loop runs.
+# The app's own entry point, with a key press as soon as the window shows its chat.
 _TYPIST = """
 import os, main, ui.desktop.app as app
 from PySide6.QtCore import QCoreApplication, QEvent, Qt, QTimer
 from PySide6.QtGui import QKeyEvent
 def type_in(window):
-    if not window.windowHandle().isExposed():
+    if not (window.windowHandle().isExposed() and window.chat.state.is_started):
         return QTimer.singleShot(1, lambda: type_in(window))
     QCoreApplication.sendEvent(window.focusWidget(), QKeyEvent(QEvent.KeyPress, Qt.Key_A, Qt.NoModifier, "a"))
     window.repaint()

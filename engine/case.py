@@ -1,4 +1,7 @@
-"""A Case holds all that is needed to repeat a run. An Outcome holds what came of it."""
+"""A Case holds all that is needed to repeat a run of a model. An Outcome holds what came of that run.
+
+This module was released, and its types are stored in files, so fields are only ever added, each with a default.
+"""
 
 import random
 from pathlib import Path
@@ -6,14 +9,16 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from engine.base.files import read_json
-from engine.worker.protocol import FinishReason, Severity
+from engine.base.errors import UserError
+from engine.base.formats import Document, JsonFormat
+from engine.shared_types import FinishReason as FinishReason
+from engine.shared_types import Severity as Severity
 
-CASE_VERSION = 2  # 2 added options, so a file of format 1 reads as it is
+CASE_VERSION = 2  # a file of format 1 reads as it is; a new option needs no new number
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Status = Literal["ok", "error", "crash", "hang"]
-Level = Literal["problem", "warning", "corrected"]  # a warning can be overridden
+Level = Literal["problem", "warning", "corrected"]  # the user can override a warning, but not a problem
 Optimization = Literal["none", "basic", "extended", "all"]
 LayerState = Literal[
     "not used", "not reached", "not available", "on, and silent", "on, with messages", "on, but unreadable"
@@ -26,7 +31,7 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """As the user gave them. None asks for the default, which engine.prompt.options works out."""
+    """How a reply is to be generated, as the user gave it. None asks for the default: see engine.prompt.options."""
 
     context: int | None = None
     max_tokens: int | None = None
@@ -36,11 +41,13 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: int = msgspec.field(default_factory=lambda: random.randrange(SEED_LIMIT))
     repetition_penalty: float | None = None
     stop: tuple[str, ...] = ()
-    optimization: Optimization | None = None  # of the graph
-    share_buffer: bool | None = None  # one buffer for the past and the present KV cache
+    optimization: Optimization | None = None  # how far ONNX Runtime optimises the graph
+    share_buffer: bool | None = None  # whether to use one buffer for the past and the present KV cache
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Names a Case's model, with enough detail to find the same files on another computer."""
+
     name: str  # a library name or a path
     source: str | None = None  # the hub repository, with its subfolder
     revision: str | None = None
@@ -49,6 +56,8 @@ class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What to run: a model, a device, a release of the runtime, the options and the messages."""
+
     version: int = CASE_VERSION
     runtime: str | None = None  # the onnxruntime-genai release: see engine.runtimes
     device: str = "auto"
@@ -56,12 +65,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     adapter: str | None = None  # a library name or a path
     options: Options = msgspec.field(default_factory=Options)
     messages: list[Message] = []
-    # Stands in for messages that were kept private: the run uses filler.
+    # Stands in for messages that were kept private: the run then reads filler text of this many tokens.
     prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = None
 
 
 class DeviceInUse(msgspec.Struct, frozen=True):
-    """What the worker was seen to use. Without `verified`, this is only what it was asked to use."""
+    """The device that the worker was seen to use. Unless `verified` is set, it is only the one that was asked for."""
 
     id: str
     name: str
@@ -72,6 +81,8 @@ class DeviceInUse(msgspec.Struct, frozen=True):
 
 
 class ExitStatus(msgspec.Struct, frozen=True):
+    """How a worker process ended."""
+
     code: int  # as the operating system gave it; on POSIX, minus the signal number
     name: str
     meaning: str
@@ -91,6 +102,8 @@ class LogLine(msgspec.Struct, frozen=True):
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """A known cause of a failure, or a problem that a check found, and what to do about it."""
+
     id: str
     title: str
     cause: str
@@ -103,7 +116,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Crash(msgspec.Struct, frozen=True):
-    """Only a debugger learns the module, so it is known on Windows, with capture on."""
+    """Where a worker crashed. Only a debugger learns the module, so that is known only on Windows, with capture on."""
 
     python_stack: list[str]
     code: str | None = None
@@ -112,14 +125,21 @@ class Crash(msgspec.Struct, frozen=True):
 
 
 class Layer(msgspec.Struct, frozen=True):
-    source: str  # of its lines in the log
+    """Whether one of Windows' debug layers was on during a run, and whether it reported anything."""
+
+    source: str  # what its lines in the log have as their source
     name: str
     state: LayerState
 
 
 class Outcome(msgspec.Struct, kw_only=True):
+    """What came of running a Case. engine.inference.outcome_builder makes it, and the engine never changes it after.
+
+    The class itself is not frozen, because it was released with fields that programs can assign.
+    """
+
     status: Status = "ok"
-    stage: str = "start"  # the last one reached: see engine.worker.protocol.Stage
+    stage: str = "start"  # the last one reached: see engine.shared_types.Stage
     text: str = ""
     finish_reason: FinishReason | None = None
     model: str | None = None
@@ -129,6 +149,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     context: int | None = None
     search: dict[str, Any] = {}  # the options as the runtime got them
     prompt_tokens: int = 0
+    reused_tokens: int = 0  # how many of the prompt's tokens were in the KV cache already
     left_out: int = 0  # how many of the oldest messages did not fit the context
     output_tokens: int = 0
     first_token_seconds: float | None = None
@@ -136,25 +157,47 @@ class Outcome(msgspec.Struct, kw_only=True):
     error: str | None = None
     exit: ExitStatus | None = None
     crash: Crash | None = None
-    blocked: bool = False  # by the check, before any worker loaded it
+    blocked: bool = False  # the check refused the model, so no worker loaded it
     device_lost: bool = False
     notices: list[str] = []  # what was corrected or left out on the way
     findings: list[Finding] = []
-    libraries: dict[str, str | None] = {}  # the native ones that the worker had loaded: path to version
+    libraries: dict[str, str | None] = {}  # the version of each native library in the worker, by path
     layers: list[Layer] = []  # with capture on
-    nodes: dict[str, int] = {}  # with capture on: how many each execution provider got
+    nodes: dict[str, int] = {}  # with capture on: how many graph nodes each execution provider ran
     log: list[LogLine] = []
 
     @property
     def can_be_forced(self) -> bool:
+        """Whether the check blocked the model only with warnings, which the user may override."""
         return self.blocked and all(finding.level != "problem" for finding in self.findings)
 
     def reset(self, notice: str) -> None:
-        """Start over, for a second attempt."""
+        """Clear all but the model's name, and keep `notice`. Only programs written for the first release use this."""
         fresh = Outcome(model=self.model, notices=[notice])
         for name in self.__struct_fields__:
             setattr(self, name, getattr(fresh, name))
 
 
+CASE_FORMAT = JsonFormat(Case, CASE_VERSION)
+
+
 def read_case(path: Path) -> Case:
-    return read_json(path, Case, version=CASE_VERSION)
+    """Read a Case file. One that sets an option which this release lacks is refused, as it would run differently."""
+
+    def refuse_unknown_options(case: Document) -> None:
+        if unknown := take_unknown_options(case):
+            raise UserError(
+                f"{path} sets the unknown option {', '.join(unknown)}. Correct the spelling, or update DML Chat if a "
+                "newer version saved the file."
+            )
+
+    return CASE_FORMAT.read(path, refuse_unknown_options)
+
+
+def take_unknown_options(case: object) -> list[str]:
+    """Remove from a parsed Case the options that this release does not know, and name those that had a value."""
+    options = case.get("options") if isinstance(case, dict) else None
+    if not isinstance(options, dict):
+        return []
+    unknown = {name: options.pop(name) for name in list(options) if name not in Options.__struct_fields__}
+    return [name[:100] for name, value in unknown.items() if value is not None]

@@ -11,6 +11,9 @@ import platformdirs
 import resources
 from engine.base.errors import UserError
 
+if sys.platform == "win32":
+    from engine.windows.shell import programs_folder, write_link
+
 _ABOUT = "Chat with local language models"
 
 
@@ -18,8 +21,6 @@ def entry_path() -> Path:
     if platform.system() == "Darwin":
         raise UserError("DML Chat has no entry for macOS's Dock or Launchpad. Start it with dmlchat-gui.")
     if sys.platform == "win32":
-        from engine.windows.shell import programs_folder
-
         folder, name = programs_folder(), "DML Chat.lnk"
     else:
         folder, name = platformdirs.user_data_path() / "applications", "dmlchat.desktop"
@@ -33,8 +34,6 @@ def add_entry() -> None:
         raise UserError(f"{scripts} has no dmlchat-gui to start. Install DML Chat, or use 'python run.py shortcut'.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
-        from engine.windows.shell import write_link
-
         write_link(path, program, resources.FOLDER / "icon.ico", _ABOUT)
     else:
         path.write_text(_desktop_entry(str(program)), encoding="utf-8")

@@ -1,324 +1,233 @@
-"""The one API that the window and the commands share."""
+"""Builds the engine's parts and hands them out, to the window, the commands and other programs.
 
-import asyncio
-import contextlib
-import shutil
+Service was released with its constructor, its listener's events and the methods below, so all of them keep working.
+They only pass calls on. New features use the parts directly, such as `host`, and add no method here.
+"""
+
+from __future__ import annotations  # so that naming a part's type does not import that part
+
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from msgspec.structs import replace
 
+from engine import chats, diagnostics, lab, models, runtimes
 from engine.base import paths
-from engine.base.background import in_thread
-from engine.base.errors import UserError, describe
+from engine.base.background import in_thread, off_loop
 from engine.base.settings import SettingsFile
-from engine.case import Case, Message, ModelRef, Outcome
-from engine.diagnostics import debug_layer
-from engine.diagnostics.explain import explain_outcome
-from engine.diagnostics.last_run import Run, read_last_run, write_last_run
-from engine.diagnostics.pinning import pin
-from engine.events import (
-    BackgroundFailure,
-    DevicesChanged,
-    Event,
-    LibraryChanged,
-    Listener,
-    Logged,
-    Progress,
-    ReplyGrew,
-    Reporter,
-)
-from engine.inference.host import Runner
-from engine.inference.preflight import Clearance, Preflight
-from engine.models.folder import open_folder
-from engine.models.library import Library, Model
-from engine.models.lora.store import AdapterStore, download_adapter, read_adapter
-from engine.models.names import Precision
-from engine.providers import usage
-from engine.providers.devices import Device, DeviceList
-from engine.runtimes.store import Runtime, RuntimeStore, is_own
-
-if TYPE_CHECKING:
-    from engine.diagnostics.doctor import Checkup
-    from engine.diagnostics.report import Report
-    from engine.lab.job import Job
+from engine.case import Case, Outcome
+from engine.events import DevicesChanged, Event, Idle, LibraryChanged, Listener, ProgressEnded, Reporter
+from engine.inference import Clearance, ModelHost, Preflight, ReleasedRunner
+from engine.providers import Device, DeviceList, provider_of
 
 
 class Service:
+    """Use it as an async context manager, so that no worker is left behind. `listener` gets the engine's events."""
+
     def __init__(self, listener: Listener = lambda _: None) -> None:
+        self._listener = listener
         self.home = paths.home()
         self.settings = SettingsFile(self.home / "settings.json")
-        self.library = Library(self.settings.library_folder)
-        self.adapters = AdapterStore(paths.adapters())
+        self.library = models.Library(self.settings.library_folder)
+        self.adapters = models.AdapterStore(paths.adapters())
+        self.runtimes = runtimes.RuntimeStore(paths.runtimes())
         self.devices = DeviceList()
-        self.runner = Runner(self.library, self.devices, self._on_event)
-        self.runtimes = RuntimeStore(paths.runtimes())
-        self.runner.runtime = self.settings.values.runtime
-        self._listener = listener
-        self._last_run: Run | None = None
-        self._explaining: set[asyncio.Task[None]] = set()
+        self.last_run = diagnostics.LastRun(self.home)
+        diagnoser = diagnostics.Diagnoser(self.library, self.devices, self.last_run)
+        self.host = ModelHost(self.library, self.devices, self._on_event, diagnoser)
+        self.host.options.runtime = self.settings.values.runtime
+        self.runner = ReleasedRunner(self.host)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.runner.eject()
+        await self.host.close()
+
+    def open_history(self, on_problem: Callable[[str], object] = lambda _: None) -> chats.History:
+        """Build the store of chats, which the caller closes. `on_problem` is told if the file had to be rescued."""
+        return chats.History(
+            chats.history_path(), on_problem, lambda chat: diagnostics.erase_copies(self.home, self.last_run, chat)
+        )
 
     def default_model(self) -> str | None:
+        """Return the model that was chosen last, or else the first in the library."""
         names = [model.name for model in self.library.models()]
         return self.settings.values.model if self.settings.values.model in names else next(iter(names), None)
 
     def device(self, choice: str) -> Device:
-        """What `choice` means on chat's runtime."""
-        return self.devices.resolve(choice, webgpu=is_own(self.runner.runtime))
+        """Return the device that `choice` means on the release of the runtime that chat uses."""
+        return self.devices.resolve(choice, plugins=runtimes.is_own(self.host.options.runtime))
 
     def problems(self) -> list[str]:
-        """What the user should hear at the start."""
-        moved, problems = self.settings.values.library, [self.settings.problem, self.devices.problem]
-        if moved and not self.library.root.is_dir():
+        """Return what is wrong with the settings, the devices or the library, for the user to hear at the start."""
+        problems = [self.settings.problem, self.devices.problem]
+        if (moved := self.settings.values.library) and not self.library.root.is_dir():
             problems.append(f"The library's folder {moved} is not there. Connect its drive.")
         return [*filter(None, problems), *self.library.scan()[1]]
 
     async def ask(self, case: Case, *, force: bool = False) -> Outcome:
-        case = self._on_chats_runtime(case)
-        outcome = await self.runner.run(case, force=force)
-        await self._conclude(case, outcome)
-        return outcome
+        """Run a Case, after those that were asked before it. `force` overrides the check's warnings."""
+        return await self.host.run(case, force=force)
 
     async def pin(self, case: Case) -> Case:
-        return await pin(self._on_chats_runtime(case), self.library, self.devices)
+        """Return the Case with the hashes of its model's files, and the release of the runtime that it runs on."""
+        case = replace(case, runtime=case.runtime or self.host.options.runtime)
+        return await diagnostics.pin(case, self.library, self.devices)
 
     async def pull(
-        self, address: str, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
-    ) -> Model:
-        provider = self.device(device).layout
-
-        def work(report: Reporter) -> Model:
-            from engine.models.pull import pull_model
-
-            return pull_model(self.library, address, name, precision, provider, report)
-
-        return self._changed(await in_thread(work, report))
+        self,
+        address: str,
+        device: str,
+        report: Reporter,
+        name: str | None = None,
+        precision: models.Precision | None = None,
+    ) -> models.Model:
+        """Download a model from the hub into the library, converting it for `device` if it is a checkpoint."""
+        layout = self.device(device).layout
+        return await self._add_model(
+            lambda r: models.pull_model(self.library, address, name, precision, layout, r), report
+        )
 
     async def add(
-        self, path: Path, device: str, report: Reporter, name: str | None = None, precision: Precision | None = None
-    ) -> Model:
-        provider = self.device(device).layout
-        return self._changed(await in_thread(lambda r: self.library.add(path, name, precision, provider, r), report))
+        self,
+        path: Path,
+        device: str,
+        report: Reporter,
+        name: str | None = None,
+        precision: models.Precision | None = None,
+    ) -> models.Model:
+        """Add a model's folder to the library, converting it for `device` if it is a checkpoint."""
+        layout = self.device(device).layout
+        return await self._add_model(lambda r: self.library.add(path, name, precision, layout, r), report)
 
     async def remove(self, name: str) -> Path:
-        if self.runner.choice.model.casefold() == name.casefold():
-            await self.runner.eject()
-        path = await in_thread(lambda _: self.library.remove(name))
+        """Remove a model from the library, and return the folder that held it."""
+        if self.host.choice.model.casefold() == name.casefold():
+            await self.host.unload()
+        path = await off_loop(self.library.remove, name)
         self._listener(LibraryChanged())
         return path
 
     async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
-        chosen, found = self.device(device), self.library.find(model)
-        path = await in_thread(lambda report: self.library.prepare(found, chosen.layout, report), report)
-        return await Preflight().check(
-            path, chosen, context, self.runner.worker_pid, self.runtimes.find(self.runner.runtime)
-        )
+        """Find out from a model's files whether it will load on a device."""
+        chosen = self.device(device)
+        path = await in_thread(lambda r: self.library.prepare(self.library.find(model), chosen.layout, r), report)
+        runtime = await off_loop(self.runtimes.find, self.host.options.runtime)
+        return await Preflight().check(path, chosen, context, self.host.worker_pid, runtime)
 
     def budget_bytes(self, device: str) -> int | None:
-        return usage.budget_bytes(self.device(device), self.runner.worker_pid)
+        """Return how much memory a model could use on a device now, or None if the system does not say."""
+        chosen = self.device(device)
+        return provider_of(chosen).budget_bytes(chosen, self.host.worker_pid)
 
     async def move_library(self, folder: Path, report: Reporter) -> Path:
-        """The old copy goes only after the new one is whole and the settings point to it."""
-        if not self.settings.is_writable:
-            raise UserError(f"{self.settings.problem}")
-        folder = folder.expanduser().absolute()
-        if any(folder.glob("[!.]*")) and folder.resolve() != self.library.root.resolve():
-            folder /= "dmlchat-models"  # the library deletes folders of its own, so it never shares one
-        await self.runner.eject()
-        old_homes = await in_thread(lambda report: self.library.copy_to(folder, report), report)
-        self.settings.update(library=str(folder))
-        self.library.root = folder
-        self._listener(LibraryChanged())
-
-        def delete(_: Reporter) -> None:
-            for home in old_homes:
-                shutil.rmtree(home, ignore_errors=True)
-
-        await in_thread(delete)
-        return folder
+        """Move the library, and return its new folder."""
+        await self.host.unload()
+        on_moved = functools.partial(self._listener, LibraryChanged())
+        return await models.move_library(self.library, self.settings, folder, report, on_moved)
 
     async def add_adapter(self, source: str, model: str | None, report: Reporter, name: str | None = None) -> str:
-        """`source` is a path or a repository. With a `model`, an adapter that does not fit it is refused."""
+        """Store the LoRA adapter at a path or in a repository, and return its name. It has to fit `model`, if given."""
 
         def work(report: Reporter) -> str:
-            from engine.models.lora.base_model import open_base
-            from engine.models.lora.mounting import fit
-
-            path, base = Path(source).expanduser(), self.library.find(model) if model is not None else None
-            if not path.exists() and (path.is_absolute() or source.startswith(".") or "/" not in source):
-                raise UserError(f"There is no file or folder {source}. Check the path, or give OWNER/NAME on the hub.")
-            adapter = read_adapter(path) if path.exists() else download_adapter(source, self.home / "downloads", report)
-            if base:
-                fit(adapter, base, open_base(open_folder(base.path)))
-            return self.adapters.save(adapter, name)
+            base = self.library.find(model) if model is not None else None
+            return models.add_adapter(self.adapters, source, base, name, self.home / "downloads", report)
 
         saved = await in_thread(work, report)
         self._listener(LibraryChanged())
         return saved
 
     def remove_adapter(self, name: str) -> str:
+        """Remove a stored LoRA adapter, and return its name as it was stored."""
         removed = self.adapters.remove(name)
         self._listener(LibraryChanged())
         return removed
 
     async def adapters_for(self, model: str) -> list[str]:
-        """The names of the stored adapters that fit."""
+        """Return the names of the stored LoRA adapters that fit a model."""
+        if not await off_loop(self.adapters.names):
+            return []  # without importing onnx
+        return await off_loop(lambda: models.adapters_that_fit(self.adapters, self.library.find(model)))
 
-        def work(_: Reporter) -> list[str]:
-            from engine.models.lora.base_model import open_base
-            from engine.models.lora.mounting import fitting
-
-            found = self.library.find(model)
-            return list(fitting(self.adapters, found, open_base(open_folder(found.path))))
-
-        return await in_thread(work) if self.adapters.names() else []
-
-    async def add_runtime(self, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
-        """Install a release, unless it is there."""
-
-        def work(report: Reporter) -> Runtime:
-            from engine.runtimes.install import install_runtime
-
-            return install_runtime(self.runtimes, name, report, fetch_python=fetch_python)
-
-        return self.runtimes.get(name) or await in_thread(work, report)
+    async def add_runtime(self, name: str, report: Reporter, *, fetch_python: bool = False) -> runtimes.Runtime:
+        """Install a release of the runtime, unless it is there."""
+        return await runtimes.ensure_runtime(self.runtimes, name, report, fetch_python=fetch_python)
 
     async def remove_runtime(self, name: str) -> str:
-        runtime = self.runtimes.get(name)
-        if runtime and runtime.site and runtime.name == self.runner.runtime:
+        """Remove an installed release. If chat used it, chat goes back to the app's own."""
+        runtime = await off_loop(self.runtimes.get, name)
+        if runtime and runtime.site and runtime.name == self.host.options.runtime:
             await self.use_runtime(None)
-        return await in_thread(lambda _: self.runtimes.remove(name))
+        return await off_loop(self.runtimes.remove, name)
 
-    async def use_runtime(self, name: str | None) -> Runtime:
-        """Have chat use this release from now on."""
-        runtime = self.runtimes.find(name)
-        self.runner.runtime = runtime.name if runtime.site else None
-        self.settings.update(runtime=self.runner.runtime)
-        await self.runner.eject()
-        self._listener(DevicesChanged())  # "auto" may now mean another
+    async def use_runtime(self, name: str | None) -> runtimes.Runtime:
+        """Have chat use this release from now on. None means the app's own."""
+        runtime = await off_loop(self.runtimes.find, name)
+        self.host.options.runtime = runtime.name if runtime.site else None
+        await off_loop(self.settings.update, runtime=self.host.options.runtime)
+        await self.host.unload()
+        self._listener(DevicesChanged())  # "auto" may now mean another device
         return runtime
 
-    def lab_job(self, report: Reporter) -> "Job":
-        from engine.lab.job import Job
+    def lab_job(self, report: Reporter) -> lab.Job:
+        """Build what one job in the lab runs its Cases through. Use it as a context manager."""
+        if self.devices.refresh():
+            self._listener(DevicesChanged())
+        return lab.Job(self.library, self.devices, report, self.last_run.save)
 
-        self.runner.refresh_devices()
-        return Job(self.library, self.devices, report, self.remember)
+    async def spell_out_norms(self, model: str, device: str, report: Reporter) -> models.Model:
+        """Add a copy of a model to the library, with its fused fp16 norms replaced by plain operators in fp32."""
+        layout = self.devices.resolve(device).layout
+        return await self._add_model(
+            lambda r: lab.copy_with_plain_norms(self.library, self.library.find(model), layout, r), report
+        )
 
-    async def spell_out_norms(self, model: str, device: str, report: Reporter) -> Model:
-        def work(report: Reporter) -> Model:
-            from engine.lab.compare import copy_with_plain_norms
+    def run_to_report(self, case: Case | None = None) -> diagnostics.Run | None:
+        """Return the last run, if there is one. Given a Case from a file, return a run of it exactly as written."""
+        return self.last_run.to_report(case)
 
-            return copy_with_plain_norms(
-                self.library, self.library.find(model), self.devices.resolve(device).layout, report
-            )
-
-        return self._changed(await in_thread(work, report))
-
-    def run_to_report(self, case: Case | None = None) -> Run | None:
-        """A Case from a file runs as written. Without one, it is the last run, if there was any."""
-        try:
-            last = self._last_run or read_last_run(self.home)
-        except UserError:
-            last = None  # the next run replaces it, and a report without it is better than none
-        if case is None:
-            return last
-        is_last = last is not None and (last.case.options, last.case.messages) == (case.options, case.messages)
-        return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
+    def remember(self, run: diagnostics.Run) -> None:
+        """Make this the run that the next report is of. If it cannot be saved, its Outcome gains a notice."""
+        if (notice := self.last_run.save(run)) and run.outcome:
+            run.outcome.notices.append(notice)
 
     async def report(
         self,
-        run: Run | None,
+        run: diagnostics.Run | None,
         report: Reporter,
         *,
         device: str = "auto",
         repeat: bool = True,
         minidump: bool = False,
         runtime: str | None = None,
-    ) -> "Report":
-        """Without a run, the self-test runs on `device`. `runtime` is installed, and used instead of the Case's."""
-        from engine.diagnostics.report import gather_report, risk_of_repeating
-        from engine.diagnostics.self_test import NAME, SelfTestLibrary, self_test_case
+    ) -> diagnostics.Report:
+        """Gather a report of a run, or without one, of the self-test on `device`. `runtime` replaces the Case's."""
+        maker = diagnostics.ReportMaker(
+            self.host, self.library, self.devices, self.runtimes, self.last_run, self._listener
+        )
+        return await maker.make(run, report, device=device, repeat=repeat, minidump=minidump, runtime=runtime)
 
-        def relay(event: Event) -> None:
-            if isinstance(event, Progress):
-                report(event)
-            elif isinstance(event, ReplyGrew):
-                report(Progress("Writing the reply"))
-            elif isinstance(event, Logged | DevicesChanged):
-                self._listener(event)
-
-        await self.runner.eject()  # two copies of the model might not fit
-        self.runner.refresh_devices()
-        with contextlib.ExitStack() as cleanup:
-            library = self.library
-            if run is None or (run.case.model.name == NAME and not library.get(NAME)):
-                library = cleanup.enter_context(contextlib.closing(await in_thread(lambda _: SelfTestLibrary())))
-            run = run or Run(case=self._on_chats_runtime(self_test_case(device)))
-            wanted = (await self.add_runtime(runtime, report)).name if runtime else run.case.runtime
-            run = replace(run, case=replace(run.case, runtime=wanted if self.runtimes.has(wanted) else None))
-            gathered = await gather_report(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
-        if run.case.runtime != wanted and gathered.rerun:
-            gathered.rerun.notices.append(f"The runtime {wanted} is not installed, so the app's own was used.")
-        repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
-        if risk_of_repeating(repeated):  # so that the next report asks first
-            self.remember(repeated)
-        return gathered
-
-    async def check_up(self, report: Reporter) -> "Checkup":
-        from engine.diagnostics.doctor import check_up
-
-        self.runner.refresh_devices()
-        return await check_up(self.devices, report)
+    async def check_up(self, report: Reporter) -> diagnostics.Checkup:
+        """Check the installation, and run the self-test on each device."""
+        await self.host.refresh_devices()
+        return await diagnostics.check_up(self.devices, report)
 
     async def install_debug_layer(
         self, source: Path | None, feed: str | None, report: Reporter
-    ) -> debug_layer.DebugLayerStatus:
-        """From a file of the user's, or else by a download."""
-        await self.runner.eject()
+    ) -> diagnostics.DebugLayerStatus:
+        """Install DirectML's debug layer from the file `source`, or else by a download from a NuGet feed."""
+        await self.host.unload()
         if source:
-            return await in_thread(lambda _: debug_layer.install_file(source))
-        return await in_thread(lambda report: debug_layer.download(feed, self.home / "downloads", report), report)
+            return await off_loop(diagnostics.install_debug_layer, source)
+        return await in_thread(lambda r: diagnostics.download_debug_layer(feed, self.home / "downloads", r), report)
 
-    def _on_chats_runtime(self, case: Case) -> Case:
-        return replace(case, runtime=case.runtime or self.runner.runtime)
-
-    def _changed(self, model: Model) -> Model:
+    async def _add_model(self, work: Callable[[Reporter], models.Model], report: Reporter) -> models.Model:
+        model = await in_thread(work, report)
         self._listener(LibraryChanged())
         return model
 
-    async def _conclude(self, case: Case, outcome: Outcome) -> None:
-        if outcome.status != "ok":
-            outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, self.library, self.devices))
-        self.remember(Run(case=case, outcome=outcome))
-
-    def remember(self, run: Run) -> None:
-        """Make it the run that a report is of."""
-        self._last_run = run
-        try:
-            write_last_run(self.home, run)
-        except OSError as error:  # a full disk must not cost the reply
-            assert run.outcome
-            run.outcome.notices.append(f"This run could not be saved for a later report. {describe(error)}")
-
     def _on_event(self, event: Event) -> None:
-        if not isinstance(event, BackgroundFailure):
-            self._listener(event)
-            return
-        choice = self.runner.choice
-        case = Case(
-            runtime=choice.runtime,
-            model=ModelRef(choice.model),
-            device=choice.device,
-            adapter=choice.adapter,
-            messages=[Message("user", "Hello")],
-        )
-        task = asyncio.ensure_future(self._conclude(case, event.outcome))
-        self._explaining.add(task)
-        task.add_done_callback(self._explaining.discard)
-        task.add_done_callback(lambda _: self._listener(event))
+        self._listener(Idle() if isinstance(event, ProgressEnded) else event)

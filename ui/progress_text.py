@@ -2,7 +2,7 @@
 
 import time
 
-from engine.base.units import format_bytes, format_duration
+from engine.base import format_bytes, format_duration
 from engine.events import Progress
 
 

@@ -1,1 +1,8 @@
-"""What every other part needs: errors, files, downloads, settings and paths."""
+"""What every other part needs: errors, files and their formats, migrations, downloads, settings and the log.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,8 +10,9 @@ from pathlib import Path
 import httpx2
 
 from engine.base.errors import UserError
+from engine.base.files import publish
+from engine.base.progress import Progress, Reporter
 from engine.base.units import format_bytes
-from engine.events import Progress, Reporter
 
 TIMEOUT_S = 60.0
 _ATTEMPTS_WITHOUT_PROGRESS = 3
@@ -67,7 +68,7 @@ def fetch(
                 f"{target.name} arrived damaged: its hash is not the expected one. It was deleted. "
                 "Try again; if this repeats, a proxy or a virus scanner is changing the download."
             )
-        part.replace(target)
+        publish(part, target)
     meter.finished_bytes += download.size
 
 

@@ -1,11 +1,12 @@
-"""Read files from outside with a size limit and a clear error, and write our own without a torn state."""
+"""Read files with a size limit and a clear error, and write ours so that a crash never leaves half of one."""
 
+import contextlib
 import json
 import math
+import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -18,11 +19,8 @@ T = TypeVar("T")
 JSON_LIMIT_BYTES = 16 * 2**20
 
 
-class TooNewError(UserError):
-    """A newer release wrote the file, so this one must neither read nor replace it."""
-
-
 def read_limited(stream: BinaryIO, limit_bytes: int, name: object) -> bytes:
+    """Read all of a stream, or refuse it if it is too long. `name` is what the error calls it."""
     data = stream.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise UserError(f"{name} is larger than the limit of {format_bytes(limit_bytes)}. Use a smaller one.")
@@ -31,7 +29,7 @@ def read_limited(stream: BinaryIO, limit_bytes: int, name: object) -> bytes:
 
 def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
     """Read a user's text in any form of Unicode. Guessing at code pages would misread some short UTF-8 with emoji."""
-    from charset_normalizer import from_bytes
+    from charset_normalizer import from_bytes  # slow to import, and the window starts without it
 
     data = read_limited(stream, limit_bytes, name)
     match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf).best()
@@ -40,41 +38,32 @@ def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
     return re.sub(r"\r\n?", "\n", str(match))
 
 
-def read_json(path: Path, kind: type[T], *, version: int | None = None, limit_bytes: int = JSON_LIMIT_BYTES) -> T:
-    """Read and validate a JSON file. `version` is the newest value of its "version" field that we know."""
+def read_json(path: Path, kind: type[T]) -> T:
+    """Read a JSON file that another program defines, such as a model's configuration, and check it against `kind`.
+
+    Our own files have a version number, and are read through `engine.base.formats`.
+    """
     with path.open("rb") as stream:
-        return parse_json(read_limited(stream, limit_bytes, path), path, kind, version=version)
+        return convert_json(decode_json(read_limited(stream, JSON_LIMIT_BYTES, path), path), kind, path)
 
 
-def parse_json(data: bytes, path: object, kind: type[T], *, version: int | None = None) -> T:
+def decode_json(data: bytes, name: object, *, whole_characters: bool = False) -> Any:
+    """Parse JSON. `whole_characters` refuses half of a surrogate pair, which can be neither shown nor saved."""
     try:
         document = json.loads(data)
-        if version is not None:
-            msgspec.json.encode(document)  # JSON can spell half a character, which could be neither shown nor saved
+        if whole_characters:
+            msgspec.json.encode(document)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Correct it, or get a fresh copy.") from error
-    found = document.get("version") if isinstance(document, dict) else None
-    if version is not None and isinstance(found, int) and found > version:
-        raise TooNewError(
-            f"A newer DML Chat saved {path} (format {found}; this version reads up to {version}). "
-            "Update DML Chat to open it. The file is unchanged."
-        )
+        raise UserError(f"{name} is not valid JSON ({error}). Correct it, or get a fresh copy.") from error
+    return document
+
+
+def convert_json(document: Any, kind: type[T], name: object) -> T:
+    """Check parsed JSON against `kind`, and return it as that type."""
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
-        raise UserError(f"{path} has an unexpected content: {error}. Correct it, or get a fresh copy.") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        raise UserError(f"{name} has an unexpected content: {error}. Correct it, or get a fresh copy.") from error
 
 
 def to_json(value: Any) -> bytes:
@@ -84,3 +73,43 @@ def to_json(value: Any) -> bytes:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(to_json(value))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. It takes the place of `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield scratch
+        publish(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def publish(source: Path, target: Path) -> Path:
+    """Rename a finished file or folder to `target`, once all of it is on the disk, and return `target`.
+
+    A system may write the rename before the content, so without the flush a power cut could leave an empty file in
+    the place of a good one.
+    """
+    for path in source, *source.rglob("*"):
+        _flush(path)
+    source.replace(target)
+    _flush(target.parent)
+    return target
+
+
+def _flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    except PermissionError:
+        return  # Windows can flush neither a folder nor a read-only file
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -13,6 +13,13 @@ def table_cell(value: object) -> str:
     return code_span(value).replace("|", "\\|")
 
 
+def markdown_table(header: list[str], rows: list[list[str]], *, aligned: bool = False) -> str:
+    """Lay out cells that are Markdown already as a table. If it is `aligned`, its columns line up in a terminal too."""
+    from tabulate import tabulate  # slow to import, and the window starts without it
+
+    return tabulate(rows, header, tablefmt="github", disable_numparse=True, stralign="left" if aligned else None)
+
+
 def fenced(text: str, language: str = "") -> str:
     """A code block that nothing in `text` can close."""
     ticks = _backticks(text, 3)

@@ -1,14 +1,14 @@
-"""The choices that the window remembers."""
+"""The choices that the app remembers from one start to the next."""
 
-import contextlib
+import threading
 import time
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from engine.base.errors import UserError
-from engine.base.files import TooNewError, read_json, write_json
+from engine.base.errors import TooNewError, UserError
+from engine.base.formats import Document, JsonFormat
 
 SETTINGS_VERSION = 1
 Theme = Literal["system", "light", "dark"]
@@ -25,42 +25,70 @@ class Settings(msgspec.Struct):
     library: str | None = None  # the models' folder, once it has been moved
     runtime: str | None = None  # a release that is installed side by side, instead of the app's own
     text_percent: int = 100
-    idle_minutes: int = 30  # after which the window unloads the model; 0 is never
+    idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
     show_history: bool = True
     show_side_panel: bool = True  # in a window that is wide enough for it
 
 
+_FORMAT = JsonFormat(Settings, SETTINGS_VERSION)
+
+
 class SettingsFile:
-    """Loads `values`. A file that cannot be read is never overwritten, and `problem` says what happened to it."""
+    """The settings, and the file that keeps them, which other processes may change too.
+
+    A damaged file is set aside and a newer release's is left alone. `problem` then says so, in words for the user.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path: Path | None = path
-        self._home = path.parent
+        self._path = path
+        self._unsaved: dict[str, object] = {}
+        self._values_lock, self._file_lock = threading.Lock(), threading.Lock()
         self.values = Settings()
+        self.is_writable = True
         self.problem: str | None = None
-        try:
-            self.values = read_json(path, Settings, version=SETTINGS_VERSION)
-        except FileNotFoundError:
-            pass
-        except TooNewError as error:
-            self._path, self.problem = None, f"{error} Until then, your choices are not remembered."
-        except UserError:
-            aside = path.replace(path.with_suffix(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}.json"))
-            self.problem = f"The settings file was damaged, so the defaults are in use. It was kept as {aside}."
+        self._read()
 
     @property
     def library_folder(self) -> Path:
-        return Path(self.values.library) if self.values.library else self._home / "models"
-
-    @property
-    def is_writable(self) -> bool:
-        return self._path is not None
+        return Path(self.values.library) if self.values.library else self._path.parent / "models"
 
     def update(self, **changes: object) -> None:
-        """The file is read again first: a command may have changed another setting since."""
-        if self._path:
-            with contextlib.suppress(UserError, FileNotFoundError):
-                self.values = read_json(self._path, Settings, version=SETTINGS_VERSION)
-        self.values = msgspec.structs.replace(self.values, **changes)
-        if self._path:
-            write_json(self._path, self.values)
+        """Change settings and save them. This waits for the disk."""
+        self.change(**changes)
+        self.save()
+
+    def change(self, **changes: object) -> None:
+        """Change `values` at once, without waiting for the disk. Call `save` afterwards, on any thread."""
+        with self._values_lock:
+            self._unsaved = self._unsaved | changes
+            self.values = msgspec.structs.replace(self.values, **changes)
+
+    def save(self) -> None:
+        """Write the changes over what the file holds now, keeping settings that only a later release knows."""
+        with self._file_lock:
+            stored = self._read()
+            with self._values_lock:
+                saving, values = self._unsaved, self.values
+            if saving and self.is_writable:
+                _FORMAT.write(self._path, stored | msgspec.structs.asdict(values))
+                with self._values_lock:
+                    if self._unsaved is saving:  # otherwise more has changed meanwhile, and another save follows
+                        self._unsaved = {}
+
+    def _read(self) -> Document:
+        """Take the file's values, under the changes that are not saved yet, and return all that the file holds."""
+        stored: Document = {}
+        try:
+            values = _FORMAT.read(self._path, stored.update)
+        except FileNotFoundError:
+            return {}
+        except TooNewError as error:
+            self.is_writable, self.problem = False, f"{error} Until then, your choices are not remembered."
+            return {}
+        except UserError:
+            aside = self._path.replace(self._path.with_suffix(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}.json"))
+            self.problem = f"The settings file was damaged, so the defaults are in use. It was kept as {aside}."
+            return {}
+        with self._values_lock:
+            self.values = msgspec.structs.replace(values, **self._unsaved)
+        return stored

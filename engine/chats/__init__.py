@@ -1,1 +1,8 @@
-"""Chats that outlast the app: their store, their branches, search, export and import."""
+"""Chats that outlast the app: their store, their branches, saving a reply, search, export and import.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -9,6 +9,8 @@ from engine.prompt.attachments import with_attachments
 
 
 class Tree:
+    """A chat's turns by parent and child. `shown` is the branch that ends at the chat's leaf."""
+
     def __init__(self, chat: Chat) -> None:
         self._turns = {turn.id: turn for turn in chat.turns}
         self._children: dict[str | None, list[Turn]] = defaultdict(list)
@@ -21,9 +23,11 @@ class Tree:
         return self._turns.get(turn_id or "")
 
     def versions(self, turn: Turn) -> list[Turn]:
+        """Return the turns that have the same parent as this one, itself included, oldest first."""
         return self._children[turn.parent]
 
     def branch_to(self, turn: Turn | None) -> list[Turn]:
+        """Return the turns from the start of the chat to this one."""
         branch = []
         while turn:
             branch.append(turn)
@@ -31,7 +35,7 @@ class Tree:
         return branch[::-1]
 
     def newest_below(self, turn: Turn) -> Turn:
-        """Where the work on that branch was left."""
+        """Return the newest turn that follows from this one, which is where the work on its branch was left."""
         below = {turn.id}
         for later in self._turns.values():
             if later.parent in below:
@@ -40,7 +44,7 @@ class Tree:
         return turn
 
     def case(self, turn: Turn) -> Case:
-        """The Case that gave, or will give, this turn's reply."""
+        """Return the Case that gave, or will give, this turn's reply."""
         request, earlier = turn.request, self.branch_to(turn)[:-1]
         messages = messages_for(request.system, earlier, with_attachments(turn.prompt, turn.attachments))
         if turn.kept_characters:
@@ -55,7 +59,10 @@ class Tree:
 
 
 def messages_for(system: str, earlier: Sequence[Turn], prompt: str) -> list[Message]:
-    """A partial reply counts. A prompt that got none joins the next one: many templates insist that roles alternate."""
+    """Return the messages that a model reads for `prompt`, after the `earlier` turns.
+
+    A partial reply counts. A prompt that got none joins the next one, as many templates need roles to alternate.
+    """
     messages, unanswered = [Message("system", system)] if system else [], []
     for turn in earlier:
         unanswered.append(with_attachments(turn.prompt, turn.attachments))
@@ -66,6 +73,6 @@ def messages_for(system: str, earlier: Sequence[Turn], prompt: str) -> list[Mess
 
 
 def turns_left_out(earlier: Sequence[Turn], messages_left_out: int) -> int:
-    """How many of the oldest turns made up that many of `messages_for`'s messages."""
+    """Return how many of the oldest turns are left out, given how many of `messages_for`'s messages are."""
     ends = [0, *(number for number, turn in enumerate(earlier, 1) if turn.reply.strip())]
     return ends[min(messages_left_out // 2, len(ends) - 1)]

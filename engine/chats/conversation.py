@@ -1,15 +1,18 @@
-"""One chat while it is open. Each change is stored before it is made here, so one that fails changes nothing.
+"""One chat while it is open, and the ways in which it can change.
 
-It belongs to no model or device, so switching either keeps it.
+Each change is stored first, off the event loop, and only then made here, so one that fails changes nothing. Await one
+change before making the next. A chat belongs to no model or device, so switching either keeps it.
 """
 
 import time
 from collections.abc import Sequence
+from typing import Self
 
 from msgspec.structs import replace
 
+from engine.base.background import off_loop
 from engine.chats.branches import Tree
-from engine.chats.records import Chat, ChatSettings, Draft, Request, Turn, title_for
+from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, title_for
 from engine.chats.store import History
 from engine.prompt.attachments import Attachment, with_attachments
 from engine.prompt.limits import require_short
@@ -18,87 +21,111 @@ from engine.prompt.options import DEFAULT_TEMPERATURE, validate
 
 class Conversation:
     def __init__(self, history: History, chat: Chat | None = None) -> None:
+        """Without a `chat`, this is a new one, which is stored with its first message."""
         self.history = history
-        self._adopt(chat or Chat())
+        self._leaf_before: dict[str, str | None] = {}  # by turn: what was shown before it was added
+        self.chat = chat or Chat()
+        self.tree = Tree(self.chat)
+
+    @classmethod
+    async def open(cls, history: History, chat_id: str | None) -> Self:
+        """Load a saved chat, or start a new one if `chat_id` is None."""
+        return cls(history, await off_loop(history.load, chat_id) if chat_id else None)
 
     @property
     def turns(self) -> list[Turn]:
-        """Those of the branch that is shown."""
+        """The turns of the branch that is shown."""
         return self.tree.shown
 
     @property
     def draft_name(self) -> str:
-        """There is one draft for each chat, and one for the chat that has no message yet."""
+        """The name of this chat's draft in the history. The chat that has no message yet has the empty name."""
         return self.chat.id if self.chat.turns else ""
 
-    def draft(self) -> Draft:
-        return self.history.note("draft", self.draft_name, Draft) or Draft()
-
-    def save_draft(self, draft: Draft) -> None:
-        if not self.chat.turns and self.chat.settings != ChatSettings():
-            draft = replace(draft, settings=self.chat.settings)
-        self.history.set_note("draft", self.draft_name, None if draft == Draft() else draft)
-
-    def configure(self, settings: ChatSettings) -> None:
+    async def configure(self, settings: ChatSettings) -> None:
         validate(settings.options())
-        self.history.change(self.chat.id, settings=settings)
-        self.chat.settings = settings
+        await self.change(settings=settings)
 
-    def request(self, model: str, device: str, adapter: str | None, usual_context: int | None = None) -> Request:
+    async def change(self, **fields: str | bool | ChatSettings) -> None:
+        """Change the chat's title, its pin or its settings."""
+        if self.chat.turns:  # otherwise it is not stored yet
+            await off_loop(self.history.change, self.chat.id, **fields)
+        self.chat = replace(self.chat, **fields)
+
+    def request(self, model: str, device: str, adapter: str | None, usual_context: int | None = None) -> TurnRequest:
+        """Return the request for a reply from this model, with the chat's settings."""
         settings = self.chat.settings
-        options = settings.options(usual_context)
-        return Request(model=model, device=device, adapter=adapter, system=settings.system, options=options)
+        request = TurnRequest(model=model, device=device, adapter=adapter, system=settings.system)
+        return request.with_options(settings.options(usual_context))
 
-    def send(self, prompt: str, attachments: Sequence[Attachment], request: Request, edits: Turn | None = None) -> Turn:
+    async def send(
+        self, prompt: str, attachments: Sequence[Attachment], request: TurnRequest, edits: Turn | None = None
+    ) -> Turn:
+        """Add a message at the end of the branch, or as a new version of the turn that it `edits`."""
         require_short(with_attachments(prompt, attachments))
         turn = Turn(prompt=prompt, attachments=tuple(attachments), request=request)
         if edits:
             turn.parent, turn.origin = edits.parent, "edited"
         elif self.turns:
             turn.parent = self.turns[-1].id
-        return self._add(turn)
+        return await self._add(turn)
 
-    def regenerate(self, turn: Turn, request: Request) -> Turn:
-        """The same model must give another reply, so it samples. Another one gets the same seed, to be comparable."""
+    async def regenerate(self, turn: Turn, request: TurnRequest) -> Turn:
+        """Add a version of a turn, for another reply to the same message.
+
+        The same model has to give a different reply, so it samples. Another one gets the same seed, to be comparable.
+        """
         before, options = turn.request, request.options
         if (before.model, before.device, before.adapter) != (request.model, request.device, request.adapter):
             if self.chat.settings.seed is None:
                 options = replace(options, seed=before.options.seed)
         elif options.temperature is None and turn.reply and _is_greedy_by_default(turn):
             options = replace(options, temperature=DEFAULT_TEMPERATURE)
-        return self._add(_version_of(turn, replace(request, options=options)))
+        return await self._add(_version_of(turn, request.with_options(options)))
 
-    def extend(self, turn: Turn, request: Request) -> Turn:
-        """Continue a reply where it ended."""
+    async def extend(self, turn: Turn, request: TurnRequest) -> Turn:
+        """Add a version of a turn, whose reply continues where this one ended."""
         version = _version_of(turn, request)
         version.origin, version.reply, version.kept_characters = "continued", turn.reply, len(turn.reply)
-        return self._add(version)
+        return await self._add(version)
 
-    def retry(self, turn: Turn, request: Request) -> Turn:
-        """Run a turn that failed again. It stays as a version only if it has a reply to keep."""
-        version = self._add(replace(_version_of(turn, request), origin="regenerated" if turn.reply else turn.origin))
-        if not turn.reply and self.tree.newest_below(turn) is turn:
-            self.take_back(turn, version.id)
-        return version
+    async def retry(self, turn: Turn, request: TurnRequest) -> Turn:
+        """Add a turn in the place of one that failed, which stays as a version only if it has some reply to keep."""
+        version = replace(_version_of(turn, request), origin="regenerated" if turn.reply else turn.origin)
+        is_needless = not turn.reply and self.tree.newest_below(turn) is turn
+        return await self._add(version, instead_of=turn if is_needless else None)
 
-    def take_back(self, turn: Turn, leaf: str | None) -> None:
-        """Remove a turn that nothing follows, and show the branch that ends at `leaf`."""
-        self.history.remove_turn(self.chat.id, turn.id)
-        self.history.change(self.chat.id, leaf=leaf)
+    async def take_back(self, turn: Turn) -> None:
+        """Remove a turn that was just added, and show the branch that was shown before it."""
+        leaf = self._leaf_before.get(turn.id)
+
+        def store() -> None:
+            self.history.remove_turn(self.chat.id, turn.id)
+            self.history.change(self.chat.id, leaf=leaf)
+
+        await off_loop(store)
         self._adopt(replace(self.chat, turns=[each for each in self.chat.turns if each is not turn], leaf=leaf))
 
-    def show(self, turn: Turn) -> None:
+    async def show(self, turn: Turn) -> None:
         """Switch to a branch that has `turn`."""
         if turn not in self.turns:
             leaf = self.tree.newest_below(turn).id
-            self.history.change(self.chat.id, leaf=leaf)
+            await off_loop(self.history.change, self.chat.id, leaf=leaf)
             self._adopt(replace(self.chat, leaf=leaf))
 
-    def _add(self, turn: Turn) -> Turn:
-        chat = replace(self.chat, turns=[*self.chat.turns, turn], leaf=turn.id, updated=time.time())
+    async def _add(self, turn: Turn, instead_of: Turn | None = None) -> Turn:
+        turns = [*(each for each in self.chat.turns if each is not instead_of), turn]
+        chat = replace(self.chat, turns=turns, leaf=turn.id, updated=time.time())
         if not self.chat.turns:
             chat.title, chat.created = title_for(turn), chat.updated
-        self.history.merge([chat])  # whole, in case that it was deleted elsewhere, or lost with a damaged store
+
+        def store() -> None:
+            self.history.merge([chat])  # all of it, in case it was deleted elsewhere, or lost with a damaged file
+            if instead_of:
+                self.history.remove_turn(chat.id, instead_of.id)
+
+        await off_loop(store)
+        self._leaf_before[turn.id] = self.chat.leaf
         self._adopt(chat)
         return turn
 
@@ -106,13 +133,13 @@ class Conversation:
         self.chat, self.tree = chat, Tree(chat)
 
 
-def _version_of(turn: Turn, request: Request) -> Turn:
+def _version_of(turn: Turn, request: TurnRequest) -> Turn:
     return Turn(
         parent=turn.parent, origin="regenerated", prompt=turn.prompt, attachments=turn.attachments, request=request
     )
 
 
 def _is_greedy_by_default(turn: Turn) -> bool:
-    """A temperature in the turn's own request says nothing of the model's, as after an earlier regeneration."""
+    """Return whether the model may be greedy by default. A turn with a temperature of its own cannot rule that out."""
     samples = turn.outcome is not None and turn.outcome.search.get("do_sample")
     return not samples or turn.request.options.temperature is not None

@@ -1,46 +1,52 @@
-"""The SQLite file: its schema and version, its transactions, and its errors in the user's words.
+"""The history's SQLite file: opening and migrating it, its transactions, and its errors in words for the user.
 
-In WAL mode a commit outlasts a killed process, and readers in other processes neither wait nor hold up a writer.
+In WAL mode a commit outlasts a killed process, and readers in other processes neither wait for a writer nor delay it.
 """
 
 import contextlib
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
-from engine.base.errors import UserError
-from engine.base.files import TooNewError
+from engine.base.errors import TooNewError, UserError
+from engine.base.migrations import migrate
+from engine.chats import schema
 
-HISTORY_VERSION = 1
-_BUSY_TIMEOUT_S = 5.0
-_SCHEMA = (
-    """CREATE TABLE chats (
-        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, title TEXT NOT NULL, created REAL NOT NULL,
-        updated REAL NOT NULL, pinned INTEGER NOT NULL, settings TEXT NOT NULL, leaf TEXT)""",
-    "CREATE INDEX chats_in_order ON chats (pinned, updated)",
-    # `writer` is the process that has yet to finish the turn.
-    """CREATE TABLE turns (
-        number INTEGER PRIMARY KEY, chat TEXT NOT NULL, id TEXT NOT NULL, writer TEXT, json TEXT NOT NULL,
-        UNIQUE (chat, id))""",
-    "CREATE INDEX unfinished_turns ON turns (writer) WHERE writer IS NOT NULL",
-    "CREATE TABLE notes (kind TEXT NOT NULL, name TEXT NOT NULL, json TEXT NOT NULL, PRIMARY KEY (kind, name))",
-    # Each row has the number of its chat or its turn.
-    "CREATE VIRTUAL TABLE title_words USING fts5 (words, tokenize = ascii, columnsize = 0)",
-    "CREATE VIRTUAL TABLE turn_words USING fts5 (words, tokenize = ascii, columnsize = 0, prefix = '1 2 3')",
-)
-_TABLES = {"chats", "turns", "notes", "title_words", "turn_words"}
+T = TypeVar("T")
+BUSY_TIMEOUT_S = 5.0  # how long a call waits for another process that holds the file
+_ONE_TRY_S = 0.02
 
 
 class DamagedError(UserError):
-    pass
+    """The file, or a record in it, cannot be read."""
+
+
+class BusyError(UserError):
+    """Another process holds the file. Nothing was changed, so the call can be made again."""
+
+
+def while_busy(attempt: Callable[[], T]) -> T:
+    """Repeat `attempt` for as long as another process holds the file, up to BUSY_TIMEOUT_S.
+
+    The waiting is done here and not in SQLite, so that other threads can use the connection meanwhile.
+    """
+    deadline_s = time.monotonic() + BUSY_TIMEOUT_S
+    while True:
+        try:
+            return attempt()
+        except BusyError:
+            if time.monotonic() > deadline_s:
+                raise
+            time.sleep(_ONE_TRY_S)
 
 
 class Database:
-    """One connection, which threads take turns at. Without a `path`, it lasts only as long as the process."""
+    """One connection, which threads use in turn. Without a `path`, the database is kept in memory."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -50,12 +56,19 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        """Run a block as one transaction. It raises BusyError soon if the file is held, so use it in `while_busy`."""
         with self.lock, self._explaining():
             connection = self._connect()
-            # Taking the write lock at the start waits for it; taking it after a read could only fail.
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             with connection:
                 yield connection
+
+    def empty_log(self) -> None:
+        """Move the write-ahead log into the file and empty it, as it still holds the pages of what was deleted."""
+        with self.lock, self._explaining():
+            is_held, *_ = self._connect().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_held:
+            raise BusyError(f"Another program is reading {self.path}.")
 
     def close(self) -> None:
         with self.lock:
@@ -64,10 +77,10 @@ class Database:
                 self._connection = None
 
     def set_aside(self) -> Path:
-        """Rename the file, so that the next transaction starts a new one."""
+        """Rename a damaged file and return its new path. The next transaction starts a new file."""
         assert self.path
         self.close()
-        stamp, copies = time.strftime("%Y%m%d-%H%M%S"), len(list(self.path.parent.glob(f"{self.path.stem}.damaged-*")))
+        stamp, copies = time.strftime("%Y%m%d-%H%M%S"), len(self.damaged_copies())
         aside = self.path.with_suffix(f".damaged-{stamp}-{copies + 1}{self.path.suffix}")
         try:
             self.path.rename(aside)
@@ -78,6 +91,10 @@ class Database:
                 Path(f"{self.path}{suffix}").rename(f"{aside}{suffix}")
         return aside
 
+    def damaged_copies(self) -> list[Path]:
+        """Return the files that `set_aside` has left."""
+        return sorted(self.path.parent.glob(f"{self.path.stem}.damaged-*{self.path.suffix}")) if self.path else []
+
     def _connect(self) -> sqlite3.Connection:
         if self._connection and self._file_number != self._current_file_number():  # set aside by another process
             self.close()
@@ -85,7 +102,7 @@ class Database:
             if self.path:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             connection = sqlite3.connect(
-                self.path or ":memory:", _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+                self.path or ":memory:", _ONE_TRY_S, isolation_level=None, check_same_thread=False
             )
             connection.text_factory = bytes.decode  # which raises a UnicodeDecodeError for a damaged text
             try:
@@ -100,27 +117,18 @@ class Database:
         return self.path.stat().st_ino if self.path and self.path.exists() else None
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
-        if self._is_new(connection):
-            _switch_to_wal(connection)
-            connection.execute("BEGIN IMMEDIATE")
-            with connection:
-                if self._is_new(connection):  # another process may have been quicker
-                    for statement in *_SCHEMA, f"PRAGMA user_version = {HISTORY_VERSION}":
-                        connection.execute(statement)
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA secure_delete = ON")
-
-    def _is_new(self, connection: sqlite3.Connection) -> bool:
+        """Refuse a file that is newer or damaged before anything is written, and bring any other up to date."""
         rows = connection.execute("SELECT user_version, name FROM pragma_user_version LEFT JOIN sqlite_master")
-        versions, names = zip(*rows, strict=True)
-        if versions[0] > HISTORY_VERSION:
-            raise TooNewError(
-                f"A newer DML Chat saved {self.path} (format {versions[0]}; this version reads up to "
-                f"{HISTORY_VERSION}). Update DML Chat to open it. Your history is unchanged."
-            )
-        if any(names) and not _TABLES.issubset(names):
+        (version, *_), names = zip(*rows, strict=True)
+        if version > len(schema.MIGRATIONS):
+            raise TooNewError(self.path, version, len(schema.MIGRATIONS))
+        if (version or any(names)) and not schema.TABLES.issubset(names):
             raise DamagedError("its tables are missing")
-        return not any(names)
+        connection.execute("PRAGMA secure_delete = ON")
+        if version < len(schema.MIGRATIONS):
+            connection.execute("PRAGMA journal_mode = WAL")
+            migrate(connection, self.path, schema.MIGRATIONS)
+        connection.execute("PRAGMA synchronous = NORMAL")
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -129,30 +137,14 @@ class Database:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise DamagedError("a record in it cannot be read") from error
         except sqlite3.DatabaseError as error:
-            code = _code(error)
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise DamagedError(str(error)) from error
             if not isinstance(error, sqlite3.OperationalError):
                 raise
-            step = {
-                sqlite3.SQLITE_FULL: "Free some disk space",
-                sqlite3.SQLITE_BUSY: "Close the program that holds it",
-            }.get(code, "Check its permissions and the free disk space")
-            raise UserError(f"The history {self.path} cannot be used: {error}. {step}, then try again.") from error
-
-
-def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    """SQLite does not wait for this lock, so two processes that both start a new file would fail."""
-    deadline_s = time.monotonic() + _BUSY_TIMEOUT_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline_s:
-                raise
-            time.sleep(0.01)
-
-
-def _code(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+            failure = f"The history {self.path} cannot be used: {error}."
+            if code == sqlite3.SQLITE_BUSY:
+                raise BusyError(f"{failure} Close the program that holds it, then try again.") from error
+            is_full = code == sqlite3.SQLITE_FULL
+            step = "Free some disk space" if is_full else "Check its permissions and the free disk space"
+            raise UserError(f"{failure} {step}, then try again.") from error

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from markdown_it import MarkdownIt
 
 from engine.base.errors import UserError
-from engine.base.files import read_json, replacing, to_json
+from engine.base.files import replacing, to_json
+from engine.base.formats import JsonFormat
 from engine.base.markdown import fenced
 from engine.chats import turn_text
 from engine.chats.branches import Tree
@@ -39,7 +41,7 @@ def export_file_name(title: str, kind: ExportFormat) -> str:
 
 
 def load_all(history: History) -> list[Chat]:
-    """The oldest first, so that an import keeps the order in which search finds them."""
+    """Return every chat, the oldest first, so that an import keeps the order in which search finds them."""
     return [history.load(entry.id) for entry in sorted(history.entries(), key=lambda entry: entry.updated)]
 
 
@@ -49,7 +51,7 @@ def as_export(chats: Iterable[Chat]) -> Export:
 
 
 def chats_as_markdown(chats: Iterable[Chat]) -> str:
-    """The branch that is shown, of each chat."""
+    """Return the branch that is shown of each chat, as one Markdown document."""
     return "\n\n---\n\n".join("\n\n".join(_blocks(chat)) for chat in chats) + "\n"
 
 
@@ -59,8 +61,8 @@ def write_export(chats: Iterable[Chat], path: Path, kind: ExportFormat) -> None:
 
 
 def read_export(path: Path) -> list[Chat]:
-    """The whole file is checked before any of it is used."""
-    export = read_json(path, Export, version=EXPORT_VERSION, limit_bytes=IMPORT_LIMIT_BYTES)
+    """Return the chats of a JSON export. The whole file is checked before any of it is used."""
+    export = JsonFormat(Export, EXPORT_VERSION, limit_bytes=IMPORT_LIMIT_BYTES).read(path)
     for chat in export.chats:
         chat.title = clean_title(chat.title) or "Untitled"
         if flaw := _flaw(chat):
@@ -71,13 +73,13 @@ def read_export(path: Path) -> list[Chat]:
 
 
 def import_chats(history: History, chats: Sequence[Chat], report: Reporter) -> int:
-    """Return how many were new or had new turns. It overwrites nothing, so an import that broke off can be repeated."""
+    """Add chats, and return how many were new or had new turns. Nothing is overwritten, so this can be repeated."""
     gained = 0
     for done in range(0, len(chats), _BATCH_CHATS):
         report(Progress("Importing chats", done, len(chats)))
         started_s = time.monotonic()
         gained += history.merge(chats[done : done + _BATCH_CHATS])
-        time.sleep((time.monotonic() - started_s) / 2)  # SQLite's waiters poll, and would starve without a gap
+        time.sleep((time.monotonic() - started_s) / 2)  # others poll for the lock, and need a gap to get it
     return gained
 
 
@@ -87,6 +89,7 @@ def import_summary(gained: int, total: int) -> str:
 
 
 def _flaw(chat: Chat) -> str | None:
+    """Return what makes an imported chat unusable, or None."""
     seen: set[str | None] = {None}
     for turn in chat.turns:
         if turn.id in seen or turn.parent not in seen:
@@ -117,14 +120,12 @@ def _blocks(chat: Chat) -> Iterator[str]:
 
 
 def _typed(text: str) -> str:
-    """The window shows it as plain text, so whatever Markdown would act on goes in a code block."""
+    """Return a user's text as Markdown. If Markdown would change how it looks, it goes in a code block."""
     return fenced(text) if re.search(r"[\n\\`*_~\[<|&]|^[\s#>+=-]|^\d+[.)]", text) else text
 
 
 def _contained(reply: str) -> str:
-    """A reply stays Markdown, unless a viewer would run its HTML or load its images. An open code block is closed."""
-    from markdown_it import MarkdownIt
-
+    """Return a reply as safe Markdown: in a code block if it has HTML or images, and with an open block closed."""
     parser = MarkdownIt("commonmark").enable("table")
     blocks = parser.parse(f"{reply}\n\n# end")
     kinds = {token.type for block in blocks for token in (block, *(block.children or ()))}

@@ -1,19 +1,21 @@
-"""What the history holds.
+"""The records that the history stores, and that its JSON export holds.
 
-The store and the JSON export both keep these, with the Options and the Outcome in them. A change to any that an earlier
-release could not read needs a new HISTORY_VERSION and EXPORT_VERSION: that release would take it for damage.
+A later release may add options and fields without raising a format number, so none that is unknown here is an error.
+A change that this release would misread needs a new HISTORY_VERSION, with a migration, and a new EXPORT_VERSION.
 """
 
+import contextlib
 import re
 import secrets
 import time
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from engine.case import Options, Outcome
 from engine.prompt.attachments import Attachment
 
+T = TypeVar("T")
 TITLE_LIMIT_CHARACTERS = 200
 _AUTOMATIC_TITLE_CHARACTERS = 48
 
@@ -28,7 +30,7 @@ def new_id() -> str:
 
 
 class ChatSettings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """None is the model's own value; for the seed, a new one for each reply."""
+    """The settings of one chat. None means the model's own value, or for the seed a new one with each reply."""
 
     system: str = ""
     temperature: float | None = None
@@ -41,19 +43,33 @@ class ChatSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     context: int | None = None
 
     def options(self, usual_context: int | None = None) -> Options:
+        """Return the Options for one reply. `usual_context` applies if the chat sets no context of its own."""
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
         del given["system"]
         return Options(**{"context": usual_context, **given})
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
-    """What a reply was asked of. With the turns before it, this makes its Case."""
+class TurnRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """The model and the settings with which a reply was asked for. With the turns before it, this makes its Case."""
 
     model: str
     device: str = "auto"
     adapter: str | None = None
     system: str = ""
-    options: Options = msgspec.field(default_factory=Options)
+    # Kept as JSON, so that an option of a later release survives being read, exported and imported here.
+    stored_options: dict[str, Any] = msgspec.field(name="options", default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stored_options.update(msgspec.structs.asdict(self.options))  # which checks them, and fixes the seed
+
+    @property
+    def options(self) -> Options:
+        """Those of the options that this release knows."""
+        known = {name: value for name, value in self.stored_options.items() if name in Options.__struct_fields__}
+        return msgspec.convert(known, Options)
+
+    def with_options(self, options: Options) -> "TurnRequest":
+        return msgspec.structs.replace(self, stored_options=msgspec.structs.asdict(options))
 
 
 class Turn(msgspec.Struct, kw_only=True, eq=False):
@@ -66,17 +82,17 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
     prompt: str
     attachments: tuple[Attachment, ...] = ()
     reply: str = ""
-    kept_characters: int = 0  # of the reply, from the version that it continues
+    kept_characters: int = 0  # how much of the reply comes from the version that this one continues
     state: State = "writing"
-    request: Request
+    request: TurnRequest
     outcome: Outcome | None = None
 
     def __post_init__(self) -> None:
         if self.outcome and not self.outcome.text:
-            self.outcome.text = self.reply[self.kept_characters :]
+            self.outcome = msgspec.structs.replace(self.outcome, text=self.reply[self.kept_characters :])
 
     def stored(self) -> "Turn":
-        """A copy without a second copy of the text, and without the logs, which are large and name the user's files."""
+        """Return a copy to store. Its Outcome repeats no text and has no log, which is large and names files."""
         copy = msgspec.structs.replace(self, outcome=None)
         if self.outcome:
             copy.outcome = msgspec.structs.replace(self.outcome, text="", log=[], libraries={}, crash=None)
@@ -84,6 +100,8 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
 
 
 class Chat(msgspec.Struct, kw_only=True):
+    """A conversation with all of its branches."""
+
     id: Id = msgspec.field(default_factory=new_id)
     title: str = ""
     created: Timestamp = msgspec.field(default_factory=time.time)
@@ -106,6 +124,8 @@ class ChatEntry(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Draft(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A message that has been typed and not yet sent."""
+
     text: str = ""
     attachments: tuple[Attachment, ...] = ()
     editing: str | None = None  # the turn that this will be a version of
@@ -117,18 +137,38 @@ class Draft(msgspec.Struct, frozen=True, omit_defaults=True):
         return not self.text.strip() and not self.attachments
 
     def joined(self, other: "Draft") -> "Draft":
+        """Return this draft with another's text and attachments added at its end."""
         text = "\n\n".join(filter(None, (self.text, other.text)))
         return msgspec.structs.replace(
             self, text=text, attachments=tuple(dict.fromkeys(self.attachments + other.attachments))
         )
 
 
+def decode_record(stored: str, kind: type[T]) -> T:
+    """Read a stored record. An optional field that has a value unknown to this release reads as its default.
+
+    Raises msgspec.DecodeError only if the record is damaged.
+    """
+    try:
+        return msgspec.json.decode(stored, type=kind)
+    except msgspec.ValidationError:
+        if not issubclass(kind, msgspec.Struct):
+            raise
+        document, readable = msgspec.json.decode(stored, type=dict[str, Any]), {}
+        for field in msgspec.structs.fields(kind):
+            with contextlib.suppress(KeyError, msgspec.ValidationError):
+                msgspec.convert(document[field.encode_name], field.type)
+                readable[field.encode_name] = document[field.encode_name]
+        return msgspec.convert(readable, kind)
+
+
 def clean_title(text: str) -> str:
+    """Return a title as one line of printable text, within the limit."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())[:TITLE_LIMIT_CHARACTERS]
 
 
 def title_for(turn: Turn) -> str:
-    """The start of the first message. Asking the model would delay the next reply, and small ones title badly."""
+    """Make a title of the first message. Asking the model would delay the next reply, and small ones title badly."""
     lines = (line.lstrip("#> \t") for line in turn.prompt[:2000].splitlines() if not line.startswith("```"))
     names = ", ".join(attachment.name for attachment in turn.attachments)
     title = next(filter(None, map(clean_title, (*lines, names))), "Untitled")

@@ -1,55 +1,92 @@
-"""Save a reply while it streams, so that a kill or a full disk costs less than its last second."""
+"""Get the reply to a turn from the model host, and save it in the history while it streams.
+
+The window and `dmlchat chat` both use this, so a kill or a full disk costs either less than a reply's last second.
+"""
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.base.errors import UserError, describe
-from engine.case import Case, Outcome
+from engine.case import Outcome
 from engine.chats.conversation import Conversation
 from engine.chats.records import Turn
+from engine.inference.host import ModelHost
+from engine.inference.reply import Delta, Reply, TextDelta
 
 SAVE_INTERVAL_S = 0.3
 
 
-class Recorder:
-    """Feed it the text with `grow` while `run` is awaited."""
+class Responder:
+    """Writes the reply of a turn that was just added to a conversation. The turn holds the text as it grows."""
 
-    def __init__(self, conversation: Conversation, turn: Turn) -> None:
+    def __init__(self, host: ModelHost, conversation: Conversation, turn: Turn, *, force: bool = False) -> None:
+        """`force` loads the model in spite of the check's warnings."""
         self.conversation, self.turn = conversation, turn
-        self.problem: str | None = None  # why the end of the reply is not in the store
+        self.problem: str | None = None  # why the end of the reply is not in the history
+        self._host, self._force = host, force
+        self._reply: Reply | None = None
+        self._is_cancelled = False
 
-    def grow(self, text: str, outcome: Outcome | None = None) -> None:
-        self.turn.reply += text
-        self.turn.outcome = outcome
+    def cancel(self) -> None:
+        """Stop the reply. `run` then returns with the text so far, which is saved."""
+        self._is_cancelled = True
+        if self._reply:
+            self._reply.cancel()
 
-    async def run(self, ask: Callable[[Case], Awaitable[Outcome]], stop: Callable[[], None]) -> Outcome:
-        """The reply is stopped if it cannot be saved: all that came after would be lost with the window."""
-        turn, over = self.turn, threading.Event()
-        saving = asyncio.ensure_future(in_thread(lambda _: self._keep_saving(over)))
-        saving.add_done_callback(lambda _: None if over.is_set() else stop())
+    async def run(self, on_delta: Callable[[Delta], object] = lambda _: None) -> Outcome:
+        """Pass each delta to `on_delta`, and return the Outcome once the finished turn is saved.
+
+        A reply that cannot be saved is stopped, as all that followed would be lost with the process; `problem` then
+        says why. If the Case is refused before it runs, its turn is taken out of the chat and the UserError is raised.
+        """
         try:
-            turn.outcome = outcome = await ask(self.conversation.tree.case(turn))
-            over.set()
-            await saving
-            turn.state = "done" if outcome.status == "ok" and not self.problem else "interrupted"
-            await in_thread(lambda _: self._save())
-        except BaseException:  # refused, or the app is closing, so there is no later time to save it
-            over.set()
-            saving.cancel()
-            if turn.state == "writing":
-                turn.state = "interrupted"
-            self._save()
+            return await self._write(on_delta)
+        except (UserError, OSError):
+            if len(self.turn.reply) == self.turn.kept_characters:
+                await self.conversation.take_back(self.turn)
             raise
-        if self.problem:
-            turn.state = "interrupted"
+
+    async def _write(self, on_delta: Callable[[Delta], object]) -> Outcome:
+        turn, is_over, ended_well = self.turn, threading.Event(), False
+        saving = asyncio.ensure_future(off_loop(self._keep_saving, is_over))
+        saving.add_done_callback(lambda _: None if is_over.is_set() else self.cancel())
+        try:
+            self._reply = self._host.submit(self.conversation.tree.case(turn), force=self._force)
+            async with self._reply as reply:
+                if self._is_cancelled:
+                    reply.cancel()
+                await self._follow(reply, on_delta)
+                turn.outcome = outcome = await reply.outcome
+            ended_well = outcome.status == "ok"
+        finally:  # also when the app is closing, as there is no later time to save
+            is_over.set()
+            finishing = asyncio.ensure_future(self._finish(saving, ended_well))
+            try:
+                await asyncio.shield(finishing)
+            finally:
+                await finishing
         return outcome
 
-    def _keep_saving(self, over: threading.Event) -> None:
-        """On a thread of its own, so that a busy event loop does not put a save off."""
+    async def _follow(self, reply: Reply, on_delta: Callable[[Delta], object]) -> None:
+        async for delta in reply:
+            if isinstance(delta, TextDelta):
+                self.turn.reply += delta.text
+                self.turn.outcome = reply.so_far()
+            on_delta(delta)
+
+    async def _finish(self, saving: asyncio.Future[None], ended_well: bool) -> None:
+        await saving
+        self.turn.state = "done" if ended_well and not self.problem else "interrupted"
+        await off_loop(self._save)
+        if self.problem:
+            self.turn.state = "interrupted"
+
+    def _keep_saving(self, is_over: threading.Event) -> None:
+        """Save the turn at intervals. This has a thread of its own, so that a busy event loop delays no save."""
         saved = self.turn.kept_characters
-        while not self.problem and not over.wait(SAVE_INTERVAL_S):
+        while not self.problem and not is_over.wait(SAVE_INTERVAL_S):
             if len(self.turn.reply) > saved:
                 saved = len(self.turn.reply)
                 self._save()

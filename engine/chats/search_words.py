@@ -1,7 +1,8 @@
-"""Cut text into what search matches, alike for the index and for a query.
+"""Cut text into the words that search matches, in the same way for the index and for a query.
 
 SQLite's own tokenizers drop punctuation, and either take a Chinese sentence for one word or miss any word under three
-characters. So here each symbol, and each character of a script without spaces, is a word, and a query's are a phrase.
+characters. So here each symbol, and each character of a script without spaces, counts as a word. The words of one
+unspaced part of a query must then follow each other.
 """
 
 import bisect
@@ -27,13 +28,13 @@ def index_text(text: str) -> str:
 
 
 def match_expression(query: str) -> str:
-    """Every part of the query must be there, and the last may be the start of a word. No character of it is syntax."""
+    """Return a query for FTS5. Every part must be found, the last may be unfinished, and no character is syntax."""
     phrases = [f'"{phrase}"' for part in query.split() if (phrase := index_text(part))]
     return " ".join(phrases) + "*" if phrases else ""
 
 
 def find_hits(query: str, text: str, most: int) -> list[tuple[int, int]]:
-    """Where the parts of `query` are in `text`, in order."""
+    """Return the start and the end of each place in `text` where a part of `query` is found, up to `most`."""
     folded = _fold(text)
     spans = [match.span() for match in itertools.islice(_pattern(query).finditer(folded), most)]
     if len(folded) == len(text):
@@ -46,6 +47,7 @@ def find_hits(query: str, text: str, most: int) -> list[tuple[int, int]]:
 
 
 def excerpt(query: str, text: str) -> str:
+    """Return a line of `text` around the query's first hit."""
     hit = next(iter(find_hits(query, text, 1)), (0, 0))[0]
     start = max(0, hit - _EXCERPT_BEFORE)
     if start and (space := text.find(" ", start, hit)) >= 0:
@@ -64,6 +66,7 @@ def _pattern(query: str) -> re.Pattern[str]:
 
 
 def _fold(text: str) -> str:
+    """Remove the differences that search ignores: case, accents and compatibility forms."""
     if text.isascii():
         return text.lower()
     return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold()))

@@ -1,7 +1,6 @@
-"""Keep chats, drafts and presets. Each call is one transaction, and any thread or process may make it.
+"""The history: the store of chats, drafts and presets, which any thread or process may use at any time.
 
-A store that turns out to be damaged is set aside. The chats that can still be read go into a new one, the call is
-made again there, and `on_problem` hears of it.
+Each call is one transaction. It can wait for the disk or for another process, so never make one on the event loop.
 """
 
 import contextlib
@@ -17,9 +16,12 @@ import psutil
 
 from engine.base import paths
 from engine.base.errors import UsageError, UserError
+from engine.base.migrations import backups_of
 from engine.chats import search_words
-from engine.chats.database import DamagedError, Database
-from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn
+from engine.chats.database import BusyError, DamagedError, Database, while_busy
+from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn, decode_record
+from engine.chats.salvage import salvage
+from engine.chats.schema import purge_deleted_words
 
 T = TypeVar("T")
 NoteKind = Literal["draft", "preset", "window"]
@@ -30,13 +32,24 @@ class UnknownChatError(UserError):
     pass
 
 
-def usual_path() -> Path:
+def history_path() -> Path:
     return paths.home() / "history.sqlite"
 
 
 class History:
-    def __init__(self, path: Path | None, on_problem: Callable[[str], object] = lambda _: None) -> None:
-        self._database, self._on_problem = Database(path), on_problem
+    """The history in the file `path`, or in memory if that is None.
+
+    A file that turns out to be damaged is set aside. The chats that can still be read go into a new one, the call is
+    made again there, and `on_problem` is told. `erase_copies` removes a deleted chat's text from other files.
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        on_problem: Callable[[str], object] = lambda _: None,
+        erase_copies: Callable[[Chat], object] = lambda _: None,
+    ) -> None:
+        self._database, self._on_problem, self._erase_copies = Database(path), on_problem, erase_copies
 
     def close(self) -> None:
         self._database.close()
@@ -51,16 +64,16 @@ class History:
                     self.save_turn(chat_id, turn)
 
     def revision(self) -> int:
-        """Changes when another process has written."""
+        """Return a number that changes whenever another process has written to the history."""
         return self._read(lambda db: int(db.execute("PRAGMA data_version").fetchone()[0]))
 
     def entries(self, limit: int = -1) -> list[ChatEntry]:
-        """The pinned chats first, then the newest."""
+        """List the chats: the pinned ones first, and then the newest first."""
         query = f"SELECT {_ENTRY} FROM chats ORDER BY pinned DESC, updated DESC LIMIT ?"
         return self._read(lambda db: [_entry(*row) for row in db.execute(query, (limit,))])
 
     def search(self, query: str, limit: int) -> list[ChatEntry]:
-        """One entry a chat: those with a hit in the title first, then by their newest hit in any branch."""
+        """List the chats that match: those with a hit in the title first, then by their newest hit in any branch."""
         if len(query) > search_words.QUERY_LIMIT_CHARACTERS:
             raise UsageError(f"A search takes at most {search_words.QUERY_LIMIT_CHARACTERS} characters. Shorten it.")
         return self._read(lambda db: _search(db, query, limit)) if search_words.match_expression(query) else []
@@ -74,7 +87,7 @@ class History:
             rows = db.execute("SELECT writer, json FROM turns WHERE chat = ? ORDER BY number", (chat_id,))
             return Chat(
                 id=chat_id, title=title, created=created, updated=updated, pinned=bool(pinned), leaf=leaf,
-                settings=msgspec.json.decode(settings, type=ChatSettings), turns=[_turn(*row) for row in rows],
+                settings=decode_record(settings, ChatSettings), turns=[_turn(*row) for row in rows],
             )  # fmt: skip
 
         return self._read(work)
@@ -84,11 +97,11 @@ class History:
         return self._write(lambda db: sum(_merge(db, chat) for chat in chats))
 
     def change(self, chat_id: str, **fields: str | bool | ChatSettings | None) -> None:
-        """Only the given fields are written: another process may have changed the others."""
+        """Change some fields of a chat. Only those are written, as another process may have changed the others."""
 
         def work(db: sqlite3.Connection) -> None:
             for name, value in fields.items():
-                stored = _json(value) if isinstance(value, ChatSettings) else value
+                stored = _settings_json(db, chat_id, value) if isinstance(value, ChatSettings) else value
                 db.execute(f"UPDATE chats SET {name} = ? WHERE id = ?", (stored, chat_id))
             if isinstance(title := fields.get("title"), str):
                 for (number,) in db.execute("SELECT number FROM chats WHERE id = ?", (chat_id,)).fetchall():
@@ -97,7 +110,7 @@ class History:
         self._write(work)
 
     def save_turn(self, chat_id: str, turn: Turn) -> None:
-        """A turn that is finished stays so, even if an earlier save of it arrives late."""
+        """Save a turn that is being written. Once it has been saved as finished, a late earlier save is ignored."""
 
         def work(db: sqlite3.Connection) -> None:
             query = "SELECT number FROM turns WHERE chat = ? AND id = ? AND writer IS NOT NULL"
@@ -109,7 +122,7 @@ class History:
         self._write(work)
 
     def remove_turn(self, chat_id: str, turn_id: str) -> None:
-        """A chat goes with its only turn."""
+        """Remove one turn, and its chat too if that was the only one."""
 
         def work(db: sqlite3.Connection) -> None:
             _delete(db, "turns", "turn_words", "chat = ? AND id = ?", chat_id, turn_id)
@@ -119,18 +132,27 @@ class History:
 
         self._write(work)
 
-    def delete(self, chat_id: str) -> None:
-        def work(db: sqlite3.Connection) -> None:
-            _delete(db, "turns", "turn_words", "chat = ?", chat_id)
-            _delete(db, "chats", "title_words", "id = ?", chat_id)
-            db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
+    def delete(self, chat_id: str) -> list[Path]:
+        """Delete a chat for good: from the history, its search indexes, its backups, and the runs kept for reports.
 
-        self._write(work)
+        The copies go first, so that after an interruption the chat is still listed and can be deleted again. Returns
+        the damaged files that were set aside earlier: they cannot be edited, and may still hold its text.
+        """
+        with contextlib.suppress(UnknownChatError):
+            self._erase_copies(self.load(chat_id))
+        for backup in backups_of(self._database.path) if self._database.path else []:
+            _erase_from_backup(backup, chat_id)
+        self._write(lambda db: _erase(db, chat_id))
+        with contextlib.suppress(BusyError):  # then the log is emptied when that program closes the file
+            while_busy(self._database.empty_log)
+        return self._database.damaged_copies()
 
     def note(self, kind: NoteKind, name: str, shape: type[T]) -> T | None:
+        """Return a note: a draft, a preset, or the chat that the window had open. None means that there is none."""
+
         def work(db: sqlite3.Connection) -> T | None:
             row = db.execute("SELECT json FROM notes WHERE kind = ? AND name = ?", (kind, name)).fetchone()
-            return msgspec.json.decode(row[0], type=shape) if row else None
+            return decode_record(row[0], shape) if row else None
 
         return self._read(work)
 
@@ -139,17 +161,17 @@ class History:
         return self._read(lambda db: [name for (name,) in db.execute(query, (kind,))])
 
     def set_note(self, kind: NoteKind, name: str, value: object) -> None:
-        """None removes it."""
+        """Save a note, or remove it if `value` is None."""
         if value is None:
             self._write(lambda db: db.execute("DELETE FROM notes WHERE kind = ? AND name = ?", (kind, name)))
         else:
             self._write(lambda db: db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, _json(value))))
 
     def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return self._run(work, write=False)
+        return while_busy(lambda: self._run(work, write=False))
 
     def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return self._run(work, write=True)
+        return while_busy(lambda: self._run(work, write=True))
 
     def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
         with self._database.lock:
@@ -162,8 +184,7 @@ class History:
                 return work(db)
 
     def _replace(self, damage: DamagedError) -> None:
-        from engine.chats.salvage import salvage
-
+        """Set a damaged file aside, and start a new one with all that can still be read from it."""
         aside = self._database.set_aside()
         rescued = 0
         try:
@@ -193,6 +214,35 @@ def _merge(db: sqlite3.Connection, chat: Chat) -> bool:
             "UPDATE chats SET leaf = ?, updated = max(updated, ?) WHERE id = ?", (chat.leaf, chat.updated, chat.id)
         )
     return bool(added.rowcount or missing)
+
+
+def _settings_json(db: sqlite3.Connection, chat_id: str, settings: ChatSettings) -> str:
+    """Return a chat's new settings as JSON, with those stored ones that only a later release knows."""
+    row = db.execute("SELECT settings FROM chats WHERE id = ?", (chat_id,)).fetchone()
+    stored = msgspec.json.decode(row[0], type=dict[str, Any]) if row else {}
+    unknown = {name: value for name, value in stored.items() if name not in ChatSettings.__struct_fields__}
+    return _json(unknown | msgspec.to_builtins(settings))
+
+
+def _erase(db: sqlite3.Connection, chat_id: str) -> None:
+    _delete(db, "turns", "turn_words", "chat = ?", chat_id)
+    _delete(db, "chats", "title_words", "id = ?", chat_id)
+    db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
+    purge_deleted_words(db)
+
+
+def _erase_from_backup(backup: Path, chat_id: str) -> None:
+    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables."""
+    try:
+        with contextlib.closing(sqlite3.connect(backup)) as db:
+            if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
+                with db:
+                    _erase(db, chat_id)
+                db.execute("VACUUM")
+    except sqlite3.DatabaseError as error:
+        raise UserError(
+            f"The chat could not be removed from the backup {backup}: {error}. Delete that file, then try again."
+        ) from error
 
 
 def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:
@@ -240,14 +290,14 @@ def _columns(turn: Turn) -> tuple[str | None, str]:
 
 
 def _turn(writer: str | None, stored: str) -> Turn:
-    turn = msgspec.json.decode(stored, type=Turn)
+    turn = decode_record(stored, Turn)
     if turn.state == "writing" and not _is_at_work(writer):
         turn.state = "interrupted"
     return turn
 
 
 def _is_at_work(writer: str | None) -> bool:
-    """Only another process counts: this one has the turn that it is writing in memory."""
+    """Return whether another process is still writing a turn. This one has its own unfinished turn in memory."""
     pid = (writer or "").partition("@")[0]
     return pid.isdecimal() and writer != _this_writer() and writer == _writer(int(pid))
 
@@ -258,7 +308,7 @@ def _this_writer() -> str | None:
 
 
 def _writer(pid: int) -> str | None:
-    """The start time tells a process from a later one that got its id."""
+    """Name a live process by its id and its start time, which tells it from a later one that got the same id."""
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else f"{pid}@{process.create_time():.0f}"

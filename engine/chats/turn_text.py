@@ -1,4 +1,4 @@
-"""Say how a stored reply came about, the same way in the window and in an export."""
+"""Describe a saved reply or chat in words, in the same way in the window and in an export."""
 
 import datetime
 
@@ -7,25 +7,23 @@ from engine.inference import outcome_text
 
 
 def turn_summary(turn: Turn) -> list[str]:
-    """The line under a reply."""
+    """Return the parts of the line under a reply: how it ended, if that was early, and what wrote it."""
     request, outcome = turn.request, turn.outcome
-    parts = [request.model + (f" + {request.adapter}" if request.adapter else "")]
-    if outcome:
-        parts = outcome_text.summary(outcome)
-    if turn.state == "done":
-        return parts
-    ending = outcome and outcome_text.ending(outcome)
-    return ["Interrupted" if turn.state == "interrupted" else "Being written", *(p for p in parts if p != ending)]
+    model = request.model + (f" + {request.adapter}" if request.adapter else "")
+    ending = {"interrupted": "Interrupted", "writing": "Being written"}.get(turn.state)
+    ending = ending or (outcome_text.ending(outcome) if outcome else None)
+    return [*filter(None, [ending]), *(outcome_text.figures(outcome) if outcome else [model])]
 
 
 def is_cut_short(turn: Turn) -> bool:
+    """Return whether a reply ended before the model had finished it, and so can be continued."""
     return bool(turn.reply) and (
         turn.state == "interrupted" or bool(turn.outcome and outcome_text.ending(turn.outcome))
     )
 
 
 def turn_details(turn: Turn) -> dict[str, str]:
-    """All that a reply recorded. The options are those that the runtime got, where it got that far."""
+    """Return all that was recorded about a reply, by heading. The options are those that the runtime was given."""
     request, outcome = turn.request, turn.outcome
     options, search = request.options, outcome.search if outcome else {}
     rows: dict[str, object] = {
@@ -59,7 +57,7 @@ def local_time(timestamp: float) -> str:
 
 
 def group_of(entry: ChatEntry, today: datetime.date) -> str:
-    """The heading that a chat is listed under."""
+    """Return the heading under which a chat is listed."""
     if entry.pinned:
         return "Pinned"
     day = datetime.date.fromtimestamp(entry.updated)

@@ -1,1 +1,8 @@
-"""Explain an Outcome, and pack it with the machine's facts."""
+"""Explain an Outcome, check the installation, and pack a run with the computer's facts into a report.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

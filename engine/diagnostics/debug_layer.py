@@ -13,13 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+import httpx2
+
 import resources
+from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.case import Layer
 from engine.events import Reporter
 
-PACKAGE = "Microsoft.AI.DirectML"
+if sys.platform == "win32":
+    from engine.windows.modules import file_version
+
+DEBUG_LAYER_PACKAGE = "Microsoft.AI.DirectML"
 DLL_NAME = "DirectML.Debug.dll"
 _MEMBER = f"bin/x64-win/{DLL_NAME}"
 _DLL_LIMIT_BYTES = 64 * 2**20
@@ -62,7 +68,7 @@ def debug_layer_status() -> DebugLayerStatus:
     return DebugLayerStatus(version, folder / DLL_NAME, _release(folder / DLL_NAME))
 
 
-def install_file(source: Path) -> DebugLayerStatus:
+def install_debug_layer(source: Path) -> DebugLayerStatus:
     """From the DLL itself, or from the package that holds it."""
     wanted = debug_layer_status()
     try:
@@ -71,38 +77,38 @@ def install_file(source: Path) -> DebugLayerStatus:
             if (found := _release(scratch)) != wanted.directml_version:
                 raise UserError(
                     f"{source.name} has version {found or 'none'}, but DirectML here is {wanted.directml_version}. "
-                    f"Choose {_MEMBER} from {PACKAGE} {wanted.directml_version}."
+                    f"Choose {_MEMBER} from {DEBUG_LAYER_PACKAGE} {wanted.directml_version}."
                 )
     except PermissionError as error:
         raise UserError(f"Cannot write {wanted.path}. Eject the model, or copy the file there yourself.") from error
     return debug_layer_status()
 
 
-def download(feed: str | None, folder: Path, report: Reporter) -> DebugLayerStatus:
+def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> DebugLayerStatus:
     """From a NuGet feed: `feed`, or else the one that this user's NuGet is set up with."""
-    import httpx2
-
-    from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
-
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
     if not known or not feed:
         why = "No NuGet feed is set up on this computer" if known else f"We have no hash for DirectML {version}"
-        raise UserError(f"{why}. Download {PACKAGE} {version} from the NuGet Gallery, and choose that file instead.")
-    name = PACKAGE.lower()
+        raise UserError(
+            f"{why}. Download {DEBUG_LAYER_PACKAGE} {version} from the NuGet Gallery, and choose that file instead."
+        )
+    name = DEBUG_LAYER_PACKAGE.lower()
     target = folder / f"{name}.{version}.nupkg"
     folder.mkdir(parents=True, exist_ok=True)
-    require_space(folder, int(known["size"]), PACKAGE)
+    require_space(folder, int(known["size"]), DEBUG_LAYER_PACKAGE)
     try:
         index = httpx2.get(feed, timeout=TIMEOUT_S, follow_redirects=True).raise_for_status().json()
         base = next(item["@id"] for item in index["resources"] if item["@type"] == "PackageBaseAddress/3.0.0")
         wanted = Download(
             f"{base.rstrip('/')}/{name}/{version}/{target.name}", int(known["size"]), str(known["sha256"])
         )
-        fetch(wanted, target, DownloadProgress(f"Downloading {PACKAGE}", wanted.size, report))
+        fetch(wanted, target, DownloadProgress(f"Downloading {DEBUG_LAYER_PACKAGE}", wanted.size, report))
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError, StopIteration) as error:
-        raise UserError(f"{feed} did not serve {PACKAGE} ({error}). Check that it is a NuGet v3 feed.") from error
-    installed = install_file(target)
+        raise UserError(
+            f"{feed} did not serve {DEBUG_LAYER_PACKAGE} ({error}). Check that it is a NuGet v3 feed."
+        ) from error
+    installed = install_debug_layer(target)
     target.unlink()
     return installed
 
@@ -128,14 +134,14 @@ def _extract(source: Path, target: Path) -> None:
         with zipfile.ZipFile(source) as package, package.open(_MEMBER) as member:
             target.write_bytes(member.read(_DLL_LIMIT_BYTES))
     except (KeyError, zipfile.BadZipFile) as error:
-        raise UserError(f"{source.name} has no readable {_MEMBER}. Choose the {PACKAGE} package.") from error
+        raise UserError(
+            f"{source.name} has no readable {_MEMBER}. Choose the {DEBUG_LAYER_PACKAGE} package."
+        ) from error
 
 
 def _release(path: Path) -> str | None:
     """The wheel's DirectML.dll is not byte for byte the package's, so versions are compared, not hashes."""
     version = None
     if sys.platform == "win32":
-        from engine.windows.modules import file_version
-
         version = file_version(str(path))
     return version and version.rpartition(".")[0]

@@ -15,7 +15,8 @@ from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
 from engine.diagnostics.versions import Row
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
-from engine.providers.devices import Device, DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
 
 
 class SelfTest(msgspec.Struct, frozen=True):
@@ -38,7 +39,7 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     )
     outcomes: dict[Device, Outcome] = {}
     with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
-        for device in sorted(devices.usable(), key=lambda d: d.provider != "cpu"):
+        for device in sorted(devices.usable(), key=lambda d: d.is_gpu):
             report(Progress(f"Running the self-test on {device.name}"))
             outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
     libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}
@@ -54,7 +55,7 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
 
 def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:
     if outcome.status != "ok":
-        detail = f"{outcome_text.headline(outcome)}: {outcome.exit or outcome.error}"
+        detail = f"{outcome_text.outcome_headline(outcome)}: {outcome.exit or outcome.error}"
         unknown = Finding(
             "unknown", f"The self-test fails on {device.name}, for an unknown reason", detail, "Send a report."
         )

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from engine import known_issues
+from engine import known_issues, models
 from engine.base import paths
 from engine.base.errors import UserError
 from engine.base.files import read_limited
@@ -14,7 +14,8 @@ from engine.diagnostics import packages
 from engine.inference import codes
 from engine.models.folder import open_folder
 from engine.models.library import Library
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.table import provider_of
 from engine.runtimes.store import RuntimeStore
 
 LOG_LIMIT_BYTES = 16 * 2**20
@@ -22,7 +23,7 @@ _MOST_CODES = 10
 _CODE = re.compile(
     r"(?:0x|tid\(\w+\) |(?<!\w)(?=8007|8000400|887A|C0000))([8C][0-9A-F]{7}|E06D7363)(?!\w)", re.IGNORECASE
 )
-_KILLS = ("SIGKILL", "SIGTERM", "exit code 1", "exit code 15")  # Task Manager gives 1
+_KILL_CODES = (-9, -15, 1, 15)  # SIGKILL and SIGTERM; on Windows, Task Manager gives 1 and psutil gives 15
 _SIGNAL = re.compile(r"\bSIG(?:ABRT|BUS|FPE|ILL|KILL|SEGV|TERM|TRAP)\b")
 
 
@@ -62,11 +63,11 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: Dev
     runtime = RuntimeStore(paths.runtimes()).get(outcome.runtime)
     versions = {name: found.version for name, found in packages.installed(runtime.site if runtime else None).items()}
     facts = packages.facts(versions) | _model_facts(case, outcome, library, devices)
-    if outcome.device and outcome.device.provider == "dml":
+    if outcome.device and provider_of(outcome.device).uses_direct3d:
         facts["on-directml"] = ""
     if outcome.status == "hang":
         facts["hung"] = ""
-    if outcome.exit and outcome.exit.name in _KILLS and outcome.stage != "start":  # there, 1 is Python failing
+    if outcome.exit and outcome.exit.code in _KILL_CODES and outcome.stage != "start":  # there, 1 is Python failing
         facts["killed"] = ""
     # Python's lines repeat the error, and on Windows also tell of exceptions that a driver went on to handle.
     errors = [line.text for line in outcome.log if line.severity == "error" and line.source != "python"]
@@ -74,11 +75,9 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: Dev
 
 
 def _model_facts(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> dict[str, str]:
-    from engine.models.graph_facts import graph_facts
-
     try:
         folder = open_folder(library.find(case.model.name).path_for(devices.layout_of(outcome.device)))
-        facts = graph_facts(folder).facts()
+        facts = models.read_graph_facts(folder).facts(provider_of(outcome.device or devices.cpu))
     except (UserError, OSError):
         return {}  # the runtime's own words then say what is wrong with the files
     top_k, vocabulary = outcome.search.get("top_k", 0), folder.config.model.vocab_size

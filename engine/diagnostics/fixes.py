@@ -8,7 +8,8 @@ from engine.base.errors import UserError
 from engine.case import Outcome
 from engine.models.folder import choose_variant, variants_in
 from engine.models.library import Library, Model
-from engine.providers.devices import PROVIDER_NAMES, Device
+from engine.providers.devices import CPU, Device
+from engine.providers.table import provider_named, provider_of
 
 _SHORTEST_CONTEXT = 256
 
@@ -29,10 +30,10 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
         return []
     current, fixes = outcome.device, []
     for action in outcome.findings[0].actions if outcome.findings else ["other-gpu", "cpu"]:
-        if action == "cpu" and current.provider != "cpu":
-            fixes.append(Fix("Run on the CPU", device="cpu"))
-        elif action == "other-gpu" and current.provider != "cpu":
-            others = [d for d in devices if d.usable and d.provider != "cpu" and d.id != current.id]
+        if action == "cpu" and provider_of(current).is_gpu:
+            fixes.append(Fix("Run on the CPU", device=CPU))
+        elif action == "other-gpu" and provider_of(current).is_gpu:
+            others = [d for d in devices if d.usable and d.is_gpu and d.id != current.id]
             fixes += [Fix(f"Run on {device.name}", device=device.key) for device in others[:1]]
         elif action == "shorter-context" and (half := (outcome.context or 0) // 2) >= _SHORTEST_CONTEXT:
             fixes.append(Fix(f"Use a context of {half:,}", context=half))
@@ -45,7 +46,7 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
 
 
 def _variant(model: Model, provider: str) -> list[Fix]:
-    kind = PROVIDER_NAMES.get(provider, provider)
+    kind = provider_named(provider).title
     if model.entry.checkpoint:
         return []  # we convert those for each device ourselves
     if model.entry.source:

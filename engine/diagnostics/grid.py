@@ -1,17 +1,19 @@
 """The results of a matrix, as the lab shows them and a report carries them."""
 
+import contextlib
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from engine.base.errors import UserError
-from engine.base.files import read_json, write_json
-from engine.base.markdown import table_cell
-from engine.case import Case, Outcome, Status
+from engine.base.errors import TooNewError, UserError
+from engine.base.formats import JsonFormat
+from engine.base.markdown import markdown_table, table_cell
+from engine.case import Case, Outcome, Status, take_unknown_options
 
 GRID_VERSION = 1
+MATRIX_FILE = "last-matrix.json"
 
 
 class Cell(msgspec.Struct, kw_only=True):
@@ -33,33 +35,47 @@ class _Saved(msgspec.Struct, kw_only=True):
     cells: list[Cell]
 
 
-def arrange(cells: list[Cell]) -> tuple[list[str], list[str], dict[tuple[str, str], Cell]]:
+_FORMAT = JsonFormat(_Saved, GRID_VERSION)
+
+
+def arrange_matrix(cells: list[Cell]) -> tuple[list[str], list[str], dict[tuple[str, str], Cell]]:
     """A row for each runtime, and a column for each device and choice of options."""
     places = {(cell.runtime, cell.column): cell for cell in cells}
     return [*dict.fromkeys(row for row, _ in places)], [*dict.fromkeys(column for _, column in places)], places
 
 
 def matrix_as_markdown(cells: list[Cell]) -> str:
-    rows, columns, places = arrange(cells)
-    lines = [["Runtime", *map(table_cell, columns)], ["---"] * (len(columns) + 1)]
-    for row in rows:
-        found = (places.get((row, column)) for column in columns)
-        lines.append([table_cell(row), *(table_cell(cell.summary or cell.status if cell else "") for cell in found)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    rows, columns, places = arrange_matrix(cells)
+    body = [[table_cell(row), *(table_cell(_summary(places.get((row, column)))) for column in columns)] for row in rows]
+    return markdown_table(["Runtime", *map(table_cell, columns)], body) + "\n"
+
+
+def _summary(cell: Cell | None) -> str:
+    return cell.summary or cell.status if cell else ""
 
 
 def save_grid(home: Path, case: Case, cells: list[Cell]) -> None:
-    write_json(home / "last-matrix.json", _Saved(case=case, cells=[replace(cell, outcome=None) for cell in cells]))
+    """Keep a matrix for a later report, unless a newer release's is in its place."""
+    with contextlib.suppress(TooNewError):
+        _FORMAT.write(home / MATRIX_FILE, _Saved(case=case, cells=[replace(cell, outcome=None) for cell in cells]))
 
 
 def grid_for(home: Path, case: Case) -> list[Cell]:
-    """The last matrix, if it was of this Case on whatever runtime and device."""
-    try:
-        saved = read_json(home / "last-matrix.json", _Saved, version=GRID_VERSION)
-    except (UserError, FileNotFoundError):
-        return []
+    """Return the last matrix if it was of this Case, on whichever runtime and device."""
 
     def essence(case: Case) -> object:
         return Path(case.model.name).name.casefold(), case.options, case.messages, case.prompt_tokens
 
-    return saved.cells if essence(saved.case) == essence(case) else []
+    saved = _read(home)
+    return saved.cells if saved and essence(saved.case) == essence(case) else []
+
+
+def saved_matrix_case(home: Path) -> Case | None:
+    saved = _read(home)
+    return saved.case if saved else None
+
+
+def _read(home: Path) -> _Saved | None:
+    with contextlib.suppress(UserError, FileNotFoundError):
+        return _FORMAT.read(home / MATRIX_FILE, lambda saved: take_unknown_options(saved.get("case")))
+    return None

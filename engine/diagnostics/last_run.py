@@ -1,26 +1,66 @@
-"""Keep the latest run on disk, so that a report can be made after the app or the command has ended."""
+"""Keep the latest run on the disk, so that a report can be made of it after the app or the command has ended."""
 
+import contextlib
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from engine.base.files import read_json, write_json
-from engine.case import Case, Outcome
+from engine.base.errors import UserError, describe
+from engine.base.formats import JsonFormat
+from engine.case import Case, Outcome, take_unknown_options
 
-LAST_RUN_VERSION = 2  # with the Case's format
+LAST_RUN_VERSION = 2  # a file of format 1 reads as it is
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """A Case and, if it has been run, what came of it. A report is made of one."""
+
     version: int = LAST_RUN_VERSION
     case: Case
     outcome: Outcome | None = None
-    guarded: bool = True  # whether chat's guards were on
+    guarded: bool = True  # whether chat's safety checks were on; the name is that of a released field
 
 
-def read_last_run(home: Path) -> Run | None:
-    path = home / "last-run.json"
-    return read_json(path, Run, version=LAST_RUN_VERSION) if path.exists() else None
+_FORMAT = JsonFormat(Run, LAST_RUN_VERSION)
 
 
-def write_last_run(home: Path, run: Run) -> None:
-    write_json(home / "last-run.json", run)
+class LastRun:
+    """The latest run. Its methods wait for the disk, and any thread may call them."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / "last-run.json"
+        self._run: Run | None = None  # this process's own, which another process cannot replace
+        self._lock = threading.Lock()
+
+    def to_report(self, case: Case | None = None) -> Run | None:
+        """Return the last run, if there is one. Given a Case from a file, return a run of it without safety checks."""
+        last = self._run or self._read()
+        if case is None:
+            return last
+        is_last = last is not None and (last.case.options, last.case.messages) == (case.options, case.messages)
+        return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
+
+    def save(self, run: Run) -> str | None:
+        """Make this the last run. If the file cannot be written, or is a newer release's, return a notice of that."""
+        with self._lock:
+            self._run = run
+            try:
+                _FORMAT.write(self.path, run)
+            except (UserError, OSError) as error:  # which must not cost the user the reply
+                return f"This run could not be saved for a later report. {describe(error)}"
+        return None
+
+    def forget(self, matches: Callable[[Case], bool]) -> None:
+        """Forget the last run, here and on the disk, if its Case matches."""
+        with self._lock:
+            if self._run and matches(self._run.case):
+                self._run = None
+            if (stored := self._read()) and matches(stored.case):
+                self.path.unlink(missing_ok=True)
+
+    def _read(self) -> Run | None:
+        with contextlib.suppress(UserError, FileNotFoundError):  # a report without the run is better than none
+            return _FORMAT.read(self.path, lambda run: take_unknown_options(run.get("case")))
+        return None

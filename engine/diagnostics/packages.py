@@ -6,6 +6,8 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 _ALL = re.compile(r"(onnxruntime|ort-nightly)(-[a-z0-9-]+)?")
 _ADD_ONS = re.compile(r"onnxruntime-(extensions|tools|ep-.*|web|node|common|easy)")
 # A row of pip list, pip freeze, conda list or poetry show, perhaps quoted or in a table.
@@ -19,13 +21,15 @@ _NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
 def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
     """In the app's own environment, or in the folder of a release beside it."""
     distributions = metadata.distributions(path=[str(site)]) if site else metadata.distributions()
-    found = ((_canonical(distribution.name or ""), distribution) for distribution in reversed(list(distributions)))
+    found = (
+        (canonicalize_name(distribution.name or ""), distribution) for distribution in reversed(list(distributions))
+    )
     # Reversed, so that of two with one name, the one that Python imports remains.
     return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
 
 
 def listed_in(text: str) -> dict[str, str]:
-    return {_canonical(name): version for name, version in _LISTED.findall(text)}
+    return {canonicalize_name(name): version for name, version in _LISTED.findall(text)}
 
 
 def family(name: str) -> str | None:
@@ -69,7 +73,3 @@ def altered_files(distribution: metadata.Distribution) -> list[str]:
             if base64.urlsafe_b64encode(digest).decode().rstrip("=") != expected:
                 altered.append(name)
     return altered
-
-
-def _canonical(name: str) -> str:
-    return name.lower().replace("_", "-")

@@ -8,14 +8,14 @@ from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.case import Case
 from engine.models.library import Library
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
 from engine.runtimes.store import is_own, own_runtime
 
 
 async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
     """The options stay as they were given. A Case that cannot run here is returned with what is known."""
     with contextlib.suppress(UserError, OSError):
-        device = devices.resolve(case.device, webgpu=is_own(case.runtime))
+        device = devices.resolve(case.device, plugins=is_own(case.runtime))
         model = library.find(case.model.name)
         reference = await in_thread(lambda _: model.reference(device.layout))
         case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)

@@ -11,8 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.base import paths
-from engine.base.background import in_thread
+from engine.base.app_log import read_app_log
+from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
+from engine.base.formats import JsonFormat
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
 from engine.diagnostics.grid import Cell, grid_for
@@ -26,10 +28,12 @@ from engine.events import Listener, Progress
 from engine.known_issues import first_of_each
 from engine.models.folder import open_folder
 from engine.models.library import Library
-from engine.providers.devices import Device, DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
+from engine.providers.table import provider_of
 from engine.runtimes.store import RuntimeStore
 
-REPORT_VERSION = 2  # 2 added fields, so a report of format 1 reads as it is
+REPORT_VERSION = 2  # a report of format 1 reads as it is
 _TOKENS_PAST_THE_FAILURE = 32
 
 Repeat = Literal[Verdict, "not repeated"]
@@ -49,7 +53,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     genai_config: dict[str, Any] | None
     includes_prompts: bool = True
     matrix: list[Cell] = []  # the lab's last one, if it was of this Case
+    app_log: list[str] = []  # the latest lines of the app's own log
     minidump: bytes | None = None
+
+
+REPORT_FORMAT = JsonFormat(Report, REPORT_VERSION)
 
 
 def risk_of_repeating(run: Run | None) -> str | None:
@@ -57,7 +65,7 @@ def risk_of_repeating(run: Run | None) -> str | None:
     outcome = run and run.outcome
     if not outcome or not outcome.device:
         return None
-    if outcome.device.provider != "cpu" and (outcome.status == "hang" or outcome.device_lost):
+    if provider_of(outcome.device).is_gpu and (outcome.status == "hang" or outcome.device_lost):
         return "That run hung the GPU. Running it again may freeze the screen for a while."
     if outcome.blocked and any(finding.id == "out-of-memory" for finding in outcome.findings):
         return "That model does not fit into memory. Running it may make the computer unresponsive."
@@ -82,7 +90,7 @@ async def gather_report(
                     library,
                     devices,
                     listener,
-                    guarded=run.guarded and not _cannot_load(run),
+                    safety_checks=run.guarded and not _cannot_load(run),
                     capture=True,
                     minidump=dump if minidump else None,
                 )
@@ -105,7 +113,8 @@ async def gather_report(
         versions=rows,
         devices=devices.devices,
         genai_config=config,
-        matrix=grid_for(paths.home(), case),
+        matrix=await off_loop(grid_for, paths.home(), case),
+        app_log=await off_loop(read_app_log),
         minidump=dump_bytes,
     )
 

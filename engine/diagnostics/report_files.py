@@ -49,6 +49,8 @@ def render_report(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
     for name, outcome in ("original", public.original), ("rerun", public.rerun):
         if outcome:
             files[f"logs/{name}.log"] = "".join(f"{line}\n" for line in outcome.log).encode()
+    if public.app_log:
+        files["logs/app.log"] = "".join(f"{line}\n" for line in public.app_log).encode()
     if report.minidump:
         files["crash.dmp"] = report.minidump
     return files
@@ -62,7 +64,7 @@ def write_report(files: dict[str, bytes], path: Path) -> None:
 
 def report_headline(report: Report) -> str:
     failures = (outcome for outcome in (report.original, report.rerun) if outcome and outcome.status != "ok")
-    return next(map(outcome_text.headline, failures), "No failure was seen")
+    return next(map(outcome_text.outcome_headline, failures), "No failure was seen")
 
 
 def repeat_sentence(report: Report) -> str:

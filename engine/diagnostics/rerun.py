@@ -1,15 +1,15 @@
-"""Run a Case in a worker of its own, and explain what came of it."""
+"""Run a Case in a worker of its own, so that it disturbs no other run and inherits nothing from one."""
 
 from pathlib import Path
 
-from engine.base.background import in_thread
 from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
-from engine.diagnostics.explain import explain_outcome
+from engine.diagnostics.diagnoser import Diagnoser
 from engine.events import Listener
-from engine.inference.host import Runner
+from engine.inference.host import ModelHost
+from engine.inference.outcome_builder import refused_outcome
 from engine.models.library import Library
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
 
 
 async def run_afresh(
@@ -18,18 +18,16 @@ async def run_afresh(
     devices: DeviceList,
     listener: Listener,
     *,
-    guarded: bool = True,
+    safety_checks: bool = True,
     capture: bool = False,
     minidump: Path | None = None,
 ) -> Outcome:
-    """A refusal is an Outcome here too, at the stage "start", so that the caller's work goes on."""
-    runner = Runner(library, devices, listener)
-    runner.capture, runner.minidump = capture, minidump
+    """Return the Case's Outcome. A refusal is an Outcome here too, at the stage "start", so the caller can go on."""
+    host = ModelHost(library, devices, listener, Diagnoser(library, devices))
+    host.options.capture, host.options.minidump = capture, minidump
     try:
-        outcome = await runner.run(case, guarded=guarded, force=True)
+        return await host.run(case, force=True, safety_checks=safety_checks)
     except (UserError, OSError) as error:
-        return Outcome(status="error", model=case.model.name, error=describe(error))
+        return refused_outcome(describe(error), case.model.name)
     finally:
-        await runner.eject()
-    outcome.findings = await in_thread(lambda _: explain_outcome(case, outcome, library, devices))
-    return outcome
+        await host.close()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from engine.case import Case, Message, ModelRef, Options
 from engine.models.library import Library
+from engine.models.tiny import write_tiny_checkpoint
+from engine.providers.devices import CPU
 
 NAME = "self-test"
 PROMPT = "Self-test 188"  # each of its greedy tokens wins by far more than fp16 can blur; a test holds it to that
@@ -21,12 +23,10 @@ class SelfTestLibrary(Library):
     """Made anew each time, in a temporary folder: it takes milliseconds, and can then never be stale or damaged."""
 
     def __init__(self) -> None:
-        from engine.models.tiny import write_tiny_checkpoint
-
         self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
         super().__init__(Path(self._scratch.name, "models"))
         write_tiny_checkpoint(source := Path(self._scratch.name, NAME), extra_tokens=_FILLER)
-        self.add(source, NAME, "fp32", "cpu", lambda _: None)
+        self.add(source, NAME, "fp32", CPU, lambda _: None)
 
     def close(self) -> None:
         self._scratch.cleanup()

@@ -21,9 +21,22 @@ from engine.diagnostics import packages
 from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, VersionVerdict, bad, judge, judge_pair
 from engine.diagnostics.machine_query import MachineFacts
 from engine.models.folder import GenaiFolder, open_folder
+from engine.models.graph_facts import read_graph_facts
 from engine.models.library import Model
-from engine.providers.devices import Device, cpu_name
+from engine.models.lora.base_model import open_base
+from engine.models.lora.mounting import fit
+from engine.models.lora.store import AdapterStore
+from engine.providers.cpu import cpu_name
+from engine.providers.devices import Device
+from engine.providers.table import provider_named, provider_of
 from engine.runtimes.store import Runtime
+
+if sys.platform == "win32":
+    from engine.windows.modules import is_emulated
+
+# These names are stored in reports, and a replay matches its rows by them, so they must never be reworded.
+PACKAGES_SECTION, LIBRARIES_SECTION, MODEL_SECTION = "Packages", "Loaded in the worker", "Model"
+RAM_ROW, NAME_ROW = "RAM", "Name"
 
 Line = tuple[str, str, Judgement]
 # These must come from the wheels. Windows has older copies of some in System32.
@@ -39,6 +52,13 @@ class Row(msgspec.Struct, frozen=True):
     finding: str | None = None
 
 
+def comparable_value(section: str, name: str, value: str) -> str:
+    """Return the part of a row's value that tells two computers apart, without paths, free memory or local names."""
+    if section == LIBRARIES_SECTION or name == RAM_ROW:
+        return value.partition(", ")[0]
+    return "" if (section, name) == (MODEL_SECTION, NAME_ROW) else value
+
+
 def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
     rows = []
     try:
@@ -50,24 +70,24 @@ def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
 
 
 def installation_rows(runtime: Runtime | None = None) -> list[Row]:
-    return section("System", _system) + section("Packages", lambda: _packages(runtime))
+    return section("System", _system) + section(PACKAGES_SECTION, lambda: _packages(runtime))
 
 
 def worker_rows(devices: list[Device], machine: MachineFacts, libraries: dict[str, str | None]) -> list[Row]:
     """`libraries` are those of a worker that ran a model, which loads more than the probe does."""
     return section("GPUs", lambda: _gpus(devices, machine)) + section(
-        "Loaded in the worker", lambda: _libraries(machine, libraries or machine.libraries)
+        LIBRARIES_SECTION, lambda: _libraries(machine, libraries or machine.libraries)
     )
 
 
 def model_rows(model: Model, provider: str, adapter: str | None) -> list[Row]:
-    return section("Model", lambda: _model(model, provider, adapter))
+    return section(MODEL_SECTION, lambda: _model(model, provider, adapter))
 
 
 def findings_of(rows: list[Row]) -> list[Finding]:
     """What the bad rows mean, one finding for each cause."""
     versions = {
-        row.name: row.value for row in rows if row.section == "Packages" and row.name.startswith(("onnx", "ort"))
+        row.name: row.value for row in rows if row.section == PACKAGES_SECTION and row.name.startswith(("onnx", "ort"))
     }
     found = known_issues.match("", packages.facts(versions))
     for row in rows:
@@ -85,8 +105,6 @@ def _system() -> Iterator[Line]:
     yield "DML Chat", engine.__version__, FINE
     python, architecture = platform.python_version(), sysconfig.get_platform()
     if sys.platform == "win32":
-        from engine.windows.modules import is_emulated
-
         wrong_kind = bad("The DirectML wheels exist only for x64 Python.", "no-matching-wheel")
         yield (
             "Python",
@@ -102,7 +120,7 @@ def _system() -> Iterator[Line]:
     yield "CPU", f"{cpu_name()}, {psutil.cpu_count(logical=False)} cores, {os.cpu_count()} threads", UNKNOWN
     memory = psutil.virtual_memory()
     ram = f"{format_bytes(memory.total)}, {format_bytes(memory.available)} available"
-    yield "RAM", ram, judge("memory-gb", str(round(memory.total / 2**30)))
+    yield RAM_ROW, ram, judge("memory-gb", str(round(memory.total / 2**30)))
 
 
 def _packages(runtime: Runtime | None) -> Iterator[Line]:
@@ -127,23 +145,14 @@ def _packages(runtime: Runtime | None) -> Iterator[Line]:
 
 
 def _gpus(devices: list[Device], machine: MachineFacts) -> Iterator[Line]:
-    gpus = [device for device in devices if device.provider != "cpu"]
+    gpus = [device for device in devices if device.is_gpu]
     for gpu in gpus:
-        if gpu.provider == "webgpu":
-            facts = (
-                gpu.name,
-                gpu.kind,
-                gpu.key,
-                f"driver {gpu.driver or 'not stated'}",
-                format_bytes(gpu.memory_bytes),
-            )
-            yield gpu.id, ", ".join([*facts, "WebGPU", "fp16" if gpu.has_fp16 else "no fp16"]), UNKNOWN
-            continue
-        level = machine.feature_levels.get(gpu.id)
-        memory = f"{format_bytes(gpu.memory_bytes)} dedicated, {format_bytes(gpu.shared_memory_bytes)} shared"
-        details = (gpu.name, gpu.kind, gpu.key, f"LUID {gpu.luid}", f"driver {gpu.driver}", memory)
-        judgement = judge("feature-level", level and level.replace("_", ".").replace("none", "0"))
-        yield gpu.id, ", ".join([*details, f"feature level {level or 'not asked'}"]), judgement
+        details, judgement = [gpu.name, gpu.kind, gpu.key, *provider_of(gpu).describe(gpu)], UNKNOWN
+        if provider_of(gpu).uses_direct3d:
+            level = machine.feature_levels.get(gpu.id)
+            details.append(f"feature level {level or 'not asked'}")
+            judgement = judge("feature-level", level and level.replace("_", ".").replace("none", "0"))
+        yield gpu.id, ", ".join(details), judgement
     if not gpus:
         yield "GPU", "none listed", UNKNOWN
 
@@ -165,29 +174,31 @@ def _libraries(machine: MachineFacts, libraries: dict[str, str | None]) -> Itera
 
 
 def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
-    from engine.models.graph_facts import graph_facts
-
-    entry, on_directml = model.entry, provider == "dml"
-    yield "Name", model.name, UNKNOWN
+    entry, runs_on = model.entry, provider_named(provider)
+    yield NAME_ROW, model.name, UNKNOWN
     yield "Source", f"{entry.source} at {entry.revision}" if entry.source else "a local folder", UNKNOWN
     folder = open_folder(model.path_for(provider))
     yield "LoRA adapter", *(_adapter(adapter, model, folder) if adapter else ("none", FINE))
     yield "Type", f"{folder.config.model.type}, context {folder.config.model.context_length}", UNKNOWN
-    graph = graph_facts(folder)
+    graph = read_graph_facts(folder)
     yield "Opset", f"{graph.opset}, IR {graph.ir_version}, from {graph.producer}", judge("opset", str(graph.opset))
-    unsuited = bad("DirectML cannot run its attention nodes.", "invalid-arg-fused-node")
-    yield "Built for", graph.built_for, unsuited if on_directml and not graph.suits_directml else FINE
+    unsuited = bad(f"{runs_on.title} cannot run its attention nodes.", "invalid-arg-fused-node")
+    yield (
+        "Built for",
+        graph.built_for,
+        unsuited if graph.has_fused_attention and not runs_on.runs_fused_attention else FINE,
+    )
     yield "Quantisation", graph.quantisation, UNKNOWN
     if graph.high_rank_matmuls:
-        refused = bad("DirectML takes four dimensions at most.", "tensor-rank-unsupported")
-        yield "MatMul above 4-D", ", ".join(graph.high_rank_matmuls[:5]), refused if on_directml else FINE
+        refused = bad(f"{runs_on.title} takes four dimensions at most.", "tensor-rank-unsupported")
+        yield (
+            "MatMul above 4-D",
+            ", ".join(graph.high_rank_matmuls[:5]),
+            refused if runs_on.highest_matmul_rank else FINE,
+        )
 
 
 def _adapter(name: str, model: Model, folder: GenaiFolder) -> tuple[str, Judgement]:
-    from engine.models.lora.base_model import open_base
-    from engine.models.lora.mounting import fit
-    from engine.models.lora.store import AdapterStore
-
     try:
         adapter = AdapterStore(paths.adapters()).open(name)
         fit(adapter, model, open_base(folder))

@@ -1,4 +1,4 @@
-"""What a worker's log says about its debug layers, its nodes and its crash."""
+"""Read from a worker's log which debug layers were on, where the graph's nodes ran, and where it crashed."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ _FATAL = re.compile(r"Fatal Python error|Windows fatal exception")
 
 
 def layers(came_on: dict[str, bool], on_directml: bool, log: list[LogLine]) -> list[Layer]:
-    """`came_on` lacks a layer if the worker never got to ask for it."""
+    """Return the state of each debug layer. `came_on` lacks a layer if the worker never got to ask for it."""
     heard = {line.source for line in log}
 
     def state(source: str) -> LayerState:
@@ -33,7 +33,7 @@ def layers(came_on: dict[str, bool], on_directml: bool, log: list[LogLine]) -> l
 
 
 def node_placement(log: list[LogLine]) -> dict[str, int]:
-    """How many nodes each provider got, which only a verbose log says. The model's session is the last one."""
+    """Return how many nodes each provider got in the last session of a verbose log, which is the model's own."""
     placed: dict[str, int] = {}
     for line in log:
         if match := _PLACEMENT.search(line.text):
@@ -44,7 +44,7 @@ def node_placement(log: list[LogLine]) -> dict[str, int]:
 
 
 def python_stack(log: list[LogLine]) -> list[str]:
-    """As faulthandler printed it when the process died."""
+    """Return the Python stack that faulthandler printed when the process died."""
     starts = [index for index, line in enumerate(log) if _FATAL.search(line.text)]
     lines = itertools.islice(log, starts[-1] + 1 if starts else len(log), None)
     return [line.text for line in lines if line.source == "python"]

@@ -1,4 +1,4 @@
-"""Put HRESULTs, NTSTATUS values, signals and exit codes into words, the same on every platform."""
+"""Name and explain HRESULTs, NTSTATUS values, signals and exit codes, in the same words on every platform."""
 
 import functools
 import signal
@@ -20,7 +20,7 @@ def _table() -> dict[str, Any]:
 
 
 def windows_code(code: int) -> tuple[str, str]:
-    """The name and the meaning of an HRESULT or an NTSTATUS, signed or not."""
+    """Return the name and the meaning of an HRESULT or an NTSTATUS, signed or not."""
     code &= 0xFFFFFFFF
     if known := _table()["windows"].get(f"{code:08X}"):
         return f"0x{code:08X} {known[0]}", known[1]

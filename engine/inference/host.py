@@ -1,215 +1,227 @@
-"""Run a Case and get an Outcome.
-
-What the model or the worker does, however badly it ends, is an Outcome. What is wrong with the request (an unknown
-name, an adapter that does not fit, a message that is too long) is a UserError.
-"""
+"""The model host: it runs the Cases of any number of callers in order, on a worker that it loads and unloads."""
 
 import asyncio
-import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable
-from pathlib import Path
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from engine.base.errors import UserError, describe
-from engine.case import Case, Outcome
-from engine.events import AdapterInUse, BackgroundFailure, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
-from engine.inference.plan import Choice, Plan, Planner
-from engine.inference.supervisor import MAX_RESTARTS, Placement, Supervisor
+from engine.case import Case, Finding, Outcome
+from engine.events import BackgroundFailure, Event, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.inference.execution import Execution, HostOptions, HostParts, refresh_devices
+from engine.inference.outcome_builder import OutcomeBuilder
+from engine.inference.plan import Choice, Planner
+from engine.inference.reply import Reply, TextDelta
+from engine.inference.supervisor import Supervisor
 from engine.inference.worker_client import WorkerError
 from engine.models.library import Library
 from engine.prompt.options import validate
-from engine.prompt.stops import StopFilter
-from engine.providers import evidence
-from engine.providers.devices import DeviceList
-from engine.worker import protocol
+from engine.providers.device_list import DeviceList
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
-class Runner:
-    def __init__(self, library: Library, devices: DeviceList, listener: Listener) -> None:
-        self._devices, self._listener = devices, listener
-        self._planner = Planner(library, devices, listener)
-        self._supervisor = Supervisor(listener, self._on_idle_crash, lambda: self.preload(self.choice))
-        self.capture = False  # debug layers and verbose logs, from the next load on
-        self.adjust: Callable[[protocol.Generate], protocol.Generate] = lambda request: request  # for measurements
-        self.runtime: str | None = None  # for a preload that names none
-        self.minidump: Path | None = None
-        self.choice = Choice("", "")  # as last asked for
-        self._lock = asyncio.Lock()
-        self._turn: asyncio.Task[None] | None = None
-        self._loading: asyncio.Task[None] | None = None
+class Reviewer:
+    """Looks at each run once it has ended. This one does nothing; engine.diagnostics has those that do."""
+
+    async def explain(self, case: Case, outcome: Outcome) -> list[Finding]:
+        """Return the known causes of a run that failed."""
+        return []
+
+    async def record(self, case: Case, outcome: Outcome, *, safety_checks: bool) -> str | None:
+        """Keep the run for a later report. Return a notice for the user if that was not possible."""
+        return None
+
+
+class ModelHost:
+    """Owns one worker and the queue in front of it. Chat shares one host, and the lab makes hosts of its own.
+
+    A caller follows its own reply through `Reply`. The `listener` hears of the host as a whole: what is loaded, the
+    worker's log, and the progress of whichever reply is running. If it raises an exception while a reply runs, that
+    reply is stopped and its caller gets the exception. The replies after it are not affected.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        devices: DeviceList,
+        listener: Listener = lambda _: None,
+        reviewer: Reviewer | None = None,
+    ) -> None:
+        self.options = HostOptions()
+        self.choice = Choice("", "")  # of the model that is loaded, or was last asked for
+        self.replies: list[Reply] = []  # those that run or wait, in the order in which they are served
+        self._running: Reply | None = None
+        self._listener, self._reviewer = listener, reviewer or Reviewer()
+        self._supervisor = Supervisor(self._tell, self._on_idle_crash, lambda: self.preload(self.choice))
+        self._parts = HostParts(devices, Planner(library, devices), self._supervisor, self.options, self._tell)
+        self._turn = asyncio.Lock()  # which serves those who wait for it in order
+        self._queue: set[asyncio.Task[None]] = set()  # all that runs or waits for its turn
+        self._preloading: asyncio.Task[None] | None = None
+        self._latest: Execution | None = None
+        self._afterwork: set[asyncio.Task[Any]] = set()
+        self._submitted = 0
+        self._idle_limit_s: float | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     @property
     def worker_pid(self) -> int | None:
-        worker = self._supervisor.worker
-        return worker.pid if worker and worker.alive else None
+        """The process id of the worker, while there is one."""
+        return self._supervisor.worker_pid
 
-    async def run(self, case: Case, *, guarded: bool = True, force: bool = False) -> Outcome:
-        """`force` overrides the check's warnings. Unguarded, the Case runs as written, whatever that kills."""
+    def submit(self, case: Case, *, force: bool = False, safety_checks: bool = True) -> Reply:
+        """Queue a Case behind those that were submitted before it, and return its reply at once.
+
+        `force` loads the model in spite of the check's warnings. Without `safety_checks`, the Case runs exactly as
+        written, even if that kills the worker. Options that can never work raise a UsageError here.
+        """
         validate(case.options)
+        case = replace(case, runtime=case.runtime or self.options.runtime)
         choice = Choice.of(case, force)
-        if choice != self.choice and self._loading:
-            self._loading.cancel()
-        outcome = Outcome(model=case.model.name)
-        self._turn = asyncio.create_task(self._run(choice, case, guarded, outcome))
-        try:
-            await self._turn
-        except asyncio.CancelledError:
-            if (caller := asyncio.current_task()) and caller.cancelling():
-                raise
-            outcome.finish_reason = "stopped"
-        return outcome
+        if self._preloading and choice != self.choice:
+            self._preloading.cancel()
+        self._submitted += 1
+        reply = Reply(case, Execution(self._parts, choice, case, safety_checks=safety_checks))
 
-    def stop(self) -> None:
-        """Make `run` return with the reply so far."""
-        if self._turn and not self._turn.cancelling():
-            self._turn.cancel()
+        async def conclude() -> Outcome:
+            if not reply.has_begun:  # nothing ran, so it must not take the place of the last run
+                return reply.so_far()
+            return await self._review(case, reply.execution.builder, safety_checks=safety_checks)
+
+        work = self._enqueue(self._execute(reply.execution, reply))
+        self.replies.append(reply)
+        work.add_done_callback(lambda _: self.replies.remove(reply))
+        self._keep(reply.start(work, conclude))
+        return reply
+
+    async def run(self, case: Case, *, force: bool = False, safety_checks: bool = True) -> Outcome:
+        """Submit a Case and wait for its Outcome, without streaming. Cancelling this stops the reply."""
+        async with self.submit(case, force=force, safety_checks=safety_checks) as reply:
+            return await reply.outcome
 
     def preload(self, choice: Choice) -> None:
-        """Load in the background, so that the next message starts at once. A failure arrives as an event."""
-        if self._loading:
-            self._loading.cancel()
-        self.choice = choice = dataclasses.replace(choice, runtime=choice.runtime or self.runtime)
-        self._loading = asyncio.create_task(self._preload(choice))
+        """Load a model in the background, so that the next message starts at once. A failure arrives as an event."""
+        if self._preloading:
+            self._preloading.cancel()
+        self.choice = dataclasses.replace(choice, runtime=choice.runtime or self.options.runtime)
+        self._preloading = self._enqueue(self._preload(self.choice, self._submitted))
 
-    async def eject(self) -> None:
-        """Stop whatever runs, and return once the worker is gone."""
-        self.stop()
-        if self._loading:
-            self._loading.cancel()
-        async with self._lock:
-            await self._supervisor.eject()
+    def unload_when_idle(self, after_s: float | None) -> None:
+        """From now on, unload the model once nothing has used it for this long. None keeps it loaded."""
+        self._idle_limit_s = after_s
+        self._restart_idle_timer()
 
-    def refresh_devices(self, *, force: bool = False) -> None:
-        if self._devices.refresh(force=force):
-            self._listener(DevicesChanged())
+    async def unload(self) -> None:
+        """Stop every reply that runs or waits, and return once the worker is gone and its memory is free."""
+        for work in self._queue:
+            if not work.cancelling():
+                work.cancel()
+        async with self._turn:
+            await self._supervisor.unload()
 
-    async def _preload(self, choice: Choice) -> None:
-        outcome, turn = Outcome(model=choice.model), self._turn
-        try:
-            await self._run(choice, None, True, outcome)
-        except (UserError, OSError) as error:
-            outcome.status, outcome.error = "error", describe(error)
-        if outcome.status != "ok" and self._turn is turn:  # a message sent meanwhile reports the failure itself
-            self._listener(BackgroundFailure(outcome))
+    async def close(self) -> None:
+        """Unload the model, and wait until every reply has its Outcome."""
+        self.unload_when_idle(None)
+        await self.unload()
+        if self._afterwork:
+            await asyncio.wait(self._afterwork)
 
-    async def _run(self, choice: Choice, case: Case | None, guarded: bool, outcome: Outcome) -> None:
-        """Without a `case`, this only loads."""
-        async with self._lock:
-            self._supervisor.cancel_reload()
-            self.choice = choice
+    async def refresh_devices(self) -> None:
+        """List the devices again if the system says that they changed."""
+        await refresh_devices(self._parts.devices, self._tell)
+
+    def _enqueue(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._queue.discard(task)
+            self._restart_idle_timer()
+
+        task = asyncio.create_task(work)
+        self._queue.add(task)
+        task.add_done_callback(on_done)
+        self._restart_idle_timer()
+        return task
+
+    def _keep(self, task: asyncio.Task[T]) -> None:
+        """Hold on to a task that needs no worker, so that `close` can wait for it."""
+        self._afterwork.add(task)
+        task.add_done_callback(self._afterwork.discard)
+
+    async def _execute(self, execution: Execution, reply: Reply | None = None) -> None:
+        async with self._turn:
+            self.choice, self._running, self._latest = execution.choice, reply, execution
+            if reply:
+                reply.has_begun = True
             try:
-                plan = await self._attempt(choice, case, guarded, outcome)
-                if not guarded:
-                    return
-                if outcome.device_lost and outcome.stage == "generator":  # lost while idle, as after sleep
-                    outcome.reset("The GPU had been reset, so the model was loaded again.")
-                    await self._attempt(choice, case, guarded, outcome)
-                elif plan and _could_not_switch(plan, outcome):
-                    await self._attempt_with_constants(plan, choice, case, guarded, outcome)
+                await execution.run()
             finally:
-                self._listener(ProgressEnded())
+                self._running = None
 
-    async def _attempt_with_constants(
-        self, plan: Plan, choice: Choice, case: Case | None, guarded: bool, outcome: Outcome
-    ) -> None:
-        pairing = (plan.model, plan.device.key)
-        self._planner.needs_constants.add(pairing)
-        outcome.reset("This GPU did not take a switchable adapter, so each change of adapter loads the model again.")
-        await self._attempt(choice, case, guarded, outcome)
-        if outcome.status != "ok":  # so the adapter was not to blame
-            self._planner.needs_constants.discard(pairing)
-            outcome.notices.pop(0)
-
-    async def _attempt(self, choice: Choice, case: Case | None, guarded: bool, outcome: Outcome) -> Plan | None:
-        self._supervisor.cancel_reload()
-        self.refresh_devices()
-        plan = await self._planner.plan(choice, outcome, checked=guarded, capture=self.capture, pid=self.worker_pid)
-        if plan is None:
-            await self._supervisor.eject()  # or else the panel would show a model that is no longer the chosen one
-            return None
-        request = await plan.request(case, guarded, outcome) if case else None
-        async with self._recording(outcome):
-            placement = Placement(plan.model, plan.device, plan.runtime, plan.load, self.minidump)
-            if not self._supervisor.holds(placement):
-                self._listener(Progress("Loading the model"))
-                await self._supervisor.load(placement, self._devices.devices)
-            outcome.device = self._supervisor.in_use
-            await self._supervisor.activate(plan.activation)
-            outcome.adapter = plan.mount.adapter
-            self._listener(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
-            if case and request:
-                await self._generate(self.adjust(request), plan, case, outcome)
-        return plan
-
-    async def _generate(self, request: protocol.Generate, plan: Plan, case: Case, outcome: Outcome) -> None:
-        from engine.prompt.prompter import TextStream
-
-        is_continued = bool(case.messages) and case.messages[-1].role == "assistant"
-        stream = TextStream(plan.prompter, after=request.tokens[-1:] if is_continued else [])
-        stopper, total = StopFilter(case.options.stop), len(request.tokens)
-
-        def grow(text: str) -> None:
-            outcome.text += text
-            self._listener(ReplyGrew(text, outcome))
-
-        def on_reply(reply: protocol.Reply) -> None:
-            match reply:
-                case protocol.Prefilled(_, done):
-                    self._listener(Progress("Reading the prompt", done, total, "tokens"))
-                case protocol.Token(_, token, seconds) if not stopper.reached:
-                    outcome.output_tokens += 1
-                    if outcome.first_token_seconds is None:
-                        outcome.first_token_seconds = seconds
-                        self._listener(ProgressEnded())
-                    elif (decoding_s := seconds - outcome.first_token_seconds) > 0:
-                        outcome.tokens_per_second = (outcome.output_tokens - 1) / decoding_s
-                    grow(stopper.push(stream.push(token)))
-                    if stopper.reached and self._supervisor.worker:
-                        self._supervisor.worker.wind_up(reply.id)
-
-        self._listener(Progress("Reading the prompt", 0, total if request.chunk_tokens else 0, "tokens"))
+    async def _preload(self, choice: Choice, submitted_before: int) -> None:
+        execution = Execution(self._parts, choice, None)
         try:
-            reason = (await self._supervisor.generate(request, on_reply)).reason
-            outcome.finish_reason = "stop_string" if stopper.reached else reason
-        finally:
-            # A reply that was cut short drops its half character.
-            if rest := stopper.push(stream.finish() if outcome.finish_reason == "end" else "") + stopper.finish():
-                grow(rest)
-
-    @contextlib.asynccontextmanager
-    async def _recording(self, outcome: Outcome) -> AsyncIterator[None]:
-        try:
-            yield
-        except WorkerError as error:
-            self._record_failure(error, outcome)
-            if self._supervisor.worker:
-                await self._supervisor.worker.wait_for_exit()  # its last lines of log come on another pipe
-        except evidence.WrongDeviceError as error:
-            outcome.status, outcome.error, outcome.device = "error", str(error), error.seen
-        finally:
-            if self._supervisor.worker:
-                self._supervisor.worker.record(outcome)
-
-    def _record_failure(self, error: WorkerError, outcome: Outcome) -> None:
-        outcome.status, outcome.error, outcome.exit = error.status, str(error), error.exit
-        outcome.device_lost = error.device_lost
-        if error.restarts_exhausted:
-            outcome.notices.append(
-                f"The worker was restarted {MAX_RESTARTS} times in a row, so it now stays off until the next message."
-            )
-        if error.device_lost:
-            self.refresh_devices(force=True)
+            await self._execute(execution)
+        except (UserError, OSError) as error:
+            execution.builder.refusal = describe(error)
+        # A message that was sent meanwhile meets the same failure, and reports it itself.
+        if execution.builder.build().status != "ok" and self._submitted == submitted_before:
+            self._report_in_background(choice, execution.builder)
 
     def _on_idle_crash(self, error: WorkerError) -> None:
-        assert self._supervisor.worker
-        outcome = Outcome(model=self.choice.model, runtime=self.choice.runtime, device=self._supervisor.in_use)
-        self._record_failure(error, outcome)
-        self._supervisor.worker.record(outcome)
-        self._listener(BackgroundFailure(outcome))
+        assert self._supervisor.worker and self._latest
+        builder = OutcomeBuilder(
+            self.choice.model,
+            target=self._latest.builder.target,
+            device=self._supervisor.in_use,
+            failure=error,
+            observations=self._supervisor.worker.observations(error),
+        )
+        self._report_in_background(self.choice, builder)
 
+    def _report_in_background(self, choice: Choice, builder: OutcomeBuilder) -> None:
+        async def report() -> None:
+            outcome = await self._review(choice.as_case(), builder, safety_checks=True)
+            self._tell(BackgroundFailure(outcome))
 
-def _could_not_switch(plan: Plan, outcome: Outcome) -> bool:
-    """Switching adapters on a GPU is untested upstream, so any failure before the first token may be its doing."""
-    if not plan.mount.switchable or plan.device.provider == "cpu" or outcome.device_lost or outcome.output_tokens:
-        return False
-    return outcome.status == "error" or (outcome.status == "crash" and outcome.stage in ("load", "adapter"))
+        self._keep(asyncio.create_task(report()))
+
+    async def _review(self, case: Case, builder: OutcomeBuilder, *, safety_checks: bool) -> Outcome:
+        outcome = builder.build()
+        if outcome.status != "ok":
+            _log.warning("A run ended with the status %s at the stage %s", outcome.status, outcome.stage)
+            builder.findings = await self._reviewer.explain(case, outcome)
+        if notice := await self._reviewer.record(case, builder.build(), safety_checks=safety_checks):
+            builder.last_notices.append(notice)
+        return builder.build()
+
+    def _tell(self, event: Event) -> None:
+        """Pass an event to the running reply and to the listener. An exception never gets back into the engine."""
+        if reply := self._running:
+            if isinstance(event, ReplyGrew) and event.text:
+                reply.deliver(TextDelta(event.text))
+            elif isinstance(event, Progress | ProgressEnded):
+                reply.deliver(event)
+        try:
+            self._listener(event)
+        except Exception as error:
+            if reply:
+                reply.abort(error)
+            else:
+                asyncio.get_running_loop().call_exception_handler({"message": "A listener failed", "exception": error})
+
+    def _restart_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._idle_limit_s is not None and not self._queue:
+            self._idle_timer = asyncio.get_running_loop().call_later(self._idle_limit_s, self._on_idle_too_long)
+
+    def _on_idle_too_long(self) -> None:
+        async def unload() -> None:
+            async with self._turn:
+                if not self._queue:  # a Case may have arrived since the timer ran out
+                    await self._supervisor.unload()
+
+        self._keep(asyncio.create_task(unload()))

@@ -1,7 +1,7 @@
-"""Say what happened in a failed run, the same way in the window, the terminal and a report."""
+"""Describe an Outcome in words, in the same way in the window, the terminal and a report."""
 
 from engine.case import Outcome
-from engine.providers.devices import PROVIDER_NAMES
+from engine.providers.table import provider_of
 
 _STAGES = {
     "start": "while starting",
@@ -16,7 +16,8 @@ _STAGES = {
 _EVENTS = {"error": "The model failed", "crash": "The worker crashed", "hang": "The worker hung"}
 
 
-def headline(outcome: Outcome) -> str:
+def outcome_headline(outcome: Outcome) -> str:
+    """Return one sentence, without its full stop, that says what happened and at which stage."""
     if outcome.status == "ok":
         return "The run succeeded"
     if outcome.blocked:
@@ -25,7 +26,8 @@ def headline(outcome: Outcome) -> str:
     return f"{event} {_STAGES.get(outcome.stage, outcome.stage)}"
 
 
-def facts(outcome: Outcome) -> dict[str, str]:
+def outcome_facts(outcome: Outcome) -> dict[str, str]:
+    """Return the details of a failure, each under its heading."""
     rows = {"Stage": outcome.stage}
     if outcome.device:
         rows["Device"] = f"{outcome.device.name} ({outcome.device.id})"
@@ -39,20 +41,24 @@ def facts(outcome: Outcome) -> dict[str, str]:
 
 
 def ending(outcome: Outcome) -> str | None:
-    """Why a reply is shorter than the model would have made it."""
+    """Return why a reply is shorter than the model would have made it, or None if it is not."""
     if outcome.status != "ok":
         return "Interrupted" if outcome.text else None
     reasons = {"stopped": "Stopped", "max_tokens": "Cut at the reply limit", "context": "Cut: the context is full"}
     return reasons.get(outcome.finish_reason or "")
 
 
-def summary(outcome: Outcome) -> list[str]:
-    """The line under a reply."""
+def outcome_summary(outcome: Outcome) -> list[str]:
+    """Return the parts of the line under a reply: why it ended early, if it did, and then its figures."""
+    return [*filter(None, [ending(outcome)]), *figures(outcome)]
+
+
+def figures(outcome: Outcome) -> list[str]:
+    """Return what wrote a reply, where, and how fast."""
     device, speed, wait_s = outcome.device, outcome.tokens_per_second, outcome.first_token_seconds
     parts = [
-        ending(outcome),
         outcome.model and outcome.model + (f" + {outcome.adapter}" if outcome.adapter else ""),
-        device and f"{device.name} ({PROVIDER_NAMES.get(device.provider, device.provider)})",
+        device and f"{device.name} ({provider_of(device).title})",
         speed and f"{speed:.1f} tok/s",
         wait_s and f"first token {wait_s:.2f} s",
     ]

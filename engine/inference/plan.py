@@ -1,38 +1,36 @@
-"""Work out what a worker must load for a choice of model, device and adapter."""
+"""Work out what a worker must load, and what it must be sent, for a choice of model, device and adapter."""
+
+from __future__ import annotations  # so that naming a type of `models` or `prompt` does not import onnx or tokenizers
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+from engine import models, prompt
 from engine.base import paths
-from engine.base.background import in_thread
+from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
-from engine.case import Case, Optimization, Outcome
-from engine.events import Listener, Progress
+from engine.base.progress import Reporter
+from engine.case import Case, Message, ModelRef, Optimization
 from engine.inference.preflight import Clearance, Preflight
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Library, Model
 from engine.models.lora.store import AdapterStore
-from engine.models.names import PIECE_TOKENS
 from engine.prompt.options import make_safe, search_options
-from engine.providers import evidence, usage
-from engine.providers.devices import Device, DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
+from engine.providers.table import provider_of
 from engine.runtimes.store import Runtime, RuntimeStore
 from engine.worker import protocol
 
-if TYPE_CHECKING:
-    from engine.models.lora.mounting import Mount, Mounter
-    from engine.prompt.prompter import Prompter
-
-# From 32 tokens on, the WebGPU plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
-_LONGEST_SOFTWARE_PIECE = 31
 _LONG_ROPE_FROM_TOKENS = 4096
-# An fp16 graph whose inputs have defaults crashes the CPU provider in this optimiser, as of ONNX Runtime 1.24.
-WITHOUT_FP16_FUSION = {"optimization.disable_specified_optimizers": "FuseFp16InitializerToFp32NodeTransformer"}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The part of a Case that decides what is loaded."""
+
     model: str
     device: str
     adapter: str | None = None
@@ -42,159 +40,202 @@ class Choice:
     optimization: Optimization | None = None
 
     @classmethod
-    def of(cls, case: Case, force: bool = False) -> "Choice":
+    def of(cls, case: Case, force: bool = False) -> Choice:
         options = case.options
         return cls(
             case.model.name, case.device, case.adapter, options.context, force, case.runtime, options.optimization
         )
 
+    def as_case(self) -> Case:
+        """Return a short Case that loads the same, so that a failure without a message can be reported and repeated."""
+        greeting = [Message("user", "Hello")]
+        return Case(
+            runtime=self.runtime,
+            model=ModelRef(self.model),
+            device=self.device,
+            adapter=self.adapter,
+            messages=greeting,
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the names in a Choice mean on this computer."""
+
+    model: Model
+    device: Device
+    runtime: Runtime
+    notices: list[str]
+
+    @property
+    def path(self) -> Path:
+        """The folder that holds the model for this device, once it has been converted."""
+        return self.model.path_for(self.device.layout)
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """A Case's messages and options as a request for the worker, with what had to change on the way."""
+
+    request: protocol.Generate
+    context: int
+    left_out: int  # how many of the oldest messages did not fit
+    notices: list[str]
+
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is needed to load a model in a worker, and to turn Cases into requests for it."""
+
     model: str
     device: Device
     runtime: Runtime
     folder: GenaiFolder
-    prompter: "Prompter"
+    prompter: prompt.Prompter
     load: protocol.Load
-    mount: "Mount"
+    mount: models.Mount
+    safety_checks: bool
 
     @property
     def activation(self) -> protocol.Activate:
+        """The request that switches the adapter on. A GPU might ignore one, so there the worker confirms its effect."""
         file, baseline = (str(path) if path else None for path in (self.mount.file, self.mount.baseline))
-        return protocol.Activate(file, self.device.provider != "cpu" and self.mount.adapter is not None, baseline)
+        return protocol.Activate(file, self.device.is_gpu and self.mount.adapter is not None, baseline)
 
-    async def request(self, case: Case, guarded: bool, outcome: Outcome) -> protocol.Generate:
-        from engine.prompt.budget import prompt_for
-
-        search = search_options(case.options, self.folder.config, self.device.provider)
-        if guarded:
-            outcome.notices += make_safe(search, self.folder.config)
+    async def prepare(self, case: Case) -> PreparedPrompt:
+        """Tokenise a Case's messages and work out its search options."""
+        config = self.folder.config
+        search = search_options(case.options, config, provider_of(self.device).needs_shared_buffer)
+        notices = make_safe(search, config) if self.safety_checks else []
         context = search["max_length"]
-        tokens, left_out = await in_thread(lambda _: prompt_for(case, self.prompter, context if guarded else None))
+        limit = context if self.safety_checks else None
+        tokens, left_out = await off_loop(lambda: prompt.prompt_for(case, self.prompter, limit))
         if left_out:
-            outcome.notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
-        outcome.context, outcome.search = context, search
-        outcome.prompt_tokens, outcome.left_out = len(tokens), left_out
-        end_tokens = [*self.folder.end_tokens, *self.prompter.end_tokens]
-        chunk_tokens, keep = self.chunk_tokens(len(tokens)), self._keeps_cache(search, guarded)
-        return protocol.Generate(tokens, search, end_tokens, case.options.max_tokens, chunk_tokens, keep)
+            notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
+        request = protocol.Generate(
+            tokens,
+            search,
+            end_tokens=[*self.folder.end_tokens, *self.prompter.end_tokens],
+            max_tokens=case.options.max_tokens,
+            chunk_tokens=self._chunk_tokens(len(tokens)),
+            keep=self._keeps_cache(search),
+            repetition_penalty=search.get("repetition_penalty", config.search.repetition_penalty),
+        )
+        return PreparedPrompt(request, context, left_out, notices)
 
-    def _keeps_cache(self, search: dict[str, Any], guarded: bool) -> bool:
-        if self.runtime.site or self.chunk_tokens(search["max_length"]) is None:
-            return False  # on DirectML a rewound generator gives wrong tokens without an error
-        # Logits in fp16 often tie, and our sampler orders ties otherwise than the runtime. So a replay needs ours too.
-        samples_in_fp16 = self.device.provider == "webgpu" and search["do_sample"]
-        return guarded or (samples_in_fp16 and search["top_k"] <= self.folder.config.model.vocab_size)
+    def _keeps_cache(self, search: dict[str, Any]) -> bool:
+        provider = provider_of(self.device)
+        if self.runtime.site or not provider.can_rewind or self._chunk_tokens(search["max_length"]) is None:
+            return False
+        # A kept cache means our own sampler. Logits in fp16 often tie, and it orders ties otherwise than GenAI's does,
+        # so a replay has to use it too in order to give chat's reply.
+        samples_in_fp16 = provider.layout.half and search["do_sample"]
+        return self.safety_checks or (samples_in_fp16 and search["top_k"] <= self.folder.config.model.vocab_size)
 
-    def chunk_tokens(self, prompt_tokens: int) -> int | None:
-        """Reading the prompt in pieces gives progress, a quick Stop and a lower peak of memory."""
+    def _chunk_tokens(self, prompt_tokens: int) -> int | None:
+        """Return the size of a prefill chunk. Chunks give progress, a quick Stop and a lower peak of memory."""
         if self.folder.config.model.type.startswith("phi") and prompt_tokens > _LONG_ROPE_FROM_TOKENS:
-            return None  # these choose their position encoding by the length seen so far
-        return PIECE_TOKENS.get(self.device.provider)
+            return None  # these models choose their position encoding by the length that they have seen so far
+        return provider_of(self.device).prefill_chunk_tokens
 
 
 class Planner:
-    def __init__(self, library: Library, devices: DeviceList, listener: Listener) -> None:
-        self._library, self._devices, self._listener = library, devices, listener
+    """Makes plans in four steps, so that a run can record how far it came. `plan_for` takes all four."""
+
+    def __init__(self, library: Library, devices: DeviceList) -> None:
+        self.needs_constants: set[tuple[str, str]] = set()  # each model and device that could not switch adapters
+        self._library, self._devices = library, devices
         self._preflight, self._runtimes = Preflight(), RuntimeStore(paths.runtimes())
         self._adapters, self._cache = AdapterStore(paths.adapters()), paths.home() / "cache"
-        self.needs_constants: set[tuple[str, str]] = set()  # each model and device that could not switch adapters
-        self._mounter: Mounter | None = None
-        self._prompter: tuple[object, Prompter] | None = None
+        self._mounter: models.Mounter | None = None
+        self._prompter: tuple[object, prompt.Prompter] | None = None
+
+    async def plan_for(self, choice: Choice, report: Reporter = lambda _: None, *, safety_checks: bool = False) -> Plan:
+        """Make a plan for a caller that drives a worker itself. The check's findings never stop it."""
+        target = await self.find(choice)
+        await self.convert(target, report)
+        return await self.plan(target, choice, await self.check(target, choice, None), safety_checks=safety_checks)
+
+    async def find(self, choice: Choice) -> Target:
+        """Look up the runtime, the device and the model, or raise a UserError that says which one is missing."""
+        runtime = await off_loop(self._runtimes.find, choice.runtime)
+        device, notices = self._device_for(choice.device, runtime)
+        return Target(await off_loop(self._library.find, choice.model), device, runtime, notices)
+
+    async def convert(self, target: Target, report: Reporter) -> None:
+        """Convert the model for its device, unless that has been done."""
+        await in_thread(lambda report: self._library.prepare(target.model, target.device.layout, report), report)
+
+    async def check(self, target: Target, choice: Choice, worker_pid: int | None) -> Clearance:
+        """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""
+        return await self._preflight.check(target.path, target.device, choice.context, worker_pid, target.runtime)
 
     async def plan(
-        self, choice: Choice, outcome: Outcome, *, checked: bool, capture: bool, pid: int | None
-    ) -> Plan | None:
-        """None if the check stopped it; `outcome` then says why. `pid` is the worker that runs now, if any."""
-        runtime = self._runtimes.find(choice.runtime)
-        device = self._device_for(choice.device, runtime, outcome)
-        outcome.device, outcome.runtime = evidence.unconfirmed(device), runtime.name
-        model = self._library.find(choice.model)
-        outcome.model = model.name
-        path = await in_thread(lambda report: self._library.prepare(model, device.layout, report), self._listener)
-        if pid is None:
-            self._listener(Progress("Loading the model"))
-        clearance = await self._preflight.check(path, device, choice.context, pid, runtime)
-        if checked and clearance.blocks(choice.force):
-            outcome.status, outcome.stage, outcome.blocked = "error", "load", True
-            outcome.findings = clearance.findings
-            outcome.error = clearance.findings[0].evidence or clearance.findings[0].title
-            outcome.context = clearance.context
-            return None
-        outcome.notices += [f"{f.title}. {f.evidence}" for f in clearance.findings if f.level == "corrected"]
-        folder = clearance.folder or open_folder(path)
-        mount, prompter = await in_thread(
-            lambda _: self._read(model, folder, device, choice.adapter, clearance, runtime, checked)
-        )
-        load = _load_request(folder, device, clearance, mount, capture, choice.optimization)
-        if checked and runtime.site:
-            # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
-            load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
-        return Plan(model.name, device, runtime, folder, prompter, load, mount)
+        self, target: Target, choice: Choice, clearance: Clearance, *, safety_checks: bool, capture: bool = False
+    ) -> Plan:
+        """Read the tokenizer, fit the adapter to the graph, and build the request that loads both."""
 
-    def _device_for(self, wanted: str, runtime: Runtime, outcome: Outcome) -> Device:
-        device = self._devices.resolve(wanted, webgpu=not runtime.site)
-        no_plugin = f"Runtime {runtime.name} was installed beside the app's own, and has no WebGPU plug-in"
-        if device.provider == "webgpu" and runtime.site:
-            raise UserError(f"{no_plugin}. Choose the CPU, or the app's own runtime.")
-        if device != self._devices.resolve(wanted):
-            outcome.notices.append(f"{no_plugin}, so the CPU does the work.")
-        elif wanted == "auto" and device.provider == "cpu" and self._devices.expects_gpu:
-            outcome.notices.append("No DirectX 12 GPU was found, so the CPU does the work.")
-        return device
+        def work() -> Plan:
+            folder = clearance.folder or open_folder(target.path)
+            if self._prompter is None or self._prompter[0] != folder.stamp:
+                self._prompter = folder.stamp, prompt.Prompter(folder.path)
+            mount = self._mount(target, folder, choice.adapter, clearance, safety_checks)
+            load = _load_request(folder, target.device, clearance, mount, capture, choice.optimization)
+            if safety_checks and target.runtime.site:
+                # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
+                load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
+            prompter = self._prompter[1]
+            return Plan(target.model.name, target.device, target.runtime, folder, prompter, load, mount, safety_checks)
 
-    def _read(
-        self,
-        model: Model,
-        folder: GenaiFolder,
-        device: Device,
-        adapter: str | None,
-        clearance: Clearance,
-        runtime: Runtime,
-        checked: bool,
-    ) -> tuple["Mount", "Prompter"]:
-        from engine.models.lora.mounting import Mount, Mounter
-        from engine.prompt.prompter import Prompter
+        return await off_loop(work)
 
-        if self._prompter is None or self._prompter[0] != folder.stamp:
-            self._prompter = folder.stamp, Prompter(folder.path)
-        # No branches are kept ready in a graph that we could not read, or for a release that may not take them.
-        if adapter is None and (clearance.estimate is None or runtime.site):
-            return Mount(), self._prompter[1]
-        self._mounter = self._mounter or Mounter(self._adapters, self._cache)
-        constants = (model.name, device.key) in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
-        last_logits = device.provider == "webgpu" or (device.provider == "cpu" and checked and not runtime.site)
-        return self._mounter.mount(model, folder, device.provider, adapter, constants, last_logits), self._prompter[1]
+    def _device_for(self, wanted: str, runtime: Runtime) -> tuple[Device, list[str]]:
+        """Return the device, and a notice if the CPU has to stand in for a GPU."""
+        device, preferred = self._devices.resolve(wanted, plugins=not runtime.site), self._devices.resolve(wanted)
+        if runtime.site and (provider := provider_of(preferred)).is_plugin:
+            lack = f"Runtime {runtime.name} was installed beside the app's own, and has no {provider.title} plug-in"
+            if device == preferred:
+                raise UserError(f"{lack}. Choose the CPU, or the app's own runtime.")
+            return device, [f"{lack}, so the CPU does the work."]
+        if wanted == "auto" and not device.is_gpu and self._devices.expects_gpu:
+            return device, ["No DirectX 12 GPU was found, so the CPU does the work."]
+        return device, []
+
+    def _mount(
+        self, target: Target, folder: GenaiFolder, adapter: str | None, clearance: Clearance, safety_checks: bool
+    ) -> models.Mount:
+        # Without an adapter, leave alone a graph that we could not read, or one for a release that may refuse changes.
+        if adapter is None and (clearance.estimate is None or target.runtime.site):
+            return models.Mount()
+        self._mounter = self._mounter or models.Mounter(self._adapters, self._cache)
+        provider, pairing = provider_of(target.device), (target.model.name, target.device.key)
+        constants = pairing in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
+        is_chat = safety_checks and not target.runtime.site
+        last_logits = provider.last_logits_graph == "always" or (provider.last_logits_graph == "in chat" and is_chat)
+        return self._mounter.mount(target.model, folder, provider.name, adapter, constants, last_logits)
 
 
 def _load_request(
     folder: GenaiFolder,
     device: Device,
     clearance: Clearance,
-    mount: "Mount",
+    mount: models.Mount,
     capture: bool,
     optimization: Optimization | None,
 ) -> protocol.Load:
+    provider = provider_of(device)
     session: dict[str, Any] = {"log_severity_level": 0} if capture else {}
     if optimization:
         session["graph_optimization_level"] = protocol.OPTIMIZATIONS[optimization]
-    if device.provider == "cpu":
-        threads = folder.config.model.decoder.session_options.intra_op_num_threads
-        session["intra_op_num_threads"] = usage.inference_threads() if threads is None else threads
-        session |= WITHOUT_FP16_FUSION if mount.switchable and clearance.is_fp16 else {}  # old releases refuse it
-    power = "low-power" if device.kind == "integrated" else "high-performance"
-    elsewhere = mount.weights_folder not in (None, folder.path.resolve())
+    threads = folder.config.model.decoder.session_options.intra_op_num_threads
+    session |= provider.session_options(threads, has_fp16_defaults=mount.switchable and clearance.is_fp16)
+    weights_are_elsewhere = mount.weights_folder not in (None, folder.path.resolve())
     return protocol.Load(
-        folder=str(mount.weights_folder if elsewhere else folder.path),
-        provider=device.provider,
-        luid=device.luid_value,
+        folder=str(mount.weights_folder if weights_are_elsewhere else folder.path),
+        binding=provider.binding(device),
         overlay={"model": {"decoder": {"session_options": session}}},
-        config=clearance.config or (folder.raw_config() if elsewhere else None),
+        config=clearance.config or (folder.raw_config() if weights_are_elsewhere else None),
         graph=str(mount.graph) if mount.graph else None,
         capture=capture,
         stamp=str(folder.stamp),
-        pci_ids=device.pci_ids,
-        provider_options={"powerPreference": power} if device.provider == "webgpu" else {},
-        longest_piece=_LONGEST_SOFTWARE_PIECE if device.kind == "software" else None,
     )

@@ -1,24 +1,24 @@
-"""Check a model before it loads, and correct in memory what is safe to correct."""
+"""Check a model before a worker loads it, and correct in memory what is safe to correct."""
+
+from __future__ import annotations  # so that naming a type of `models` does not import onnx
 
 import copy
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from engine.base.background import in_thread
+from engine import models
+from engine.base.background import off_loop
 from engine.case import Finding, Level
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.models.folder import GenaiFolder, stamp_of
+from engine.models.memory import Estimate
 from engine.prompt.options import context_for
-from engine.providers import usage
 from engine.providers.devices import Device
+from engine.providers.table import provider_of
 from engine.runtimes.store import Runtime
 from engine.worker import protocol
-
-if TYPE_CHECKING:
-    from engine.models.check import Inspection
-    from engine.models.memory import Estimate
 
 # Every release knows these. For any other key, the runtime itself is asked.
 _COMMON_KEYS = frozenset(
@@ -33,19 +33,34 @@ _COMMON_KEYS = frozenset(
 
 @dataclass(frozen=True)
 class Clearance:
-    findings: list[Finding]
-    folder: GenaiFolder | None
+    """What the check found, and what it learned about the model on the way."""
+
+    findings: list[Finding]  # those that can block the load come first
+    folder: GenaiFolder | None  # None if nothing could load
     config: dict[str, Any] | None = None  # stands in for genai_config.json
     context: int | None = None
-    estimate: "Estimate | None" = None
+    estimate: Estimate | None = None
     budget_bytes: int | None = None
     is_fp16: bool = False
 
+    @property
+    def reason(self) -> str:
+        """Why the load is blocked, if it is."""
+        return self.findings[0].evidence or self.findings[0].title
+
+    @property
+    def notices(self) -> list[str]:
+        """What was corrected, in words for the user."""
+        return [f"{finding.title}. {finding.evidence}" for finding in self.findings if finding.level == "corrected"]
+
     def blocks(self, force: bool) -> bool:
+        """Return whether the model must not be loaded. `force` overrides warnings, but not problems."""
         return any(f.level == "problem" or (f.level == "warning" and not force) for f in self.findings)
 
 
 class Preflight:
+    """Remembers its slow answers, so that checking again before each message costs little."""
+
     def __init__(self) -> None:
         self._unknown_keys: dict[object, list[list[str]]] = {}
         self._fitted: object = None
@@ -58,33 +73,35 @@ class Preflight:
         own_pid: int | None = None,
         runtime: Runtime | None = None,
     ) -> Clearance:
-        """`own_pid` is a worker whose memory would be free again."""
-        inspection = await in_thread(lambda _: _inspect(path, device.provider, stamp_of(path)))
-        from engine.models import check  # by now imported, off the event loop
-
+        """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free."""
+        inspection = await off_loop(lambda: _inspect(path, device.provider, stamp_of(path)))
         folder, findings = inspection.folder, list(inspection.findings)
         if folder is None:
             return Clearance(findings, None)
-        config = folder.config_for_runtime()
+        config = await off_loop(folder.config_for_runtime)
         if unknown := await self._ask_runtime(folder, runtime):
-            config = _without(folder.raw_config(), unknown)
+            config = _without(await off_loop(folder.raw_config), unknown)
             # A key about the model may change what its graph means. One about the search cannot: we set those.
-            level: Level = "warning" if any(keys[0] == "model" for keys in unknown) else "corrected"
-            evidence = f"This runtime does not know {', '.join(map('.'.join, unknown))}, so it loads only without."
-            findings.append(check.finding("config-parse", level, evidence))
+            level: Level = "warning" if any(key[0] == "model" for key in unknown) else "corrected"
+            keys = ", ".join(map(".".join, unknown))
+            evidence = f"This runtime does not know {keys}, so the model loads only if that is left out."
+            findings.append(models.check_finding("config-parse", level, evidence))
         context = min(context_for(context, folder.config), folder.config.model.context_length)
         estimate, budget = inspection.estimate(context, device.provider), None
-        if (trial := (folder.stamp, device.key, context)) != self._fitted:  # not again for each message
-            budget = await in_thread(lambda _: usage.budget_bytes(device, own_pid))
-            findings += (too_large := check.too_large(estimate, context, budget, device.name))
+        if (
+            trial := (folder.stamp, device.key, context)
+        ) != self._fitted:  # so that the GPU is not asked for each message
+            budget = await off_loop(provider_of(device).budget_bytes, device, own_pid)
+            findings += (too_large := models.too_large(estimate, context, budget, device.name))
             self._fitted = None if too_large else trial
         findings.sort(key=lambda f: f.level == "corrected")
         is_fp16 = inspection.graph is not None and inspection.graph.value_bytes == 2
         return Clearance(findings, folder, config, context, estimate, budget, is_fp16)
 
     async def _ask_runtime(self, folder: GenaiFolder, runtime: Runtime | None) -> list[list[str]]:
+        """Return the keys of the model's configuration that the runtime does not know, by asking a worker."""
         if (key := (folder.stamp, runtime)) not in self._unknown_keys:
-            config, unknown = folder.raw_config(), []
+            config, unknown = await off_loop(folder.raw_config), []
             if not _keys(config) <= _COMMON_KEYS:
                 worker = WorkerClient(lambda _: None, runtime)
                 try:
@@ -98,10 +115,8 @@ class Preflight:
 
 
 @functools.lru_cache(maxsize=8)
-def _inspect(path: Path, provider: str, _stamp: object) -> "Inspection":
-    from engine.models.check import inspect
-
-    return inspect(path, provider)
+def _inspect(path: Path, provider: str, _stamp: object) -> models.Inspection:
+    return models.inspect_model(path, provider)
 
 
 def _keys(value: object) -> set[str]:

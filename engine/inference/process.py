@@ -1,4 +1,4 @@
-"""One operating-system process of the worker, its pipes, and the promise that it dies with us.
+"""Start a worker process, serve its pipes, and see to it that it dies with the app.
 
 Threads serve the pipes, so a busy worker never blocks the event loop, and Qt's loop behaves like asyncio's own.
 """
@@ -24,6 +24,10 @@ from engine.inference.worker_log import MixedDecoder
 from engine.runtimes.store import Runtime
 from engine.worker import protocol
 
+if sys.platform == "win32":
+    from engine.windows import processes as windows_processes
+    from engine.windows.debugger import Debugger
+
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
 _DRAIN_S = 2.0
 _PIPE_BYTES = 65536
@@ -34,12 +38,12 @@ _GATHER_TOKENS_S = 0.05
 
 
 class WorkerProcess:
-    """`replies` yields the worker's messages, then None. By then `exited` is done and all output is delivered."""
+    """One worker process. `responses` holds its messages, and None once it has ended and all its output is read."""
 
     def __init__(self, on_output: Callable[[str], None], environment: dict[str, str], runtime: Runtime | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
-        self.replies: asyncio.Queue[protocol.Reply | None] = asyncio.Queue()
+        self.responses: asyncio.Queue[protocol.Response | None] = asyncio.Queue()
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.debugger: Any = None
@@ -60,7 +64,7 @@ class WorkerProcess:
         self.pid = self._popen.pid
         self._parent_watch = start_parent_watch(self.pid) if sys.platform not in ("win32", "linux") else None
         self._readers = [
-            _thread(self._read_replies, self._popen.stdout),
+            _thread(self._read_responses, self._popen.stdout),
             _thread(self._read_output, self._popen.stderr),
         ]
         _thread(self._write, self._popen.stdin)
@@ -72,16 +76,12 @@ class WorkerProcess:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._interpreter = psutil.Process(pid)
             if sys.platform == "win32":
-                from engine.windows.processes import Job
-
-                job = Job(pid)
+                job = windows_processes.Job(pid)
                 self.exited.add_done_callback(lambda _: job.close())
 
     async def debug(self, on_text: Callable[[str], None], minidump: Path | None) -> None:
         """On Windows, become the worker's debugger for the rest of its life. Raises OSError if that is refused."""
         if sys.platform == "win32":
-            from engine.windows.debugger import Debugger
-
             attached: Future[None] = Future()
             attached.set_running_or_notify_cancel()
             debugger = Debugger(self.pid, lambda text: post(self._loop, functools.partial(on_text, text)), minidump)
@@ -102,7 +102,7 @@ class WorkerProcess:
         self._outbox.put(protocol.encode(request))
 
     def kill(self) -> None:
-        """There is no gentler step: the worker has nothing to save, and cannot listen while it computes."""
+        """End the process at once. The worker has nothing to save, and cannot listen to a request while it computes."""
         if self._interpreter:
             with contextlib.suppress(psutil.Error):
                 self._interpreter.kill()
@@ -115,23 +115,23 @@ class WorkerProcess:
                 pipe.write(data)
                 pipe.flush()
 
-    def _read_replies(self, pipe: IO[bytes]) -> None:
+    def _read_responses(self, pipe: IO[bytes]) -> None:
         rest = b""
         with pipe:
             while data := os.read(pipe.fileno(), _PIPE_BYTES):
                 *lines, rest = (rest + data).split(b"\n")
                 parts = [protocol.split(line) for line in lines]
-                post(self._loop, functools.partial(self._take_replies, parts))
+                post(self._loop, functools.partial(self._take_responses, parts))
                 if parts and isinstance(parts[-1][1], protocol.Token):
                     time.sleep(_GATHER_TOKENS_S)
-        post(self._loop, functools.partial(self._take_replies, [protocol.split(rest)]))
+        post(self._loop, functools.partial(self._take_responses, [protocol.split(rest)]))
 
-    def _take_replies(self, parts: list[tuple[bytes, protocol.Reply | None]]) -> None:
+    def _take_responses(self, parts: list[tuple[bytes, protocol.Response | None]]) -> None:
         for other, message in parts:
             if other.strip():  # the Python stack of a crash
                 self._on_output(other.decode("utf-8", "replace").rstrip())
             if message:
-                self.replies.put_nowait(message)
+                self.responses.put_nowait(message)
 
     def _read_output(self, pipe: IO[bytes]) -> None:
         decoder = MixedDecoder()
@@ -161,11 +161,11 @@ class WorkerProcess:
 
     def _finish(self, code: int) -> None:
         self.exited.set_result(code)
-        self.replies.put_nowait(None)
+        self.responses.put_nowait(None)
 
 
 def start_parent_watch(pid: int) -> subprocess.Popen[bytes]:
-    """For macOS, which has no parent-death signal: kill `pid` if our end of a pipe closes without a newline."""
+    """Start a shell that kills `pid` if the app dies, which it learns from a pipe. macOS has no signal for that."""
     command = ["/bin/sh", "-c", 'read -r _ || kill -KILL "$0"', str(pid)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 

@@ -1,7 +1,7 @@
-"""Keep the right model loaded on the right device, and decide when a worker is replaced.
+"""Keep the right model loaded on the right device, and decide when its worker process is replaced.
 
-A worker keeps one DirectML device for life, and freeing a model there breaks any other. So every change of model
-or device is a new worker. The caller makes one call at a time.
+A worker keeps one DirectML device for life, and freeing a model there breaks any other. So every change of model or
+device starts a new worker. The host makes one call here at a time.
 """
 
 import asyncio
@@ -10,26 +10,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.case import DeviceInUse
 from engine.events import GpuMemory, Listener, ModelLoaded, ModelUnloaded
-from engine.inference.worker_client import OnReply, WorkerClient, WorkerError
-from engine.providers import evidence, usage
+from engine.inference.worker_client import OnResponse, WorkerClient, WorkerError
 from engine.providers.devices import Device
+from engine.providers.table import provider_of
 from engine.runtimes.store import Runtime
 from engine.worker import protocol
 
 MAX_RESTARTS = 3  # in a row, without a finished reply between them
-RENEW_AFTER_GENERATORS = 12  # on DirectML each generator leaks its captured graph until the process ends
-RENEW_AT_THE_LATEST = 24  # for someone who never leaves the worker idle
-_WEBGPU_LEAK = 3  # on WebGPU each leaks its whole KV cache, and so counts as this many
-RENEW_DELAY_S = 3.0
 RESTART_DELAY_S = 0.5
+# On a GPU, each of GenAI's generators leaks memory until its process ends, so the worker is replaced now and then.
+# These counts are in DirectML's generators: see Provider.generator_leak.
+RENEW_AFTER_GENERATORS = 12  # at the next pause of RENEW_DELAY_S
+RENEW_AT_THE_LATEST = 24  # before the next reply, for a user who never pauses
+RENEW_DELAY_S = 3.0
 _METER_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A model on a device. Two runs with equal placements can share a worker."""
+
     model: str
     device: Device
     runtime: Runtime
@@ -43,42 +46,47 @@ class Supervisor:
     ) -> None:
         """`reload` is called when the same model should be loaded again in the background."""
         self._listener, self._on_idle_crash, self._reload = listener, on_idle_crash, reload
-        self.worker: WorkerClient | None = None  # the latest, even when dead: it holds the log and the stage
-        self.in_use: DeviceInUse | None = None  # what that worker was seen to use
+        self.worker: WorkerClient | None = None  # the latest, even when it is dead: it holds the log and the stage
+        self.in_use: DeviceInUse | None = None  # the device that this worker was seen to use
         self._placement: Placement | None = None
         self._in_request = False
         self._adapter_file: str | None = None
         self._restarts = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._reload_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def worker_pid(self) -> int | None:
+        return self.worker.pid if self.worker and self.worker.alive else None
 
     def holds(self, placement: Placement) -> bool:
+        """Return whether the present worker can serve this placement."""
         return placement == self._placement and not self._has_leaked(RENEW_AT_THE_LATEST)
 
     async def load(self, placement: Placement, devices: list[Device]) -> None:
-        await self.eject()
+        """Replace the worker with one that holds this placement, and confirm that it is on the chosen device."""
+        await self.unload()
         self.worker = worker = WorkerClient(
             self._listener, placement.runtime, capture=placement.request.capture, minidump=placement.minidump
         )
         self.in_use = self._adapter_file = None
         try:
-            loaded = await worker.load(placement.request)
-            self.in_use = await in_thread(lambda _: evidence.confirm(placement.device, loaded, devices, worker.pid))
+            self.in_use, runtime = await worker.load(placement.request, placement.device, devices)
         except BaseException:
             worker.kill()
             raise
         self._placement = placement
-        worker.note("app", "info", f"Loaded with {loaded.runtime}. {self.in_use.evidence}")
         worker.exited.add_done_callback(lambda _: self._on_exit(worker))
-        self._listener(ModelLoaded(placement.model, self.in_use, loaded.runtime, worker.pid))
+        self._listener(ModelLoaded(placement.model, self.in_use, runtime, worker.pid))
         await self._meter()
 
     async def activate(self, request: protocol.Activate) -> None:
-        assert self.worker and self._placement
+        """Switch to a LoRA adapter, unless it is the one in use."""
+        assert self.worker
         if request.file == self._adapter_file:
             return
         with self._busy():
-            if self._placement.request.provider == "dml":  # elsewhere, those that confirm are too small to count
-                self.worker.generators += 2 * request.confirm
+            if request.confirm and self._placement and provider_of(self._placement.device).small_generators_leak:
+                self.worker.generators += 2
             try:
                 await self.worker.request(request, protocol.Activated)
             except asyncio.CancelledError:
@@ -86,33 +94,33 @@ class Supervisor:
                 raise
         self._adapter_file = request.file
 
-    async def generate(self, request: protocol.Generate, on_reply: OnReply) -> protocol.Finished:
+    async def generate(self, request: protocol.Generate, on_response: OnResponse) -> protocol.Finished:
         assert self.worker
         metering = asyncio.create_task(self._keep_metering())
         try:
             with self._busy():
-                finished = await self.worker.generate(request, on_reply)
+                finished = await self.worker.generate(request, on_response)
         finally:
             metering.cancel()
         self._restarts = 0
         await self._meter()
         return finished
 
-    async def eject(self) -> None:
-        """Return once the memory is free."""
-        self._unload()
+    async def unload(self) -> None:
+        """End the worker, and return once its memory is free."""
+        self._end_worker()
         if self.worker:
             await self.worker.wait_for_exit()
 
     def cancel_reload(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._reload_timer:
+            self._reload_timer.cancel()
 
     async def _meter(self) -> None:
-        """On DirectML the worker reports its video memory. On WebGPU only the system knows it."""
+        """Report the video memory where only the system knows it. On DirectML, the worker reports it itself."""
         placement, worker = self._placement, self.worker
-        if placement and worker and placement.device.provider == "webgpu":
-            memory = await in_thread(lambda _: usage.webgpu_memory(placement.device, worker.pid))
+        if placement and worker and placement.device.is_gpu:
+            memory = await off_loop(provider_of(placement.device).memory_in_use, placement.device, worker.pid)
             if memory and placement is self._placement:
                 self._listener(GpuMemory(*memory))
 
@@ -123,34 +131,34 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
+        """Surround a request, and afterwards replace a worker that has failed or has leaked too much."""
         assert self.worker
         self.cancel_reload()
         self._in_request = True
         try:
             yield
         except WorkerError as error:
-            self._unload()  # after any failure, the runtime's state is unknown
+            self._end_worker()  # after any failure, the runtime's state is unknown
             if error.status != "error" or error.device_lost:
                 self._restart_later(error)
             raise
         finally:
             self._in_request = False
             if not self.worker.alive and self._placement:
-                self._unload()
+                self._end_worker()
             elif self._has_leaked(RENEW_AFTER_GENERATORS):
                 self._later(RENEW_DELAY_S, self._renew)
 
     def _has_leaked(self, generators: int) -> bool:
         if self._placement is None or self.worker is None:
             return False
-        weight = {"dml": 1, "webgpu": _WEBGPU_LEAK}.get(self._placement.request.provider, 0)
-        return weight * self.worker.generators >= generators
+        return provider_of(self._placement.device).generator_leak * self.worker.generators >= generators
 
     def _renew(self) -> None:
-        self._unload()
+        self._end_worker()
         self._reload()
 
-    def _unload(self) -> None:
+    def _end_worker(self) -> None:
         self.cancel_reload()
         if self.worker:
             self.worker.kill()
@@ -162,15 +170,18 @@ class Supervisor:
         if worker is self.worker and self._placement and not self._in_request:
             worker.stage = "idle"
             error = worker.crash_error()
-            self._unload()
+            self._end_worker()
             self._restart_later(error)
             self._on_idle_crash(error)
 
     def _restart_later(self, error: WorkerError) -> None:
         self._restarts += 1
-        error.restarts_exhausted = self._restarts > MAX_RESTARTS
-        if not error.restarts_exhausted:
+        if self._restarts <= MAX_RESTARTS:
             self._later(RESTART_DELAY_S, self._reload)
+        else:
+            error.notices.append(
+                f"The worker was restarted {MAX_RESTARTS} times in a row, so it now stays off until the next message."
+            )
 
     def _later(self, delay_s: float, callback: Callable[[], None]) -> None:
-        self._timer = asyncio.get_running_loop().call_later(delay_s, callback)
+        self._reload_timer = asyncio.get_running_loop().call_later(delay_s, callback)

@@ -16,11 +16,14 @@ _WORKING_SHARE = 0.02  # of one core
 
 @dataclass(frozen=True)
 class Limits:
-    motionless_s: float  # silent, and not using the processor
-    silent_s: float
+    """How long a worker may send nothing before it counts as hung."""
+
+    motionless_s: float  # while it is not using the processor either
+    silent_s: float  # whatever it is doing
 
 
 def limits_for(stage: str, on_gpu: bool) -> Limits:
+    """Return the limits for a stage of a run, unless DMLCHAT_HANG_SECONDS overrides them."""
     if override := os.environ.get("DMLCHAT_HANG_SECONDS"):
         try:
             seconds = float(override)
@@ -45,7 +48,7 @@ class Watchdog:
         self.silent_s = 0.0
 
     def is_hung(self, now_s: float, cpu_s: float) -> bool:
-        """Call every TICK_S. A longer gap means that the machine slept, and is not held against the worker."""
+        """Return whether the worker counts as hung. Call it every TICK_S; a longer gap is taken for system sleep."""
         elapsed_s = min(now_s - self._checked_at_s, 2 * TICK_S)
         working = self._cpu_s is not None and cpu_s - self._cpu_s > _WORKING_SHARE * elapsed_s
         self._checked_at_s, self._cpu_s = now_s, cpu_s

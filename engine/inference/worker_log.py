@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from engine.case import LogLine
-from engine.worker.protocol import Severity
+from engine.shared_types import Severity
 
 HEAD_LINES, TAIL_LINES, LINE_CHARACTERS = 1000, 4000, 4000
 
@@ -13,7 +13,7 @@ _WIDE_START = re.compile(rb"[\x01-\x7f]\x00")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ORT_LINE = re.compile(r"\d{4}-\d\d-\d\d [\d:.]+ \[([VIWEF]):onnxruntime[^,]*, (\S+) [^\]]*\](.*)")
 _ORT_SEVERITIES: dict[str, Severity] = {"V": "verbose", "I": "info", "W": "warning", "E": "error", "F": "error"}
-# Not the advice to switch Direct3D's layer on too, which DirectML gives whether or not it has its own.
+# This leaves out the advice to switch Direct3D's layer on, which DirectML gives even without its own layer.
 _DIRECTML_LAYER = re.compile(r"DirectML\.Debug\.dll!|STRING_FROM_APPLICATION|^\[DIRECTML \w+\](?!.*enable the D3D)")
 _DEBUG_ERROR = re.compile(r"ERROR|CORRUPTION|tid\(\w+\) [89A-F][0-9A-F]{7}")
 _PYTHON = re.compile(r'Traceback \(|  File "|    +\S|Fatal Python error|Windows fatal|(Current t|T)hread 0x|\w+Error: ')
@@ -56,29 +56,29 @@ class MixedDecoder:
 
 
 def classify(text: str) -> tuple[str, Severity, str]:
-    """The source, the severity and the text of a line of the worker's output."""
-    if match := _ORT_LINE.search(text):  # the message first; we have our own time
+    """Return the source, the severity and the text of a line that the worker printed."""
+    if match := _ORT_LINE.search(text):  # drop its timestamp, as the log has its own
         return "onnxruntime", _ORT_SEVERITIES[match[1]], f"{text[: match.start()]}{match[3].strip()} [{match[2]}]"
     if _PYTHON.match(text):
         return "python", "error", text
     return "genai", "warning" if "warning" in text[:20].lower() else "info", text
 
 
-def is_our_own_doing(text: str) -> bool:
-    """DirectML's refusal of a debug layer that we asked for. It would read as the failure of the run."""
+def is_refusal_of_our_layer(text: str) -> bool:
+    """Return whether DirectML is only refusing a debug layer that we asked for, which would read like a failure."""
     return "DmlDeviceFactory" in text and ("887A002D" in text or "8007007E" in text)
 
 
 def classify_debug_output(text: str) -> tuple[str, Severity]:
-    """The same for a line that reached us as the worker's debugger."""
+    """Return the source and the severity of a line that we received as the worker's debugger."""
     severity: Severity = "warning" if "WARNING" in text else "error" if _DEBUG_ERROR.search(text) else "info"
     if _DIRECTML_LAYER.search(text):
         return "dml-layer", severity
     return "d3d12-layer" if text.startswith("D3D12 ") else "debugger", severity
 
 
-class Log:
-    """Keeps the start, where the set-up is, and the end, where the failure is."""
+class WorkerLog:
+    """A worker's log. A long one keeps its start, which shows the set-up, and its end, which shows the failure."""
 
     def __init__(self) -> None:
         self._started = time.monotonic()

@@ -11,15 +11,19 @@ import msgspec
 import engine
 from engine.base.background import in_thread
 from engine.base.errors import UserError, describe
+from engine.base.markdown import markdown_table
 from engine.base.units import format_bytes
 from engine.case import Case, DeviceInUse, Finding, ModelRef, Options, Outcome, Status
-from engine.diagnostics.explain import explain_outcome
+from engine.diagnostics.diagnoser import Diagnoser
 from engine.events import Event, GpuMemory, ModelLoaded, Progress, Reporter
 from engine.inference import outcome_text
-from engine.inference.host import Runner
+from engine.inference.host import ModelHost
 from engine.models.library import Library, Model
-from engine.providers import evidence, usage
-from engine.providers.devices import PROVIDER_NAMES, Device, DeviceList
+from engine.providers import usage
+from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
+from engine.providers.provider import unconfirmed
+from engine.providers.table import provider_of
 from engine.runtimes.store import is_own
 from engine.worker import protocol
 
@@ -54,7 +58,7 @@ class Result(msgspec.Struct, kw_only=True):
 
     @property
     def label(self) -> str:
-        return f"{self.device.name} ({PROVIDER_NAMES.get(self.device.provider, self.device.provider)})"
+        return f"{self.device.name} ({provider_of(self.device).title})"
 
 
 class Bench(msgspec.Struct, frozen=True):
@@ -74,8 +78,8 @@ async def run_bench(
     runtime: str | None = None,
 ) -> Bench:
     """Without a `device`, on each one, and first on the one that "auto" means. Eject the chat's model before."""
-    model, first = library.find(name), devices.resolve(device or "auto", webgpu=is_own(runtime))
-    chosen = [first] if device else dict.fromkeys([first, *devices.usable(webgpu=is_own(runtime))])
+    model, first = library.find(name), devices.resolve(device or "auto", plugins=is_own(runtime))
+    chosen = [first] if device else dict.fromkeys([first, *devices.usable(plugins=is_own(runtime))])
     results = [await _Trial(library, devices, model, each, report, runtime).run(workload) for each in chosen]
     system = f"DML Chat {engine.__version__} on {platform.platform(terse=True)}"
     return Bench(Path(model.name).name, model.entry.precision, system, results)
@@ -99,15 +103,10 @@ def bench_figures(result: Result) -> dict[str, str]:
 
 def bench_as_markdown(bench: Bench) -> str:
     """It reads well in a terminal too. It holds no path, and so none of an error's text."""
-    rows = [["Device", *bench_figures(bench.results[0])]]
-    rows += [[result.label.replace("|", "\\|"), *bench_figures(result).values()] for result in bench.results]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    rows = [[result.label.replace("|", "\\|"), *bench_figures(result).values()] for result in bench.results]
+    table = markdown_table(["Device", *bench_figures(bench.results[0])], rows, aligned=True)
     title = f"{bench.model}{f' ({bench.precision})' if bench.precision else ''}, {bench.system}"
-    return "\n".join(
-        [title, "", *table, "", *(f"- {result.label}: {bench_method(result)}" for result in bench.results)]
-    )
+    return "\n".join([title, "", table, "", *(f"- {result.label}: {bench_method(result)}" for result in bench.results)])
 
 
 def bench_method(result: Result) -> str:
@@ -130,10 +129,9 @@ class _Trial:
         self, library: Library, devices: DeviceList, model: Model, device: Device, report: Reporter, runtime: str | None
     ) -> None:
         self._library, self._model, self._device, self._report, self._runtime = library, model, device, report, runtime
-        self._devices = devices
-        self._runner = Runner(library, devices, self._on_event)
-        self._runner.adjust = without_shortcuts
-        self._result = Result(device=evidence.unconfirmed(device), driver=device.driver)
+        self._host = ModelHost(library, devices, self._on_event, Diagnoser(library, devices))
+        self._host.options.adjust = without_shortcuts
+        self._result = Result(device=unconfirmed(device), driver=device.driver)
         self._began_loading_s = 0.0
 
     async def run(self, workload: Workload) -> Result:
@@ -145,7 +143,7 @@ class _Trial:
         except (UserError, OSError) as error:
             self._result.status, self._result.error = "error", describe(error)
         finally:
-            await self._runner.eject()
+            await self._host.close()
         return self._result
 
     async def _rounds(self, workload: Workload) -> None:
@@ -168,7 +166,7 @@ class _Trial:
         result.first_token_seconds = statistics.median(outcome.first_token_seconds or 0 for outcome in outcomes)
         result.prefill_tokens_per_second = result.prompt_tokens / result.first_token_seconds
         result.tokens_per_second = statistics.median(outcome.tokens_per_second or 0 for outcome in outcomes)
-        result.peak_memory_bytes = (pid := self._runner.worker_pid) and usage.peak_memory_bytes(pid)
+        result.peak_memory_bytes = (pid := self._host.worker_pid) and usage.peak_memory_bytes(pid)
 
     async def _reply(self, prompt_tokens: int, output_tokens: int) -> Outcome | None:
         """None if it failed; the result then says why."""
@@ -179,20 +177,20 @@ class _Trial:
             options=Options(max_tokens=output_tokens, temperature=0),
             prompt_tokens=prompt_tokens,
         )
-        outcome, result = await self._runner.run(case), self._result
+        outcome, result = await self._host.run(case), self._result
         result.device = outcome.device or result.device
         if outcome.status == "ok":
             return outcome
         result.status, result.error = (
             outcome.status,
-            f"{outcome_text.headline(outcome)}: {outcome.exit or outcome.error}",
+            f"{outcome_text.outcome_headline(outcome)}: {outcome.exit or outcome.error}",
         )
-        result.findings = await in_thread(lambda _: explain_outcome(case, outcome, self._library, self._devices))
+        result.findings = outcome.findings
         return None
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case Progress("Loading the model"):  # the last of these comes just before the worker starts
+            case Progress(task="load"):  # the last of these comes just before the worker starts
                 self._began_loading_s = time.perf_counter()
             case ModelLoaded():
                 self._result.load_seconds = time.perf_counter() - self._began_loading_s

@@ -17,6 +17,7 @@ from engine.events import Progress
 from engine.lab.job import Job, why_untestable
 from engine.lab.resets import TooManyResetsError
 from engine.lab.search import find_changes
+from engine.providers.table import provider_of
 from engine.runtimes.install import InstallError, releases_between
 from engine.runtimes.releases import Release, parse_release
 from engine.runtimes.store import OWN_NAME, own_runtime
@@ -85,10 +86,12 @@ class Bisector:
         ends = [parse_release(own_runtime().name if name == OWN_NAME else name) for name in (first, last)]
         if ends[0].package_variant != ends[1].package_variant or ends[0].number == ends[1].number:
             raise UsageError(
-                f"{first} and {last} are not two releases of one flavour. Choose an older and a newer one."
+                f"{first} and {last} are not two releases of one package variant. Choose an older and a newer one."
             )
-        if job.devices.resolve(self._case.device).provider == "webgpu":
-            raise UserError("Only the app's own runtime has WebGPU, so there is nothing to bisect. Choose the CPU.")
+        if (provider := provider_of(job.devices.resolve(self._case.device))).is_plugin:
+            raise UserError(
+                f"Only the app's own runtime has {provider.title}, so there is nothing to bisect. Choose the CPU."
+            )
         span = await in_thread(lambda report: releases_between(job.runtimes, ends[0], ends[1], report), job.report)
         try:
             await find_changes(len(span), lambda place: self._test(span[place]), scan=scan)

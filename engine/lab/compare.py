@@ -20,6 +20,7 @@ from engine.base.files import write_json
 from engine.case import Case, Message, ModelRef, Options, Outcome, Status
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
+from engine.inference.outcome_builder import worker_outcome
 from engine.inference.plan import Choice, Plan, Planner
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs import departure
@@ -27,7 +28,7 @@ from engine.lab.graphs.feeds import for_prompt
 from engine.lab.graphs.graph import Graph, name_of, open_graph
 from engine.lab.graphs.isolate import Isolator
 from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
-from engine.lab.graphs.runs import GraphRunner, failure_of
+from engine.lab.graphs.runs import GraphRunner
 from engine.lab.job import Job
 from engine.models.folder import CONFIG_NAME, open_folder
 from engine.models.library import Library, Model, ModelEntry
@@ -86,20 +87,16 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 class _FailedError(Exception):
     def __init__(self, outcome: Outcome, where: str) -> None:
-        super().__init__(f"{outcome_text.headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
+        super().__init__(f"{outcome_text.outcome_headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
         self.outcome = outcome
 
 
 async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
     choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
-    planner = Planner(
-        await job.library_for(choice.model), job.devices, lambda e: job.report(e) if isinstance(e, Progress) else None
-    )
-    plan = await planner.plan(choice, Outcome(), checked=False, capture=False, pid=None)
-    assert plan
+    plan = await Planner(await job.library_for(choice.model), job.devices).plan_for(choice, job.report)
     graph = await in_thread(lambda _: open_graph(plan.folder.graph_path))
     case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
-    request = await plan.request(case, False, Outcome())
+    request = (await plan.prepare(case)).request
     length = min(len(request.tokens) + steps + 1, plan.folder.config.model.context_length)
     prompt = request.tokens[: length - steps - 1]
     search = request.search | {"max_length": length, "repetition_penalty": 1.0}  # a penalty rewrites the logits
@@ -112,7 +109,7 @@ async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find
             job.report(Progress("Reading the same tokens on the CPU"))
             load = await in_thread(lambda _: _reference_load(plan, graph, Path(scratch, "fp32.onnx")))
             trace = dataclasses.replace(trace, steps=len(tokens), forced=tokens)
-            _, expected = await _trace(job, job.devices.resolve("cpu"), None, load, trace)
+            _, expected = await _trace(job, job.devices.cpu, None, load, trace)
         except _FailedError as error:
             result.status, result.error = error.outcome.status, str(error)
             return result
@@ -148,7 +145,7 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
 
 def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
     path.write_bytes(widened(graph).model.SerializeToString())
-    return protocol.Load(str(graph.folder), "cpu", config=plan.load.config or plan.folder.raw_config(), graph=str(path))
+    return protocol.Load(str(graph.folder), config=plan.load.config or plan.folder.raw_config(), graph=str(path))
 
 
 async def _trace(
@@ -157,10 +154,10 @@ async def _trace(
     await job.admit(device)
     worker = WorkerClient(lambda _: None, runtime)
     try:
-        evidence.confirm(device, await worker.load(load), job.devices.devices, worker.pid)
+        await worker.load(load, device, job.devices.devices)
         traced = await worker.request(trace, protocol.Traced)
     except WorkerError as error:
-        job.count(device, outcome := failure_of(worker, error))
+        job.count(device, outcome := worker_outcome(worker, error))
         raise _FailedError(outcome, device.name) from error
     except evidence.WrongDeviceError as error:
         raise UserError(str(error)) from error

@@ -16,7 +16,8 @@ from engine.diagnostics.signature import signature_of
 from engine.events import Event, Progress, Reporter
 from engine.lab.resets import ResetLimiter
 from engine.models.library import Library
-from engine.providers.devices import Device, DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
 from engine.runtimes.install import install_runtime
 from engine.runtimes.store import Runtime, RuntimeStore, is_own
 
@@ -25,7 +26,11 @@ _REASON_CHARACTERS = 180
 
 class Job:
     def __init__(
-        self, library: Library, devices: DeviceList, report: Reporter, remember: Callable[[Run], None] = lambda _: None
+        self,
+        library: Library,
+        devices: DeviceList,
+        report: Reporter,
+        remember: Callable[[Run], object] = lambda _: None,
     ) -> None:
         self.library, self.devices, self.report, self.remember = library, devices, report, remember
         self.runtimes = RuntimeStore(paths.runtimes())
@@ -61,29 +66,29 @@ class Job:
     async def run(self, case: Case, step: Progress, times: int = 1, *, capture: bool = False) -> Outcome:
         """Run it as written, up to `times` times. Return the first failure, or else the last run."""
         case = replace(case, runtime=(await self.runtime(case.runtime)).name)
-        device = self.devices.resolve(case.device, webgpu=is_own(case.runtime))
+        device = self.devices.resolve(case.device, plugins=is_own(case.runtime))
         library = await self.library_for(case.model.name)
 
         def relay(event: Event) -> None:
-            if isinstance(event, Progress) and event.label.startswith("Converting"):
+            if isinstance(event, Progress) and event.task == "convert":
                 self.report(event)
 
         for _ in range(times):
             await self.admit(device)
             self.report(step)
-            outcome = await run_afresh(case, library, self.devices, relay, guarded=False, capture=capture)
+            outcome = await run_afresh(case, library, self.devices, relay, safety_checks=False, capture=capture)
             self.count(device, outcome)
             if outcome.status != "ok":
                 break
         return outcome
 
     async def admit(self, device: Device) -> None:
-        if device.provider != "cpu":
+        if device.is_gpu:
             await self.resets.admit()
 
     def count(self, device: Device, outcome: Outcome) -> None:
         self.runs += 1
-        if device.provider != "cpu" and (outcome.status == "hang" or outcome.device_lost):
+        if device.is_gpu and (outcome.status == "hang" or outcome.device_lost):
             self.resets.count()
 
 

@@ -21,7 +21,8 @@ from engine.models.folder import CONFIG_NAME, open_folder, sha256
 from engine.models.library import Library, Model
 from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
-from engine.providers.devices import Device
+from engine.providers.devices import CPU, Device
+from engine.providers.table import provider_of
 from engine.runtimes.releases import PACKAGE_VARIANTS
 from engine.runtimes.store import is_own
 
@@ -59,9 +60,11 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in PACKAGE_VARIANTS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
-    webgpu = is_own(runtime)
+    plugins = is_own(runtime)
     device = (
-        job.devices.resolve(choices.device, webgpu=webgpu) if choices.device else _device(job, subject, webgpu, notices)
+        job.devices.resolve(choices.device, plugins=plugins)
+        if choices.device
+        else _device(job, subject, plugins, notices)
     )
     library = await job.library_for(choices.model or case.model.name)
 
@@ -78,20 +81,22 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
     model = await in_thread(find, job.report)
     name = model.name if library is job.library else self_test.NAME
     reference = replace(case.model, name=name) if not notices and not choices.model else ModelRef(name)
+    if unknown := ", ".join(subject.unknown_options[:10]):
+        notices.append(f"A newer DML Chat set the option {unknown}, which this version lacks, so it runs without that.")
     return replace(case, model=reference, device=device.id, runtime=runtime, adapter=_adapter(subject)), notices
 
 
-def _device(job: Job, subject: Subject, webgpu: bool, notices: list[str]) -> Device:
+def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> Device:
     wanted, theirs = subject.case.device, subject.expected.device if subject.expected else None
-    if theirs and theirs.provider == "cpu":
-        return job.devices.resolve("cpu")
+    if theirs and not provider_of(theirs).is_gpu:
+        return job.devices.cpu
     if subject.report is None:
         with contextlib.suppress(UserError):
-            return job.devices.resolve(wanted, webgpu=webgpu)
+            return job.devices.resolve(wanted, plugins=plugins)
     # Another machine's GPU number means nothing here.
-    twin = next((d for d in job.devices.usable(webgpu=webgpu) if theirs and d.name == theirs.name), None)
-    device = twin or job.devices.resolve("cpu" if wanted == "cpu" else "auto", webgpu=webgpu)
-    if not twin and (theirs or wanted not in ("auto", "cpu")):
+    twin = next((d for d in job.devices.usable(plugins=plugins) if theirs and d.name == theirs.name), None)
+    device = twin or job.devices.resolve(CPU if wanted == CPU else "auto", plugins=plugins)
+    if not twin and (theirs or wanted not in ("auto", CPU)):
         notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")
     return device
 

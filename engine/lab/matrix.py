@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.base import paths
+from engine.base.background import off_loop
 from engine.base.errors import UsageError
 from engine.case import Case, Options
 from engine.diagnostics.grid import Cell, save_grid
@@ -108,4 +109,4 @@ async def run_matrix(
             if cell.status in ("waiting", "running"):
                 cell.status, cell.summary = "skipped", "not run"
         on_change()
-        save_grid(paths.home(), case, cells)
+        await off_loop(save_grid, paths.home(), case, cells)

@@ -20,8 +20,8 @@ from engine.lab.graphs.rewrites import with_flat_matmuls, with_shape_outputs
 from engine.lab.graphs.runs import GraphRun, GraphRunner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
-from engine.models.graph_facts import DIRECTML_MATMUL_RANK
 from engine.providers.devices import Device
+from engine.providers.directml import HIGHEST_MATMUL_RANK
 
 _LEVELS: tuple[Optimization, ...] = get_args(Optimization)
 
@@ -127,7 +127,7 @@ class Prober:
         self._job.report(Progress("Repairing the model"))
         shapes = await self._runner.reference(with_shape_outputs(graph), feeds)
         ranks = {name.removesuffix("/shape"): len(shape) for name, shape in shapes.tensors.items()}
-        if max(ranks.values(), default=0) <= DIRECTML_MATMUL_RANK:
+        if max(ranks.values(), default=0) <= HIGHEST_MATMUL_RANK:
             return
         repaired, count = await in_thread(lambda _: with_flat_matmuls(graph, ranks))
         run = await self._runner.run(repaired, feeds, self._device, _LEVELS[-1])

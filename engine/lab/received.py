@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from engine import known_issues
 from engine.base.errors import UsageError, UserError
-from engine.base.files import JSON_LIMIT_BYTES, parse_json, read_json, read_limited
+from engine.base.files import JSON_LIMIT_BYTES, read_json, read_limited
+from engine.base.formats import Document
 from engine.base.units import format_bytes
-from engine.case import Case, Finding, Outcome, read_case
-from engine.diagnostics.report import REPORT_VERSION, Report
+from engine.case import Case, Finding, Outcome, read_case, take_unknown_options
+from engine.diagnostics.report import REPORT_FORMAT, Report
 from engine.prompt.options import validate
 from engine.runtimes.releases import parse_release
 from engine.runtimes.store import OWN_NAME
@@ -36,6 +37,7 @@ class Subject:
     case: Case
     expected: Outcome | None = None  # how it ended before, where that is known
     report: Report | None = None
+    unknown_options: tuple[str, ...] = ()  # set by a newer release, and missing from `case`
 
 
 def open_subject(path: Path) -> Subject:
@@ -43,10 +45,15 @@ def open_subject(path: Path) -> Subject:
         raise UserError(f"There is no file {path}. Give a Case (.json) or a report (.zip).")
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK" or path.suffix.lower() == ".zip"
+    unknown: list[str] = []
+
+    def take_unknown(report: Document) -> None:
+        unknown.extend(take_unknown_options(report.get("case")))
+
     if is_zip:
-        report = _read_zip(path)
+        report = REPORT_FORMAT.parse(_report_in_zip(path), f"{_MEMBER} in {path}", take_unknown)
     elif "case" in read_json(path, dict[str, Any]):
-        report = read_json(path, Report, version=REPORT_VERSION)
+        report = REPORT_FORMAT.read(path, take_unknown)
     else:
         return Subject(path.name, _vetted(read_case(path), path))
     outcomes = [
@@ -59,7 +66,7 @@ def open_subject(path: Path) -> Subject:
     if max(len(report.findings), len(report.versions), len(report.matrix)) > _MOST_SHOWN:
         raise UserError(f"{path} lists more than {_MOST_SHOWN} findings, versions or cells. Ask for a fresh report.")
     report = replace(report, findings=[_with_our_link(finding) for finding in report.findings])
-    return Subject(path.name, as_it_ran(_vetted(report.case, path), report.original), expected, report)
+    return Subject(path.name, as_it_ran(_vetted(report.case, path), report.original), expected, report, tuple(unknown))
 
 
 def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
@@ -69,7 +76,7 @@ def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
     return replace(case, messages=[message for index, message in enumerate(case.messages) if index not in gone])
 
 
-def _read_zip(path: Path) -> Report:
+def _report_in_zip(path: Path) -> bytes:
     if path.stat().st_size > REPORT_LIMIT_BYTES:
         limit = format_bytes(REPORT_LIMIT_BYTES)
         raise UserError(f"{path} is larger than the limit of {limit} for a report. Ask for one without a minidump.")
@@ -86,7 +93,7 @@ def _read_zip(path: Path) -> Report:
                 data = read_limited(member, JSON_LIMIT_BYTES, f"{_MEMBER} in {path}")  # type: ignore[arg-type]
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         raise UserError(f"{path} is damaged, incomplete or encrypted ({error}). Ask for a fresh copy.") from error
-    return parse_json(data, f"{_MEMBER} in {path}", Report, version=REPORT_VERSION)
+    return data
 
 
 def _vetted(case: Case, path: Path) -> Case:

@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
-from engine.base.background import in_thread
+from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
 from engine.case import Case, Outcome
 from engine.diagnostics import versions
@@ -49,15 +50,14 @@ async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int
         try:
             outcome = await job.run(case, Progress("Replaying", done, times if times > 1 else 0))
         except TooManyResetsError as error:
-            for each in runs.values():
-                each.notices.append(str(error))
+            runs = {name: replace(each, notices=[*each.notices, str(error)]) for name, each in runs.items()}
             break
         if outcome.stage == "start" and outcome.status == "error":  # our own refusal, which is no verdict
             raise UserError(outcome.error)
         runs.setdefault(found := verdict(expected, outcome), outcome)
         tally[found] += 1
     best = min(runs, key=_MOST_TELLING.index)
-    job.remember(Run(case=case, outcome=runs[best], guarded=False))
+    await off_loop(job.remember, Run(case=case, outcome=runs[best], guarded=False))
     return Replay(best, runs[best], dict(tally))
 
 
@@ -89,6 +89,4 @@ async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome 
 def _differ(key: tuple[str, str], theirs: str | None, ours: str | None) -> bool:
     if theirs is None or ours is None:
         return True
-    if key[0] == "Loaded in the worker" or key[1] == "RAM":  # a path, or the free memory, follows the comma
-        return theirs.partition(", ")[0] != ours.partition(", ")[0]
-    return key != ("Model", "Name") and theirs != ours
+    return versions.comparable_value(*key, theirs) != versions.comparable_value(*key, ours)

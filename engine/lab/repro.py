@@ -1,6 +1,7 @@
 """Write a failing Case as a script that needs only the runtime, and see whether the script fails too."""
 
 import asyncio
+import itertools
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 import resources
-from engine.base.background import in_thread
+from engine.base.background import in_thread, off_loop
 from engine.base.files import replacing
 from engine.case import Case, Outcome
 from engine.diagnostics.signature import signature_of
@@ -29,10 +30,8 @@ _WITH_SITE = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_path
 async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str:
     """Return what was seen when the script was run."""
     library = await job.library_for(case.model.name)
-    planner = Planner(library, job.devices, lambda _: None)
-    plan = await planner.plan(Choice.of(case), Outcome(), checked=False, capture=False, pid=None)
-    assert plan
-    request = await plan.request(case, False, Outcome())
+    plan = await Planner(library, job.devices).plan_for(Choice.of(case))
+    request = (await plan.prepare(case)).request
     release = parse_release(plan.runtime.name)
     files = {"graph": plan.mount.graph, "adapter": plan.mount.file}
     if library is not job.library:
@@ -45,13 +44,24 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
         packages=" ".join(f"{name}=={version}" for name, version in plan.runtime.packages.items()),
         release=release.number.release,
         load=plan.load,
+        binding=plan.load.binding,
         folder=_without_user_name(Path(plan.load.folder)),
         request=request,
         beside=beside,
     )
+    await off_loop(_write, path, script)
+    return await _try_script(job, plan, path, outcome)
+
+
+def free_script_path(folder: Path) -> Path:
+    """Return repro.py in `folder`, or repro-2.py and so on, so that an earlier shrink's script is never replaced."""
+    names = ("repro.py" if number == 1 else f"repro-{number}.py" for number in itertools.count(1))
+    return next(folder / name for name in names if not (folder / name).exists())
+
+
+def _write(path: Path, script: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(script, encoding="utf-8")
-    return await _try_script(job, plan, path, outcome)
 
 
 def _copy_beside(script: Path, files: dict[str, Path | None]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.base.files import write_json
 from engine.case import Case, Message, Options, Outcome
@@ -15,7 +16,7 @@ from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
 from engine.lab.job import Job
-from engine.lab.repro import write_repro
+from engine.lab.repro import free_script_path, write_repro
 from engine.lab.resets import TooManyResetsError
 from engine.lab.search import first_true, minimise
 
@@ -58,11 +59,11 @@ class Shrinker:
         self._refuted: list[Case] = []
 
     async def run(self, case: Case, out: Path) -> Shrunk:
-        """Write the smallest Case to `out`, and repro.py beside it."""
+        """Write the smallest Case to `out`, and a script that repeats it beside that."""
         shrunk, job = await self._shrink(case), self._job
         shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
-        write_json(out, shrunk.case)
-        shrunk.script = out.absolute().with_name("repro.py")
+        await off_loop(write_json, out, shrunk.case)
+        shrunk.script = free_script_path(out.absolute().parent)
         shrunk.notices.append(await write_repro(job, shrunk.case, shrunk.outcome, shrunk.script))
         return shrunk
 

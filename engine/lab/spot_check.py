@@ -2,21 +2,22 @@
 
 import contextlib
 import hashlib
-import importlib
 from pathlib import Path
 
 import msgspec
 
 from engine.base import paths
-from engine.base.background import in_thread
-from engine.base.errors import UserError
-from engine.base.files import TooNewError, read_json, write_json
+from engine.base.background import off_loop
+from engine.base.errors import TooNewError, UserError
+from engine.base.formats import JsonFormat
 from engine.inference.plan import Choice
 from engine.inference.preflight import Preflight
+from engine.lab.compare import compare_with_cpu
+from engine.lab.job import Job
 from engine.models.folder import stamp_of
 from engine.models.library import Library
-from engine.providers import usage
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.table import provider_of
 from engine.runtimes.store import own_runtime
 
 VERDICTS_VERSION = 1
@@ -36,6 +37,9 @@ class _Verdicts(msgspec.Struct):
     verdicts: dict[str, SpotCheckResult] = {}
 
 
+_FORMAT = JsonFormat(_Verdicts, VERDICTS_VERSION)
+
+
 class SpotCheck:
     def __init__(self, library: Library, devices: DeviceList, choice: Choice) -> None:
         self._library, self._devices, self._choice = library, devices, choice
@@ -52,28 +56,26 @@ class SpotCheck:
     async def run(self) -> SpotCheckResult:
         """Refuses where a second copy of the model would not fit beside chat's."""
         estimate = (await Preflight().check(self._path, self._device, _CONTEXT)).estimate
-        needs = {self._device: 1, self._devices.resolve("cpu"): _FP32_GROWTH}
+        needs = {self._device: 1, self._devices.cpu: _FP32_GROWTH}
         for device, copies in needs.items():
             # Another process's share of a GPU is not in our budget, so chat's own copy is counted too.
-            wanted = estimate and estimate.total_bytes * (copies + (device.provider != "cpu"))
-            if not wanted or wanted > (usage.budget_bytes(device) or device.memory_bytes) * (1 - _SPARE_SHARE):
+            wanted = estimate and estimate.total_bytes * (copies + device.is_gpu)
+            if not wanted or wanted > (
+                await off_loop(provider_of(device).budget_bytes, device, None) or device.memory_bytes
+            ) * (1 - _SPARE_SHARE):
                 raise UserError(f"{device.name} has too little free memory for a second copy of the model.")
-        await in_thread(lambda _: importlib.import_module("engine.lab.compare"))  # which brings onnx and numpy
-        from engine.lab.compare import compare_with_cpu
-        from engine.lab.job import Job
-
         with Job(self._library, self._devices, lambda _: None) as job:
             comparison = await compare_with_cpu(job, self._choice, steps=STEPS, find_node=False)
         verdict = SpotCheckResult(comparison.status, comparison.agreed if comparison.tokens else str(comparison.error))
         with contextlib.suppress(TooNewError, OSError):  # then it is only checked again next time
-            write_json(_file(), _Verdicts(verdicts=read_verdicts() | {self._key: verdict}))
+            await off_loop(lambda: _FORMAT.write(_file(), _Verdicts(verdicts=read_verdicts() | {self._key: verdict})))
         return verdict
 
 
 def read_verdicts() -> dict[str, SpotCheckResult]:
     """A damaged file costs only a new check. A newer release's is left alone."""
     try:
-        return read_json(_file(), _Verdicts, version=VERDICTS_VERSION).verdicts
+        return _FORMAT.read(_file()).verdicts
     except TooNewError:
         raise
     except (UserError, FileNotFoundError):

@@ -1,1 +1,8 @@
-"""The model library, and how models get into it."""
+"""The model library and its LoRA adapters: finding, downloading, converting and checking them.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

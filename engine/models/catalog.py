@@ -8,6 +8,8 @@ import msgspec
 import resources
 from engine.models import memory
 from engine.models.names import DEFAULT_CONTEXT
+from engine.providers.devices import CPU
+from engine.providers.table import provider_named
 
 _INT8_SHARE = 0.6  # of a 16-bit checkpoint's size, with the blocks' scales
 _ROOM_TO_RECOMMEND = 0.9
@@ -43,7 +45,9 @@ def offers(provider: str, context: int | None, budget_bytes: int | None) -> list
     """The most capable first."""
     found = []
     for model in _listed():
-        if source := model.checkpoint or model.variants.get("cpu" if provider == "webgpu" else provider):
+        if source := model.checkpoint or model.variants.get(
+            CPU if provider_named(provider).runs_cpu_graphs else provider
+        ):
             address, size = source
             weights_bytes = int(size * _INT8_SHARE) if model.checkpoint else size
             length = min(context or DEFAULT_CONTEXT, model.context)
@@ -55,4 +59,5 @@ def offers(provider: str, context: int | None, budget_bytes: int | None) -> list
 
 def recommended(provider: str, budget_bytes: int | None) -> Offer | None:
     roomy = (offer for offer in offers(provider, None, int((budget_bytes or 0) * _ROOM_TO_RECOMMEND)) if offer.fits)
-    return next((o for o in roomy if provider != "cpu" or o.download_bytes <= _LARGEST_FOR_A_CPU_BYTES), None)
+    is_gpu = provider_named(provider).is_gpu
+    return next((o for o in roomy if is_gpu or o.download_bytes <= _LARGEST_FOR_A_CPU_BYTES), None)

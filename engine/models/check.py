@@ -13,8 +13,10 @@ from engine.base.units import format_bytes
 from engine.case import Finding, Level
 from engine.models import memory
 from engine.models.folder import CONFIG_NAME, GenaiFolder, open_folder
-from engine.models.graph_facts import GraphFacts, external_files, graph_facts
+from engine.models.graph_facts import GraphFacts, external_files, read_graph_facts
 from engine.models.template import template_source
+from engine.providers.provider import Provider
+from engine.providers.table import provider_named
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -29,17 +31,17 @@ class Inspection:
     def estimate(self, context: int, provider: str) -> memory.Estimate | None:
         if self.folder is None or self.graph is None:
             return None
-        barely_read_bytes = self.graph.lookup_bytes if provider == "cpu" else 0  # they are only mapped
+        barely_read_bytes = self.graph.lookup_bytes if provider_named(provider).maps_weights else 0
         weights_bytes = self.weights_bytes - barely_read_bytes
         return memory.estimate(weights_bytes, memory.shape_of(self.folder), context, provider, self.graph.value_bytes)
 
 
-def finding(issue_id: str, level: Level, evidence: str, title: str | None = None) -> Finding:
+def check_finding(issue_id: str, level: Level, evidence: str, title: str | None = None) -> Finding:
     found = replace(known_issues.general_issue(issue_id).finding(evidence), level=level)
     return replace(found, title=title) if title else found
 
 
-def inspect(path: Path, provider: str) -> Inspection:
+def inspect_model(path: Path, provider: str) -> Inspection:
     try:
         folder = open_folder(path)
     except UserError as error:
@@ -50,20 +52,20 @@ def inspect(path: Path, provider: str) -> Inspection:
         problem = _file_problem(folder.graph_path, 1)
         needed = {} if problem else external_files(folder.graph_path)
     except UserError as error:
-        problem = finding("model-file-damaged", "problem", str(error))
+        problem = check_finding("model-file-damaged", "problem", str(error))
     if problem:
         return Inspection([problem])
     sizes = {folder.graph_path.parent / name: size for name, size in needed.items()}
     problems = [_file_problem(file, size) for file, size in {**sizes, path / "tokenizer.json": 1}.items()]
     if any(problems):
         return Inspection([problem for problem in problems if problem])
-    graph = graph_facts(folder)
-    findings = _on_directml(folder, graph) if provider == "dml" else []
+    graph = read_graph_facts(folder)
+    findings = _unsuited(folder, graph, provider_named(provider))
     if folder.config_for_runtime() is not None:
         saved = f"It was saved with a byte-order mark or as UTF-16, so the runtime gets a clean copy of {CONFIG_NAME}."
-        findings.append(finding("config-parse", "corrected", saved, f"{CONFIG_NAME} is not plain UTF-8"))
+        findings.append(check_finding("config-parse", "corrected", saved, f"{CONFIG_NAME} is not plain UTF-8"))
     if not _has_template(path):
-        findings.append(finding("no-chat-template", "corrected", "It is given a plain transcript instead."))
+        findings.append(check_finding("no-chat-template", "corrected", "It is given a plain transcript instead."))
     return Inspection(findings, folder, graph, sum(file.stat().st_size for file in (folder.graph_path, *sizes)))
 
 
@@ -71,40 +73,42 @@ def too_large(estimate: memory.Estimate | None, context: int, budget_bytes: int 
     if estimate is None or not budget_bytes or estimate.total_bytes <= budget_bytes:
         return []
     evidence = f"At a context of {context:,} it needs about {estimate}, and {device} has {format_bytes(budget_bytes)}."
-    return [finding("out-of-memory", "warning", evidence, "The model will not fit at this context")]
+    return [check_finding("out-of-memory", "warning", evidence, "The model will not fit at this context")]
 
 
-def _on_directml(folder: GenaiFolder, graph: GraphFacts) -> list[Finding]:
+def _unsuited(folder: GenaiFolder, graph: GraphFacts, provider: Provider) -> list[Finding]:
     findings = [
         replace(issue.finding(evidence), level="warning")
-        for fact, evidence in graph.facts().items()
+        for fact, evidence in graph.facts(provider).items()
         for issue in known_issues.issues()
         if any(fact in rule.facts for rule in issue.rules)
     ]
-    if not folder.config.search.past_present_share_buffer:
+    if provider.needs_shared_buffer and not folder.config.search.past_present_share_buffer:
         findings.append(
-            finding("share-buffer-shape", "corrected", "It is switched on in memory; the file is unchanged.")
+            check_finding("share-buffer-shape", "corrected", "It is switched on in memory; the file is unchanged.")
         )
     return findings
 
 
 def _not_a_model(path: Path, why: str) -> Finding:
     if (path / CONFIG_NAME).is_file():
-        return _file_problem(path / CONFIG_NAME, 1) or finding("config-parse", "problem", why)
+        return _file_problem(path / CONFIG_NAME, 1) or check_finding("config-parse", "problem", why)
     foreign = path.suffix == ".gguf" or any(path.glob("*.gguf")) or (path / "config.json").exists()
     title = "This is not an ONNX Runtime GenAI model" if foreign else None
-    return finding("model-file-missing", "problem", why, title)
+    return check_finding("model-file-missing", "problem", why, title)
 
 
 def _file_problem(path: Path, needed_bytes: int) -> Finding | None:
     if not path.is_file():
-        return finding("model-file-missing", "problem", f"{path} does not exist.")
+        return check_finding("model-file-missing", "problem", f"{path} does not exist.")
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return finding("model-file-damaged", "problem", f"{path} is a Git LFS pointer. Run 'git lfs pull' there.")
+            return check_finding(
+                "model-file-damaged", "problem", f"{path} is a Git LFS pointer. Run 'git lfs pull' there."
+            )
     if (size := path.stat().st_size) < needed_bytes:
         evidence = f"{path} is truncated: it has {size:,} bytes, and needs at least {needed_bytes:,}."
-        return finding("model-file-damaged", "problem", evidence)
+        return check_finding("model-file-damaged", "problem", evidence)
     return None
 
 

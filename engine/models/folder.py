@@ -9,14 +9,9 @@ import msgspec
 
 from engine.base.errors import UserError
 from engine.base.files import read_json
+from engine.providers.table import provider_named
 
 CONFIG_NAME = "genai_config.json"
-# Words in a variant's folder name, best first. A "gpu" build is for DirectML and CUDA alike; a "cuda" one is not.
-_VARIANT_WORDS = {
-    "dml": ("directml", "dml", "gpu"),
-    "webgpu": ("webgpu", "acc-level-4", "cpu"),  # it runs the CPU's graphs too
-    "cpu": ("acc-level-4", "cpu"),
-}
 
 
 class SessionOptions(msgspec.Struct):
@@ -100,7 +95,8 @@ def variants_in(path: Path) -> list[Path]:
 
 def choose_variant(variants: list[str], provider: str) -> str | None:
     """Pick among the GenAI folders of one repository by their names."""
-    named = (v for word in _VARIANT_WORDS[provider] for v in variants if word in v.lower() and "cuda" not in v.lower())
+    words = provider_named(provider).variant_words
+    named = (v for word in words for v in variants if word in v.lower() and "cuda" not in v.lower())
     return next(named, None)
 
 

@@ -14,8 +14,10 @@ from onnx import helper
 from engine.base.errors import UserError
 from engine.models import weights
 from engine.models.folder import GenaiFolder
-
-DIRECTML_MATMUL_RANK = 4
+from engine.providers.devices import CPU
+from engine.providers.directml import HIGHEST_MATMUL_RANK
+from engine.providers.provider import Provider
+from engine.providers.table import provider_named
 
 _KEEP_RANK = {
     "Cast", "Concat", "Erf", "Exp", "GroupQueryAttention", "Identity", "LayerNormalization", "MatMulNBits",
@@ -32,17 +34,17 @@ class GraphFacts:
     producer: str
     quantisation: str
     built_for: str  # "cpu", "cuda", "dml" and so on, or "any"
-    suits_directml: bool
+    has_fused_attention: bool  # attention that takes q, k and v packed, or rotates them itself
     high_rank_matmuls: list[str]  # the names of the nodes above DirectML's limit
     value_bytes: int  # of one activation
     lookup_bytes: int  # of embedding tables, of which a run reads only a few rows
 
-    def facts(self) -> dict[str, str]:
-        """For engine.known_issues."""
+    def facts(self, provider: Provider) -> dict[str, str]:
+        """Return what `provider` cannot run in this graph, as facts for engine.known_issues to match."""
         facts = {}
-        if self.high_rank_matmuls:
+        if self.high_rank_matmuls and provider.highest_matmul_rank:
             facts["high-rank-matmul"] = f"The MatMul node {self.high_rank_matmuls[0]} has more than four dimensions."
-        if not self.suits_directml:
+        if self.has_fused_attention and not provider.runs_fused_attention:
             facts["not-built-for-directml"] = f"Its graph is laid out for the {self.built_for.upper()} provider."
         return facts
 
@@ -81,7 +83,7 @@ def external_files(path: Path) -> dict[str, int]:
     return ends
 
 
-def graph_facts(folder: GenaiFolder) -> GraphFacts:
+def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
     decoder = folder.config.model.decoder
     model = outline(folder.graph_path)
     graph = model.graph
@@ -91,16 +93,16 @@ def graph_facts(folder: GenaiFolder) -> GraphFacts:
         for node in graph.node
         if node.op_type == "MatMulNBits"
     )
-    # DirectML's attention takes q, k and v apart, and ignores do_rotary.
-    suits_directml = not any(
+    has_fused_attention = any(
         node.op_type == "GroupQueryAttention" and (attributes(node).get("do_rotary") or not any(node.input[1:2]))
         for node in graph.node
     )
     named = [name.lower() for options in decoder.session_options.provider_options for name in options]
-    if suits_directml:
+    if not has_fused_attention:
         built_for = named[0] if named else "any"
     else:
-        built_for = next((name for name in named if name != "dml"), "cuda" if float_type == "float16" else "cpu")
+        able = (name for name in named if provider_named(name).runs_fused_attention)
+        built_for = next(able, "cuda" if float_type == "float16" else CPU)
     ranks = _ranks(graph)
     computed = {name for node in graph.node for name in node.input[node.op_type == "Gather" :]}
     tables = [tensor for tensor in graph.initializer if tensor.external_data and tensor.name not in computed]
@@ -110,14 +112,14 @@ def graph_facts(folder: GenaiFolder) -> GraphFacts:
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         quantisation=", ".join([*(kind for kind, _ in blocks.most_common()), f"{float_type} activations"]),
         built_for=built_for,
-        suits_directml=suits_directml,
+        has_fused_attention=has_fused_attention,
         value_bytes=float_type.itemsize,
         lookup_bytes=sum(math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in tables),
         high_rank_matmuls=[
             node.name or node.output[0]
             for node in graph.node
             if node.op_type in ("MatMul", "FusedMatMul")
-            and any(ranks.get(name, 0) > DIRECTML_MATMUL_RANK for name in node.input)
+            and any(ranks.get(name, 0) > HIGHEST_MATMUL_RANK for name in node.input)
         ],
     )
 

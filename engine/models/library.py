@@ -18,7 +18,8 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import read_json, write_json
+from engine.base.files import write_json
+from engine.base.formats import JsonFormat
 from engine.base.units import format_bytes
 from engine.case import ModelRef
 from engine.events import Progress, Reporter
@@ -31,6 +32,7 @@ from engine.models.folder import (
     variants_in,
 )
 from engine.models.names import DEFAULT_PRECISION, Precision, cached_repository, legal_name, natural_name, require_name
+from engine.providers.table import provider_named
 
 LIBRARY_VERSION = 1
 ENTRY_NAME = "model.json"
@@ -45,6 +47,9 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
     precision: Precision | None = None
     source: str | None = None
     revision: str | None = None
+
+
+_ENTRY_FORMAT = JsonFormat(ModelEntry, LIBRARY_VERSION)
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ class Model:
         if not self.entry.checkpoint:
             return self.path
         can_have = (self.home / provider).exists() or (self.home / self.entry.checkpoint).is_dir()
-        return self.path if provider == "webgpu" and not can_have else self.home / provider  # it runs the CPU's too
+        can_borrow = provider_named(provider).is_gpu and provider_named(provider).runs_cpu_graphs
+        return self.path if can_borrow and not can_have else self.home / provider
 
     def reference(self, provider: str) -> ModelRef:
         """Reads every file, so it takes a second or two for each gigabyte."""
@@ -226,7 +232,7 @@ class Library:
         return next((home for home in homes if home.name.casefold() == name.casefold()), None)
 
     def _read(self, home: Path) -> Model:
-        return Model(home.name, home, read_json(home / ENTRY_NAME, ModelEntry, version=LIBRARY_VERSION))
+        return Model(home.name, home, _ENTRY_FORMAT.read(home / ENTRY_NAME))
 
     def _offer(self) -> str:
         names = ", ".join(model.name for model in self.models())

@@ -4,7 +4,7 @@ import msgspec
 
 from engine.base.units import format_bytes
 from engine.models.folder import GenaiFolder
-from engine.models.names import PIECE_TOKENS
+from engine.providers.table import provider_named
 
 _RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
 _REPACKING_SHARE = 0.08  # of the weights: left over from laying them out for the device
@@ -35,10 +35,10 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, value_bytes: int | None = None) -> Estimate:
-    value_bytes = value_bytes or (4 if provider == "cpu" else 2)
+    value_bytes = value_bytes or provider_named(provider).value_bytes
     cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * context * value_bytes
-    # A prompt is read in pieces, but whole on DirectML, where we assume a quarter of the context.
-    tokens = min(context, PIECE_TOKENS.get(provider, context // 4))
+    # Where a prompt is read in one go and not in chunks, we assume that it fills a quarter of the context.
+    tokens = min(context, provider_named(provider).prefill_chunk_tokens or context // 4)
     logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
     return Estimate(
         weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores

@@ -11,7 +11,6 @@ Precision = Literal["fp32", "int8", "int4"]
 # A small model loses much at 4 bits: SmolLM2-135M then agrees with fp32 on about three tokens in four.
 DEFAULT_PRECISION: Precision = "int8"
 DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
-PIECE_TOKENS = {"cpu": 128, "webgpu": 512}  # of a prompt, read at a time; DirectML refuses a second piece
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 

@@ -1,1 +1,8 @@
-"""From messages to the tokens and options that the worker takes, and from its tokens back to text."""
+"""From messages to the tokens and options that the worker takes, and from its tokens back to text.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -13,19 +13,28 @@ MOST_STOPS, LONGEST_STOP = 16, 200
 _COLDEST = 1e-4  # below this, dividing the logits overflows
 
 
+class OptionError(UsageError):
+    """An option is out of range. `option` is its field in Options, so that a front end can use its own label."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(f"{option.replace('_', '-')} {problem}")
+        self.option, self.problem = option, problem
+
+
 def validate(options: Options) -> None:
+    """Raise a UsageError if an option has a value that can never work."""
     rules = (
-        ("context", options.context, 2, math.inf, "at least 2"),
-        ("max-tokens", options.max_tokens, 1, math.inf, "at least 1"),
-        ("temperature", options.temperature, 0, 100, "from 0 (greedy) to 100"),
-        ("top-k", options.top_k, 0, math.inf, "0 (no limit) or more"),
-        ("top-p", options.top_p, 0, 1, "from 0 to 1"),
-        ("repetition-penalty", options.repetition_penalty, 0.1, 10, "from 0.1 to 10, where 1 is none"),
-        ("seed", options.seed, 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
+        ("context", 2, math.inf, "at least 2"),
+        ("max_tokens", 1, math.inf, "at least 1"),
+        ("temperature", 0, 100, "from 0 (greedy) to 100"),
+        ("top_k", 0, math.inf, "0 (no limit) or more"),
+        ("top_p", 0, 1, "from 0 to 1"),
+        ("repetition_penalty", 0.1, 10, "from 0.1 to 10, where 1 is none"),
+        ("seed", 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
     )
-    for name, value, low, high, allowed in rules:
-        if value is not None and not low <= value <= high:
-            raise UsageError(f"{name} is {value}, but must be {allowed}. Change it and try again.")
+    for name, low, high, allowed in rules:
+        if (value := getattr(options, name)) is not None and not low <= value <= high:
+            raise OptionError(name, f"is {value}, but must be {allowed}. Change it and try again.")
     if len(options.stop) > MOST_STOPS or any(not 0 < len(stop) <= LONGEST_STOP for stop in options.stop):
         raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
 
@@ -34,7 +43,7 @@ def context_for(wanted: int | None, config: Config) -> int:
     return wanted or min(DEFAULT_CONTEXT, config.model.context_length)
 
 
-def search_options(options: Options, config: Config, provider: str) -> dict[str, Any]:
+def search_options(options: Options, config: Config, needs_shared_buffer: bool = False) -> dict[str, Any]:
     """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
     model, own = config.model, config.search
     context = context_for(options.context, config)
@@ -61,8 +70,8 @@ def search_options(options: Options, config: Config, provider: str) -> dict[str,
         search["repetition_penalty"] = options.repetition_penalty
     if options.share_buffer is not None:
         search["past_present_share_buffer"] = options.share_buffer
-    elif provider == "dml":
-        search["past_present_share_buffer"] = True  # graph capture, which is always on there, needs it
+    elif needs_shared_buffer:
+        search["past_present_share_buffer"] = True
     return search
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from engine.base.errors import UserError
 from engine.base.files import read_json
@@ -78,6 +79,10 @@ class Prompter:
         text: str = self._tokenizer.decode([token for token in tokens if token not in self._real_ids])
         return text
 
+    def text_stream(self, after: Sequence[int] = ()) -> "TextStream":
+        """Start decoding a reply. `after` is the last token of a reply that it continues, which can decide a space."""
+        return TextStream(self._tokenizer, self._real_ids, after)
+
     def _tokenise(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch call lets go of the GIL, without which a long text would freeze the window.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
@@ -113,41 +118,30 @@ class Prompter:
 
 
 class TextStream:
-    """Turn tokens into text as they come, holding back a character until its last token has arrived."""
+    """Turns a reply's tokens into text as they come, holding a character back until its last token has arrived."""
 
-    _MOST_HELD_TOKENS = 8  # a character has at most four bytes, so beyond this they are simply invalid
-
-    def __init__(self, prompter: Prompter, after: Sequence[int] = ()) -> None:
-        """`after` is the last token of a reply that these ones continue."""
-        self._decode = prompter.decode
-        self._shown = list(after)  # some tokenizers need the previous token to place a space
+    def __init__(self, tokenizer: Any, aliases: Container[int], after: Sequence[int]) -> None:
+        self._tokenizer, self._aliases = tokenizer, aliases
+        self._stream = DecodeStream(list(after), skip_special_tokens=True)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._pending_text()
-        if text and not text.endswith("\ufffd"):
-            self._shown, self._held = self._held, []
-            return text
-        if len(self._held) <= self._MOST_HELD_TOKENS:
+        """Return the text that this token completes, which may be none."""
+        if token in self._aliases:
             return ""
-        # Let go of the oldest tokens, but only at a place that no character straddles.
-        for cut in range(len(self._held) - 3, 0, -1):
-            old, recent = self._held[:cut], self._held[cut:]
-            if self._decode(old) + self._decode(recent) == self._decode(self._held):
-                self._held = old
-                text = self._pending_text()
-                self._shown, self._held = old if text else self._shown, recent
-                return text
-        return ""
+        self._held.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token)
+        except Exception:  # an invalid byte has changed how earlier bytes decode; the library raises nothing narrower
+            self._stream = DecodeStream(skip_special_tokens=True)
+            return self.finish()
+        self._held = self._held if text is None else []
+        return text or ""
 
     def finish(self) -> str:
-        text, self._held = self._pending_text(), []
-        return text
-
-    def _pending_text(self) -> str:
-        shown, both = self._decode(self._shown), self._decode(self._shown + self._held)
-        return both[len(shown) :] if both.startswith(shown) else self._decode(self._held)
+        """Return what is still held back, with a replacement mark for an incomplete character."""
+        held, self._held = self._held, []
+        return str(self._tokenizer.decode(held))
 
 
 def _load_tokenizer(path: Path) -> Any:

@@ -1,1 +1,8 @@
-"""The devices that can run a model, and the evidence of which one does."""
+"""The devices that can run a model, what each execution provider can do, and the evidence of which one ran it.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

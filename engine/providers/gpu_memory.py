@@ -1,4 +1,4 @@
-"""What a process holds on each GPU, on Linux: by NVML for NVIDIA's driver, and otherwise by the kernel."""
+"""How much video memory a process holds on Linux. NVML knows it for NVIDIA's driver, and the kernel for others."""
 
 import contextlib
 import functools
@@ -12,19 +12,24 @@ _NVIDIA = 0x10DE
 _UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20}
 
 
+def pci_ids(gpu: Device) -> list[int] | None:
+    """Return the vendor id and the device id of a GPU that Vulkan found on the PCI bus."""
+    return [int(part, 16) for part in gpu.key.split(":")[1:3]] if gpu.pci_address else None
+
+
 def held_bytes(gpu: Device, pid: int, proc: Path = Path("/proc")) -> int:
-    """0 also where nothing says."""
+    """Return how much memory a process holds on a GPU, or 0 if no driver says."""
     return _by_kernel(gpu, proc / str(pid) / "fdinfo") or _by_nvml(gpu, pid)[0]
 
 
 def budget_bytes(gpu: Device, pid: int | None) -> int:
-    """What is free, or held by `pid`. Where the driver does not say, all of the GPU's memory."""
+    """Return the memory that is free or held by `pid`. If the driver does not say, return all of the GPU's memory."""
     held, free = _by_nvml(gpu, pid)
     return held + free or gpu.memory_bytes
 
 
 def _by_kernel(gpu: Device, descriptors: Path) -> int:
-    """The format is that of the kernel's "DRM client usage stats". Several descriptors may name one client."""
+    """Add up the kernel's "DRM client usage stats". Several file descriptors may belong to one client."""
     clients: dict[str, int] = {}
     for path in descriptors.glob("*"):
         with contextlib.suppress(OSError):  # closed meanwhile
@@ -40,8 +45,8 @@ def _sum(fields: dict[str, str], prefix: str) -> int:
 
 
 def _by_nvml(gpu: Device, pid: int | None) -> tuple[int, int]:
-    """What the process holds, and what is free."""
-    if gpu.pci_ids and gpu.pci_ids[0] == _NVIDIA and gpu.pci_address and (nvml := _nvml()):
+    """Return how many bytes the process holds on an NVIDIA GPU, and how many are free there."""
+    if (ids := pci_ids(gpu)) and ids[0] == _NVIDIA and (nvml := _nvml()):
         with contextlib.suppress(nvml.NVMLError):
             handle = nvml.nvmlDeviceGetHandleByPciBusId(gpu.pci_address)
             processes = nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
@@ -52,10 +57,10 @@ def _by_nvml(gpu: Device, pid: int | None) -> tuple[int, int]:
 
 @functools.cache
 def _nvml() -> Any:
-    import pynvml
+    import pynvml  # installed only on Linux, and needed only with an NVIDIA GPU
 
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return None  # the open driver has none
+        return None  # the open-source driver has no NVML
     return pynvml

@@ -1,4 +1,4 @@
-"""How a graph is laid out for each provider. docs/performance.md says what each choice was measured against."""
+"""How the converter lays out a model's graph for a provider. docs/performance.md gives the reasons."""
 
 from dataclasses import dataclass
 
@@ -14,17 +14,9 @@ class Layout:
     fuses_4_bit_qkv: bool = False  # the provider makes one kernel of the norm, q, k and v, if they come apart
 
     def block_size(self, bits: int, hidden_size: int, inputs: int) -> int | None:
-        """How many weights share a scale, or None if a row cannot be cut evenly.
+        """Return how many quantised weights share one scale, or None if a row cannot be cut into even blocks.
 
-        The CPU keeps three floats for each block, so wider ones save it memory as well as time.
+        The CPU keeps three floats for each block, so wider blocks save it memory as well as time.
         """
         is_wide = self.int8_arithmetic and bits == 8 and hidden_size >= _WIDE_BLOCKS_FROM_HIDDEN_SIZE
         return next((size for size in ((64, 32) if is_wide else (32,)) if inputs % size == 0), None)
-
-
-LAYOUTS = {
-    "cpu": Layout(half=False, fused=True, int8_arithmetic=True),
-    # DirectML's attention ignores `do_rotary`, and its fused norms give garbage: microsoft/onnxruntime#29739.
-    "dml": Layout(half=True, fused=False),
-    "webgpu": Layout(half=True, fused=True, capturable=True, fuses_4_bit_qkv=True),
-}

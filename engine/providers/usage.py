@@ -1,13 +1,10 @@
-"""What a process takes from the machine, and what a device has to give."""
+"""How much RAM and processor time a process uses, and how much of each this computer has available."""
 
 import re
 import sys
 from pathlib import Path
 
 import psutil
-
-from engine.providers import gpu_memory
-from engine.providers.devices import Device
 
 _MOST_THREADS = 16
 
@@ -20,7 +17,7 @@ def memory_bytes(pid: int) -> int | None:
 
 
 def peak_memory_bytes(pid: int) -> int | None:
-    """Where the system keeps no peak, as on macOS, the present figure."""
+    """Return the most RAM that a process has used, or its present use where the system keeps no peak, as on macOS."""
     try:
         if sys.platform == "linux":
             peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
@@ -31,24 +28,9 @@ def peak_memory_bytes(pid: int) -> int | None:
     return getattr(memory, "peak_wset", memory.rss)
 
 
-def webgpu_memory(gpu: Device, pid: int) -> tuple[int, int] | None:
-    """What a worker holds there, and its budget. A software GPU's memory is the worker's own."""
-    used = memory_bytes(pid) if gpu.kind == "software" else gpu_memory.held_bytes(gpu, pid)
-    return (used, budget_bytes(gpu, pid) or 0) if used else None
-
-
-def budget_bytes(device: Device, own_pid: int | None = None) -> int | None:
-    """What a worker could use on `device` right now. Ask only about the chosen GPU, and only when the user acts."""
-    if device.provider == "webgpu" and device.kind == "discrete":
-        return gpu_memory.budget_bytes(device, own_pid)
-    if device.luid_value is None:
-        return psutil.virtual_memory().available + ((own_pid and memory_bytes(own_pid)) or 0)
-    budget = None
-    if sys.platform == "win32":
-        from engine.windows import dxgi
-
-        budget = dxgi.budget(device.luid_value, with_shared=device.kind == "integrated")
-    return budget
+def available_ram_bytes(worker_pid: int | None) -> int:
+    """Return the RAM that is free now, plus what our worker would give back if it were replaced."""
+    return psutil.virtual_memory().available + ((worker_pid and memory_bytes(worker_pid)) or 0)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -60,7 +42,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def inference_threads() -> int:
-    """One for each physical core that we may use. The runtime's default, half the logical ones, wastes cores."""
+    """Return one thread for each physical core that we may use. The runtime's default leaves cores unused."""
     process = psutil.Process()
     allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else _MOST_THREADS
     return min(psutil.cpu_count(logical=False) or 1, allowed, _MOST_THREADS)

@@ -1,65 +1,98 @@
-"""The GPUs that the WebGPU provider can use: Vulkan's on Linux, and Apple's own on macOS."""
+"""The WebGPU provider, a plug-in of ONNX Runtime that uses a GPU on Linux and macOS."""
 
-import os
-import platform
-import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Literal
+from typing import Any
 
-import msgspec
-import psutil
+from engine.base.units import format_bytes
+from engine.case import DeviceInUse
+from engine.providers import gpu_memory, usage
+from engine.providers.devices import Device, gpu_key
+from engine.providers.layout import Layout
+from engine.providers.provider import Listing, Provider, Sighting, unconfirmed
+from engine.providers.webgpu_listing import list_gpus
+from engine.shared_types import Binding
 
-_APPLE = 0x106B
-_METAL_SHARE = 2 / 3  # of the RAM: what macOS lets the GPU use, at least
-_PATIENCE_S = 10
-
-
-class WebGpuAdapter(msgspec.Struct, frozen=True):
-    name: str
-    kind: Literal["discrete", "integrated", "software"]
-    vendor_id: int
-    device_id: int
-    memory_bytes: int
-    driver: str | None = None
-    pci_address: str | None = None
-    has_fp16: bool = True
+# From 32 tokens on, the plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
+_LONGEST_SOFTWARE_CHUNK_TOKENS = 31
 
 
-_ahead: list[Future[list[WebGpuAdapter]]] = []
+class WebGpu(Provider):
+    name = "webgpu"
+    title = "WebGPU"
+    genai_device_type = "WebGPU"
+    is_plugin = True
 
+    layout = Layout(half=True, fused=True, capturable=True, fuses_4_bit_qkv=True)
+    variant_words = ("webgpu", "acc-level-4", "cpu")
+    runs_cpu_graphs = True
 
-def list_ahead() -> None:
-    """Begin the next `adapters` now. Loading a driver takes 0.2 to 0.7 s, in which the window can load too."""
-    _ahead.append(ThreadPoolExecutor(1, "GPUs").submit(_list))
+    prefill_chunk_tokens = 512
+    can_rewind = True
+    last_logits_graph = "always"
+    generator_leak = 3  # each leaks its whole KV cache
 
+    def list_devices(self) -> Listing:
+        gpus: list[Device] = []
+        for found in list_gpus() if sys.platform != "win32" else []:
+            gpus.append(
+                Device(
+                    id=f"gpu:{len(gpus)}",
+                    name=found.name,
+                    provider=self.name,
+                    kind=found.kind,
+                    key=gpu_key(f"pci:{found.vendor_id:04x}:{found.device_id:04x}", gpus),
+                    memory_bytes=found.memory_bytes,
+                    driver=found.driver,
+                    pci_address=found.pci_address,
+                    has_fp16=found.has_fp16,
+                )
+            )
+        return Listing(gpus)
 
-def adapters() -> list[WebGpuAdapter]:
-    """Raises OSError if a driver crashes or hangs."""
-    return _ahead.pop().result() if _ahead else _list()
+    def binding(self, device: Device) -> Binding:
+        ids, environment = gpu_memory.pci_ids(device), {}
+        if ids:  # the plug-in takes whichever GPU Vulkan ranks first, so Vulkan's loader and Mesa hide the others
+            environment = {
+                "VK_LOADER_DEVICE_ID_FILTER": hex(ids[1]),
+                "MESA_VK_DEVICE_SELECT": "{:x}:{:x}!".format(*ids),
+            }
+        return Binding(
+            genai_name="webgpu",
+            genai_options={"powerPreference": "low-power" if device.kind == "integrated" else "high-performance"},
+            ort_name="WebGpuExecutionProvider",
+            plugin="onnxruntime_ep_webgpu",
+            hardware_id=ids[1] if ids else None,
+            environment=environment,
+            longest_chunk_tokens=_LONGEST_SOFTWARE_CHUNK_TOKENS if device.kind == "software" else None,
+        )
 
+    def converted_options(self) -> list[dict[str, Any]]:
+        return [{self.name: {"enableGraphCapture": "1"}}]
 
-def _list() -> list[WebGpuAdapter]:
-    if os.environ.get("DMLCHAT_WEBGPU") == "0":
-        return []
-    return _apple() if platform.system() == "Darwin" else _vulkan()
+    def identify(self, chosen: Device, sighting: Sighting, devices: list[Device]) -> DeviceInUse:
+        """The plug-in does not name its GPU, so the system is asked where the worker's memory is."""
+        if devices == [chosen] and chosen.pci_address is None:
+            evidence = "The runtime reports WebGPU, and the system offers it no other device."
+            return DeviceInUse(chosen.id, chosen.name, self.name, evidence, verified=True)
+        held = {gpu: gpu_memory.held_bytes(gpu, sighting.pid) for gpu in (chosen, *devices)}
+        gpu = max(held, key=held.__getitem__)
+        if not held[gpu]:
+            return unconfirmed(chosen, "The runtime reports WebGPU, but no driver says where the worker's memory is.")
+        evidence = (
+            f"The driver shows that the worker holds {format_bytes(held[gpu])} on the GPU at PCI {gpu.pci_address}."
+        )
+        return DeviceInUse(gpu.id, gpu.name, self.name, evidence, verified=True)
 
+    def budget_bytes(self, device: Device, worker_pid: int | None) -> int | None:
+        if device.kind == "discrete":
+            return gpu_memory.budget_bytes(device, worker_pid)
+        return usage.available_ram_bytes(worker_pid)
 
-def _apple() -> list[WebGpuAdapter]:
-    memory_bytes = int(psutil.virtual_memory().total * _METAL_SHARE)
-    return [WebGpuAdapter("Apple GPU", "integrated", _APPLE, 0, memory_bytes)] if platform.machine() == "arm64" else []
+    def memory_in_use(self, device: Device, worker_pid: int) -> tuple[int, int] | None:
+        is_in_ram = device.kind == "software"
+        used = usage.memory_bytes(worker_pid) if is_in_ram else gpu_memory.held_bytes(device, worker_pid)
+        return (used, self.budget_bytes(device, worker_pid) or 0) if used else None
 
-
-def _vulkan() -> list[WebGpuAdapter]:
-    """The provider takes a software GPU only if it is told to, and if there is no real one."""
-    allows_software = os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"
-    if not allows_software and not any(any(Path("/dev").glob(nodes)) for nodes in ("dri/renderD*", "nvidiactl")):
-        return []
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("vulkan.py"))]
-    try:
-        done = subprocess.run(command, input=b"", capture_output=True, timeout=_PATIENCE_S)
-        found = msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=list[WebGpuAdapter])
-    except (subprocess.TimeoutExpired, msgspec.DecodeError) as error:
-        raise OSError("a Vulkan driver crashed or hung. Update it, or set DMLCHAT_WEBGPU=0") from error
-    return [adapter for adapter in found if adapter.kind != "software"] or (found if allows_software else [])
+    def describe(self, device: Device) -> list[str]:
+        driver, precision = f"driver {device.driver or 'not stated'}", "fp16" if device.has_fp16 else "no fp16"
+        return [driver, format_bytes(device.memory_bytes), self.title, precision]

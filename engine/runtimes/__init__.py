@@ -1,1 +1,8 @@
-"""Releases of the runtime, installed side by side. The app's own environment is never changed."""
+"""Other releases of the runtime, installed side by side. The app's own environment is never changed.
+
+__init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

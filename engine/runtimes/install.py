@@ -8,8 +8,11 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
+from engine.base.background import in_thread
 from engine.base.errors import UserError
-from engine.base.files import write_json
+from engine.base.files import publish, write_json
 from engine.events import Progress, Reporter
 from engine.runtimes.releases import Release, known_releases, package_variants, parse_release
 from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Runtime, RuntimeEntry, RuntimeStore
@@ -26,6 +29,13 @@ class InstallError(UserError):
 
 class NeedsPythonError(InstallError):
     """It can, once the user agrees to fetch an older Python."""
+
+
+async def ensure_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
+    """Return a release of the runtime, installing it first unless it is there."""
+    return await in_thread(
+        lambda report: store.get(name) or install_runtime(store, name, report, fetch_python=fetch_python), report
+    )
 
 
 def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
@@ -51,13 +61,13 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
             failure = uv.run(*command, "--python", python)[1]
         if failure:
             raise _explained(release, failure)
-        packages = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions(path=[str(site)])}
+        packages = {str(canonicalize_name(d.name)): d.version for d in metadata.distributions(path=[str(site)])}
         entry = RuntimeEntry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
         write_json(site.parent / ENTRY_NAME, entry)
         if not store.get(name):  # another process may have been quicker
             if home.exists():
                 home.rename(Path(scratch, "old"))
-            site.parent.rename(home)
+            publish(site.parent, home)
     return store.find(name)
 
 

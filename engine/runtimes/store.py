@@ -13,8 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine.base.errors import UsageError, UserError
-from engine.base.files import TooNewError, read_json
+from engine.base.errors import TooNewError, UsageError, UserError
+from engine.base.formats import JsonFormat
 
 RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"
@@ -27,6 +27,9 @@ class RuntimeEntry(msgspec.Struct, frozen=True, kw_only=True):
     packages: dict[str, str]
     python_version: str
     python: str | None = None  # where it is not the app's own
+
+
+_ENTRY_FORMAT = JsonFormat(RuntimeEntry, RUNTIME_VERSION)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class RuntimeStore:
         if home.name == own_runtime().name:
             return own_runtime()
         try:
-            entry = read_json(home / ENTRY_NAME, RuntimeEntry, version=RUNTIME_VERSION)
+            entry = _ENTRY_FORMAT.read(home / ENTRY_NAME)
         except TooNewError:
             raise
         except (UserError, FileNotFoundError):

@@ -13,9 +13,9 @@ import ctypes
 from collections.abc import Callable
 from ctypes import WINFUNCTYPE, byref, c_uint32, c_uint64, c_void_p
 
+from engine.shared_types import Severity
 from engine.windows import d3d12, dxgi, hooks
 from engine.windows.com import Interface, failed
-from engine.worker.protocol import Severity
 
 _RUNTIME = "onnxruntime-genai.dll"
 _GET_REMOVED_REASON, _GET_ADAPTER_LUID = 37, 43  # ID3D12Device

@@ -1,8 +1,8 @@
-"""The script that the supervisor runs: python -E -P boot.py PARENT_PID [SITE]
+"""The script that starts a worker process: python -E -P boot.py PARENT_PID [SITE]
 
 It loads the `engine` package by its path. Putting the app's folder on sys.path instead would also expose whatever
 lies beside it, which in an installed app is a runtime that may not be the chosen one.
-With SITE, Python is started with -S too, and that folder holds the only packages.
+SITE is the folder of another release of the runtime. Python is then started with -S, and sees no other packages.
 """
 
 import importlib.util
@@ -17,7 +17,7 @@ def main() -> None:
     sys.modules["engine"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
 
-    from engine.worker.dispatch import serve
+    from engine.worker.dispatch import serve  # possible only now that `engine` is known
 
     serve(parent_pid=int(sys.argv[1]))
 

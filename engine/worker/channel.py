@@ -9,10 +9,10 @@ from engine.worker import protocol
 
 
 class Channel:
-    """Make it before any native import.
+    """Receives the app's requests and sends the responses. It must be made before any native code is imported.
 
-    The runtime prints to standard output, without a newline. On Windows, importing numpy hangs while a thread
-    waits on standard input. So both move to private descriptors, and 0 and 1 become the null device and the log.
+    The runtime prints to standard output, without a newline. On Windows, importing numpy hangs while a thread waits on
+    standard input. So both pipes move to private descriptors, and 0 and 1 become the null device and the log.
     """
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Channel:
         os.dup2(null, 0)
         os.close(null)
         os.dup2(2, 1)
-        faulthandler.enable(self._output)  # in the log, the runtime's threads would write through the stack
+        faulthandler.enable(self._output)  # in the log, the runtime's threads would garble a crash's stack
         self._requests: queue.SimpleQueue[protocol.Work] = queue.SimpleQueue()
         self._arrived = threading.Event()
         self._cancelled_id = 0
@@ -32,14 +32,15 @@ class Channel:
         return self._requests.get()
 
     def stays_quiet(self, wait_s: float) -> bool:
+        """Wait this long, and return whether no request has arrived."""
         self._arrived.clear()
         return self._requests.empty() and not self._arrived.wait(wait_s)
 
     def is_cancelled(self, request_id: int) -> bool:
         return self._cancelled_id == request_id
 
-    def send(self, reply: protocol.Reply) -> None:
-        self._output.write(protocol.encode(reply))
+    def send(self, response: protocol.Response) -> None:
+        self._output.write(protocol.encode(response))
         self._output.flush()
 
     def _read(self) -> None:

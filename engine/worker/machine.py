@@ -1,4 +1,4 @@
-"""Facts that only the worker can give: the native libraries really loaded, and what the GPUs' drivers support."""
+"""Facts that only the worker can find out: which native libraries are really loaded, and what the GPUs support."""
 
 import ctypes
 import re
@@ -31,15 +31,16 @@ else:
 
 
 def loaded_libraries() -> dict[str, str | None]:
-    """Each path, and its version."""
+    """Return the version of each loaded library that matters to a report, by its path."""
     return {path: file_version(path) for path in dict.fromkeys(loaded_paths()) if _RELEVANT.search(path)}
 
 
 def feature_levels(luids: list[int]) -> list[str]:
+    """Return the highest Direct3D feature level of each GPU, or "none" for one that cannot be opened."""
     levels: list[str] = []
     if sys.platform == "win32" and luids:
-        from engine.windows import d3d12, dxgi
+        from engine.windows import d3d12, dxgi  # only a worker that is asked about a GPU loads Direct3D
 
         factory = dxgi.Factory()
-        levels = [d3d12.feature_level(adapter) if (adapter := factory.open(luid)) else "none" for luid in luids]
+        levels = [d3d12.feature_level(gpu) if (gpu := factory.open(luid)) else "none" for luid in luids]
     return levels

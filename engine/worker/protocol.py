@@ -1,62 +1,62 @@
-"""The messages between the supervisor and the worker, one JSON object a line.
+"""The messages between the app and its worker process, one JSON object a line.
 
-Each request ends in exactly one of its Result or Failed, and every reply carries its request's id.
-This module uses only the standard library, because the worker imports it.
+The app sends requests. The worker answers each with any number of updates, and then with exactly one Result or Failed.
+Every response carries the id of its request. This module needs only the standard library, as the worker imports it.
 """
 
 import contextlib
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-PROTOCOL_VERSION = 3
+from engine.shared_types import Binding, FinishReason, Severity, Stage
 
-Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
-Severity = Literal["verbose", "info", "warning", "error"]
-OPTIMIZATIONS = {
+PROTOCOL_VERSION = 4
+
+OPTIMIZATIONS = {  # ONNX Runtime's name for each of a Case's optimisation levels
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-FinishReason = Literal["end", "max_tokens", "context", "stop_string", "stopped"]
 
 
 @dataclass(frozen=True)
 class Load:
+    """Load a model. A worker does this once in its life."""
+
     folder: str
-    provider: str
-    luid: int | None = None
+    binding: Binding = field(default_factory=Binding)
+    backend: str = "genai"  # a module in engine.worker.backends
     overlay: dict[str, Any] = field(default_factory=dict)  # merged into genai_config.json
     config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
     graph: str | None = None  # a file that stands in for the model's graph, and shares its weights
     capture: bool = False  # switch the debug layers and the verbose logs on
-    stamp: str = ""  # differs when the files have changed, which makes it another request
-    pci_ids: list[int] | None = None  # the vendor's and the device's, for WebGPU
-    provider_options: dict[str, str] = field(default_factory=dict)  # for WebGPU
-    longest_piece: int | None = None  # of a prompt, that the device reads correctly
+    stamp: str = ""  # changes when the model's files do, so that the app knows to load them again
     id: int = 0
 
 
 @dataclass(frozen=True)
 class Activate:
-    """Use this .onnx_adapter, or none, for the replies that follow."""
+    """Use this .onnx_adapter file, or no LoRA adapter, for the replies that follow."""
 
     file: str | None
-    confirm: bool  # fail unless it changes the logits
+    confirm: bool  # fail unless the adapter changes the logits
     baseline: str | None = None  # the zeros that stand for no adapter, for a graph whose inputs have no defaults
     id: int = 0
 
 
 @dataclass(frozen=True)
 class ParseConfig:
+    """Find the keys of a genai_config.json that this release of GenAI does not know."""
+
     config: dict[str, Any]
     id: int = 0
 
 
 @dataclass(frozen=True)
 class QueryMachine:
-    """Import the runtime without a model, and ask these GPUs for their feature levels."""
+    """Import the runtime without loading a model, and ask these GPUs for their Direct3D feature levels."""
 
     luids: list[int]
     id: int = 0
@@ -64,25 +64,28 @@ class QueryMachine:
 
 @dataclass(frozen=True)
 class Generate:
+    """Read a prompt and write a reply, sending each token as it comes."""
+
     tokens: list[int]
-    search: dict[str, Any]  # the runtime's search options
+    search: dict[str, Any]  # GenAI's search options
     end_tokens: list[int]
     max_tokens: int | None = None
-    chunk_tokens: int | None = None  # read the prompt in pieces of this size
-    keep: bool = False  # use the generator of the last such request, and leave it for the next
-    reuse: bool = True  # with `keep`, also what its KV cache holds of the prompt
+    chunk_tokens: int | None = None  # read the prompt in chunks of this size
+    keep: bool = False  # take over the KV cache of the last such request, and leave it for the next
+    reuse: bool = True  # with `keep`, skip the part of the prompt that the cache holds already
+    repetition_penalty: float = 1.0  # the one in effect, which is the model's own unless `search` sets one
     id: int = 0
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Take `steps` greedy steps, and save the logits of each as one .npy file."""
+    """Take `steps` greedy steps, and save the logits of all of them as one .npy file."""
 
     tokens: list[int]
     steps: int
     search: dict[str, Any]
     file: str
-    forced: list[int] | None = None  # follow these tokens instead of the model's own; not on DirectML
+    forced: list[int] | None = None  # follow these tokens instead of the model's own; DirectML cannot
     id: int = 0
 
 
@@ -91,31 +94,35 @@ class RunGraph:
     """Run any ONNX graph once, without GenAI. `feeds` and `results` are .npz files, in the order of their names."""
 
     graph: str
-    folder: str  # where its external weights are
-    provider: str
-    gpu_index: int
+    folder: str  # where the graph's external weights are
+    binding: Binding
     optimization: str
     inputs: list[str]
     feeds: str
     results: str
-    pci_ids: list[int] | None = None  # as in Load
     id: int = 0
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """Finish the Generate with this id after the token or the chunk that is under way."""
+
     id: int
 
 
 @dataclass(frozen=True)
 class Hello:
+    """The worker's first message."""
+
     protocol: int
-    pid: int  # on Windows a venv's python.exe is a launcher, so the parent cannot know this
+    pid: int  # on Windows a venv's python.exe is a launcher, so the app cannot know this by itself
     id: int = 0
 
 
 @dataclass(frozen=True)
 class Entered:
+    """The worker is about to begin this stage. If it dies, this says where."""
+
     id: int
     stage: Stage
 
@@ -129,8 +136,8 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Rewound:
-    """The kept generator serves this request, from so many tokens on."""
+class Reused:
+    """The kept KV cache serves this request, and holds this many of the prompt's tokens already."""
 
     id: int
     tokens: int
@@ -138,6 +145,8 @@ class Rewound:
 
 @dataclass(frozen=True)
 class Prefilled:
+    """This many of the prompt's tokens have been read."""
+
     id: int
     tokens: int
 
@@ -182,7 +191,7 @@ class Activated:
 @dataclass(frozen=True)
 class ConfigParsed:
     id: int
-    unknown_keys: list[list[str]]
+    unknown_keys: list[list[str]]  # each as the path of keys that leads to it
 
 
 @dataclass(frozen=True)
@@ -195,18 +204,24 @@ class MachineQueried:
 
 @dataclass(frozen=True)
 class Libraries:
+    """The native libraries that the worker has loaded so far."""
+
     id: int
     versions: dict[str, str | None]  # by path
 
 
 @dataclass(frozen=True)
 class Layers:
+    """Whether each debug layer came on when the worker asked for it."""
+
     id: int
-    came_on: dict[str, bool]  # by the source that their lines have in the log
+    came_on: dict[str, bool]  # by the source that the layer's lines have in the log
 
 
 @dataclass(frozen=True)
 class Note:
+    """A line for the log that the worker fetched itself, such as a message of a debug layer."""
+
     id: int
     source: str
     severity: Severity
@@ -223,23 +238,26 @@ class Failed:
 Work = Load | Activate | Generate | Trace | RunGraph | QueryMachine | ParseConfig
 Request = Work | Cancel
 Result = Loaded | Activated | Finished | Traced | GraphRan | MachineQueried | ConfigParsed
-Reply = Result | Failed | Hello | Entered | Rewound | Prefilled | Token | VideoMemory | Libraries | Layers | Note
+Response = Result | Failed | Hello | Entered | Reused | Prefilled | Token | VideoMemory | Libraries | Layers | Note
 
 _MESSAGE_START = b'{"type":'
-_KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Reply))}
+_KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Response))}
 
 
-def encode(message: Request | Reply) -> bytes:
-    return json.dumps({"type": type(message).__name__, **vars(message)}, separators=(",", ":")).encode() + b"\n"
+def encode(message: Request | Response) -> bytes:
+    fields = {"type": type(message).__name__, **vars(message)}
+    return json.dumps(fields, separators=(",", ":"), default=vars).encode() + b"\n"
 
 
 def decode(line: bytes) -> Any:
     fields = json.loads(line)
+    if "binding" in fields:
+        fields["binding"] = Binding(**fields["binding"])
     return _KINDS[fields.pop("type")](**fields)
 
 
 def split(line: bytes) -> tuple[bytes, Any]:
-    """Whatever stands before a line's message, and the message: None if there is none, or a kill cut it short."""
+    """Return whatever a crash printed before a line's message, and the message, or None if it is missing or cut."""
     other, start, rest = line.partition(_MESSAGE_START)
     with contextlib.suppress(ValueError):
         return other, decode(start + rest)
@@ -247,7 +265,7 @@ def split(line: bytes) -> tuple[bytes, Any]:
 
 
 def remove_key(config: Any, path: list[str]) -> bool:
-    """Remove one of ConfigParsed's keys. False if it is not there."""
+    """Remove one of ConfigParsed's keys from a configuration, and return whether it was there."""
     for key in path[:-1]:
         config = config.get(key) if isinstance(config, dict) else None
     return isinstance(config, dict) and config.pop(path[-1], config) is not config

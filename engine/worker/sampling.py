@@ -1,6 +1,6 @@
-"""Draw tokens as the runtime does, so that a seed gives the same reply here and there.
+"""Draw tokens from logits exactly as GenAI does, so that a seed gives the same reply whichever of the two draws.
 
-The runtime seeds a generator once, and so cannot sample a second reply repeatably from a cache that it keeps.
+GenAI seeds a generator only once, so it cannot sample a second reply repeatably from a KV cache that is kept.
 """
 
 import sys
@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "random_seed")
-_SKIPS_A_CERTAIN_DRAW = sys.platform == "linux"  # only GCC's discrete_distribution does
+_SKIPS_A_CERTAIN_DRAW = sys.platform == "linux"  # GCC's library draws no number if there is one candidate
 
 
 class Sampler:
     def __init__(self, search: dict[str, Any], repetition_penalty: float) -> None:
         self._temperature, self._top_k, self._top_p = search["temperature"], search["top_k"], search["top_p"]
         self._penalty = repetition_penalty
-        self._random = np.random.RandomState(search["random_seed"])  # C++'s mt19937
+        self._random = np.random.RandomState(search["random_seed"])  # the same generator as C++'s mt19937
 
     def draw(self, logits: Any, sequence: list[int]) -> int:
-        logits = logits.ravel()
+        """Return the next token. `sequence` holds the tokens so far, to which the repetition penalty applies."""
         if self._penalty != 1:
             seen = logits[sequence]
             logits[sequence] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)

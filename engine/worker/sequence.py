@@ -1,78 +1,117 @@
-"""A generator that outlives its reply, so that the next prompt is read only from where it differs.
-
-The reply must be the one that a new generator would give. Kernels round differently for a few tokens than for many,
-and quantised arithmetic magnifies that. So only what was read in pieces of some length is kept, never what was written:
-a reply is read again, while the worker is idle.
-"""
+"""The tokens that a backend holds in its KV cache: reading a prompt in chunks, and keeping it for the next one."""
 
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+from engine.worker import protocol, sampling
+from engine.worker.backends.interface import Backend
 
-from engine.worker import sampling
-from engine.worker.backends.genai import Generation
+_SHORTEST_CHUNK_TOKENS = 32  # from this size on, what is computed for a token does not depend on its chunk
 
 
-class Continuation(Generation):
-    def __init__(self, og: Any, model: Any, search: dict[str, Any], longest_piece: int | None) -> None:
-        self._fixed = _fixed(search)
-        super().__init__(og, model, self._fixed, [], longest_piece)
+class Sequence:
+    """One prompt and its reply, in a new KV cache. The backend chooses the tokens, as it would in a user's script."""
+
+    def __init__(
+        self, backend: Backend, search: dict[str, Any], prompt: list[int] | None, longest_chunk_tokens: int | None
+    ) -> None:
+        backend.begin(search, prompt)
+        self.read_tokens = 0
+        self._backend, self._tokens = backend, prompt or []
+        self._shortest_chunk = longest_chunk_tokens // 3 if longest_chunk_tokens else _SHORTEST_CHUNK_TOKENS
+        # The last chunk also takes a remainder that is too short, and must still not exceed the longest.
+        self._device_chunk = longest_chunk_tokens and longest_chunk_tokens - self._shortest_chunk
+
+    def prefill(self, chunk_tokens: int | None = None) -> Iterator[int]:
+        """Read the rest of the prompt, and after each chunk yield how many of its tokens have been read."""
+        total = len(self._tokens)
+        size = (self._device_chunk or chunk_tokens or total) if self._backend.reads_in_chunks else total
+        while self.read_tokens < total:
+            end = self.read_tokens + size
+            self._read_to(end if total - end >= self._shortest_chunk else total)
+            yield self.read_tokens
+
+    def next_token(self) -> int:
+        return self._backend.step()
+
+    def is_full(self) -> bool:
+        return self._backend.is_done()
+
+    def _read_to(self, end: int) -> None:
+        self._backend.read(self._tokens[self.read_tokens : end])
+        self.read_tokens = end
+
+
+class KeptSequence(Sequence):
+    """A sequence that outlives its reply, so that the next prompt is read only from where it differs.
+
+    Each reply must be the one that a new cache would give. Kernels round differently for one token than for many, and
+    quantised arithmetic magnifies that. So only what was read in chunks is kept, never what was written token by
+    token: a reply is read again, in chunks, while the worker waits for the next message.
+    """
+
+    def __init__(self, backend: Backend, search: dict[str, Any], longest_chunk_tokens: int | None) -> None:
+        self._fixed_options = _fixed_options(search)
+        super().__init__(backend, self._fixed_options, None, longest_chunk_tokens)
         self._sampler: sampling.Sampler | None = None
         self._prompt_tokens = 0
         self._reads_reply = False
-        self._is_replying = False  # so the generator holds more than was read
+        self._holds_written_tokens = False
 
-    def begin(self, search: dict[str, Any], tokens: list[int], reads_reply: bool) -> None:
-        penalty = self._params.get_search_options()["repetition_penalty"]
-        self._sampler = sampling.Sampler(search, penalty) if search["do_sample"] else None
-        self._tokens, self._prompt_tokens = list(tokens), len(tokens)
-        self._reads_reply = reads_reply
+    def rewind_for(self, request: protocol.Generate) -> bool:
+        """Keep the start that the request's prompt shares with the cache. Return False if a new cache is needed."""
+        prompt = request.tokens if request.reuse else []
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, self._tokens, prompt))))
+        if _fixed_options(request.search) != self._fixed_options:
+            return False
+        return self._rewind(min(shared, len(prompt) - self._shortest_chunk))
 
-    def rewind_for(self, search: dict[str, Any], tokens: list[int]) -> bool:
-        """Keep what `tokens` begin with. False if this generator is of no use for them."""
-        common = len(list(itertools.takewhile(bool, map(operator.eq, self._tokens, tokens))))
-        return _fixed(search) == self._fixed and self._rewind(min(common, len(tokens) - self._shortest_piece))
+    def serve(self, request: protocol.Generate) -> None:
+        """Take on the request's prompt and its sampling options."""
+        search = request.search
+        self._sampler = sampling.Sampler(search, request.repetition_penalty) if search["do_sample"] else None
+        self._tokens, self._prompt_tokens = list(request.tokens), len(request.tokens)
+        self._reads_reply = request.reuse
 
     def next_token(self) -> int:
-        self._is_replying = True
+        self._holds_written_tokens = True
         if self._sampler is None:
             token = super().next_token()
         else:
             if len(self._tokens) > self._prompt_tokens:
-                self.generator.append_tokens(np.array(self._tokens[-1:], np.int32))
-            token = self._sampler.draw(self.generator.get_logits(), self._tokens)
+                self._backend.read(self._tokens[-1:])
+            token = self._sampler.draw(self._backend.logits(), self._tokens)
         self._tokens.append(token)
         return token
 
     def is_full(self) -> bool:
-        return len(self._tokens) >= int(self._fixed["max_length"])
+        return len(self._tokens) >= int(self._fixed_options["max_length"])
 
     @property
     def has_unread_reply(self) -> bool:
         has_reply = self._reads_reply and len(self._tokens) > self._prompt_tokens
-        return has_reply and len(self._tokens) - self.read > self._shortest_piece
+        return has_reply and len(self._tokens) - self.read_tokens > self._shortest_chunk
 
-    def read_reply_piece(self) -> bool:
-        """False if the generator is of no further use."""
-        if self._is_replying and not self._rewind(self.read):
+    def read_reply_chunk(self) -> bool:
+        """Read one more chunk of the last reply. Return False if the cache is of no further use."""
+        if self._holds_written_tokens and not self._rewind(self.read_tokens):
             return False
-        self._read_to(self.read + self._shortest_piece)
+        self._read_to(self.read_tokens + self._shortest_chunk)
         return True
 
-    def _rewind(self, length: int) -> bool:
-        length = min(length, self.read - 1)  # a rewind to the full length does nothing, and leaves an end token pending
-        length = length if length >= self._shortest_piece else 0
-        try:
-            self.generator.rewind_to(length)
-        except RuntimeError:  # a cache that slides, or a recurrent state
+    def _rewind(self, position: int) -> bool:
+        # In GenAI, a rewind to the full length does nothing, and would leave an end token pending.
+        position = min(position, self.read_tokens - 1)
+        position = position if position >= self._shortest_chunk else 0
+        if not self._backend.rewind(position):
             return False
-        self.read, self._is_replying = length, False
+        self.read_tokens, self._holds_written_tokens = position, False
         return True
 
 
-def _fixed(search: dict[str, Any]) -> dict[str, Any]:
-    """What a generator is made with, and cannot change."""
+def _fixed_options(search: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that a sequence begins with and cannot change. The backend itself only decodes greedily."""
     fixed = {key: value for key, value in search.items() if key not in sampling.OPTIONS}
     return fixed | {"do_sample": False, "top_k": 1}

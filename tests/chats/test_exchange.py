@@ -9,7 +9,7 @@ from engine.base.files import to_json
 from engine.chats import exchange
 from engine.chats.branches import Tree
 from engine.chats.records import ChatSettings, Draft
-from engine.chats.store import History, usual_path
+from engine.chats.store import History, history_path
 from tests.support import ROOT
 from tests.support.chats import REQUEST, answer, talk
 
@@ -74,7 +74,7 @@ def test_in_markdown_no_text_becomes_html_or_swallows_the_next_turn(history):
 
 def test_a_store_and_an_export_of_format_1_open_whole(history, home):
     home.mkdir()
-    shutil.copy(SAMPLES / "history.sqlite", usual_path())
+    shutil.copy(SAMPLES / "history.sqlite", history_path())
 
     history.recover()
 

@@ -5,13 +5,11 @@ import subprocess
 
 import pytest
 
-from engine.base.errors import UserError
-from engine.base.files import TooNewError
-from engine.case import Outcome
+from engine.base.errors import TooNewError, UserError
 from engine.chats import responder
 from engine.chats.records import ChatSettings
-from engine.chats.responder import Recorder
-from engine.chats.store import usual_path
+from engine.chats.responder import Responder
+from engine.chats.store import history_path
 from tests.support import command, dmlchat, dmlchat_json, until
 from tests.support.chats import REQUEST, stored, talk
 
@@ -22,32 +20,28 @@ def fill_the_disk(history):
         db.execute("PRAGMA max_page_count = 1")
 
 
-async def test_a_reply_that_cannot_be_saved_is_stopped_and_reads_as_interrupted(history, monkeypatch):
+async def test_a_reply_that_cannot_be_saved_is_stopped_and_reads_as_interrupted(service, history, tiny, monkeypatch):
     monkeypatch.setattr(responder, "SAVE_INTERVAL_S", 0.01)
     chat = talk(history, "a", "A")
-    saving, stopped = Recorder(chat, chat.send("b", (), REQUEST)), asyncio.Event()
+    chat.configure(ChatSettings(context=100_000))  # so that only the full disk ends the reply
+    writing = Responder(service.host, chat._conversation, chat.send("b", (), chat.request(str(tiny), "cpu", None)))
+    running = asyncio.ensure_future(writing.run())
+    await until(lambda: history.load(chat.chat.id).turns[-1].reply)
 
-    async def ask(_):
-        saving.grow("kept")
-        await until(lambda: history.load(chat.chat.id).turns[-1].reply == "kept")
-        fill_the_disk(history)
-        saving.grow("lost" * 9000)
-        await stopped.wait()
-        return Outcome(finish_reason="stopped")
+    fill_the_disk(history)
+    outcome = await running
 
-    await saving.run(ask, stopped.set)
-
-    assert "Free some disk space" in saving.problem and saving.turn.state == "interrupted"
+    assert outcome.finish_reason == "stopped" and writing.turn.reply == outcome.text
+    assert "Free some disk space" in writing.problem and writing.turn.state == "interrupted"
     with pytest.raises(UserError, match="disk is full"):
         chat.send("c" * 50_000, (), REQUEST)
     assert len(chat.turns) == 2
     with stored() as reopened:
         reopened.recover()
-        assert [(t.reply, t.state) for t in reopened.load(chat.chat.id).turns] == [
-            ("A", "done"),
-            ("kept", "interrupted"),
-        ]
-        assert reopened.search("kept", 1)
+        first, cut = reopened.load(chat.chat.id).turns
+        assert (first.reply, first.state, cut.state) == ("A", "done", "interrupted")
+        assert outcome.text.startswith(cut.reply) and 0 < len(cut.reply) < len(outcome.text)
+        assert reopened.search(cut.reply[:20], 1)
 
 
 async def test_a_commands_reply_is_seen_while_it_is_written_and_is_interrupted_only_by_its_death(history, tiny):
@@ -72,7 +66,7 @@ async def test_a_commands_reply_is_seen_while_it_is_written_and_is_interrupted_o
 
 def test_a_file_that_is_no_database_is_set_aside_unchanged_and_reported(home):
     home.mkdir()
-    usual_path().write_bytes(garbage := b"not a database " * 500)
+    history_path().write_bytes(garbage := b"not a database " * 500)
 
     done = dmlchat("chats", "list")
 
@@ -85,13 +79,13 @@ def test_what_can_be_read_of_a_damaged_store_is_rescued(home, damage):
     with stored() as history:
         history.set_note("preset", "Terse", ChatSettings(max_tokens=5))
         ids = [talk(history, f"question {n}", f"answer-{n} " * 100).chat.id for n in range(60)]
-    data = bytearray(usual_path().read_bytes())
+    data = bytearray(history_path().read_bytes())
     page = data.index(b"answer-30 ") // 4096 * 4096
     if damage == "the end cut off":
         del data[page:]
     else:
         data[page : page + 4096] = b"\xff" * 4096
-    usual_path().write_bytes(data)
+    history_path().write_bytes(data)
     problems = []
 
     with stored(problems.append) as history:
@@ -108,12 +102,12 @@ def test_what_can_be_read_of_a_damaged_store_is_rescued(home, damage):
 def test_a_store_from_a_newer_release_is_refused_and_left_alone(history):
     talk(history, "a", "A")
     history.close()
-    with contextlib.closing(sqlite3.connect(usual_path())) as db:
-        db.execute("PRAGMA user_version = 2")
-    before = usual_path().read_bytes()
+    with contextlib.closing(sqlite3.connect(history_path())) as db:
+        db.execute("PRAGMA user_version = 99")
+    before = history_path().read_bytes()
 
     with pytest.raises(TooNewError):
         talk(history, "b", "B")
 
     assert "Update DML Chat" in dmlchat_json("chats", "list", status=1)["error"]
-    assert usual_path().read_bytes() == before
+    assert history_path().read_bytes() == before

@@ -111,7 +111,7 @@ def test_commands_import_neither_qt_nor_the_runtime(tiny):
     arguments = command("ask", "Hello", "--model", tiny, "--device", "cpu", "--max-tokens", 1)
     done = subprocess.run([sys.executable, "-X", "importtime", *arguments[1:]], capture_output=True)
 
-    assert done.returncode == 0 and b"engine.inference.host" in done.stderr
+    assert done.returncode == 0 and b"engine.inference.execution" in done.stderr
     assert not re.search(rb"\| +(PySide6|onnxruntime)", done.stderr)
 
 

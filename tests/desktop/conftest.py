@@ -20,12 +20,12 @@ def pytest_asyncio_loop_factories():
 
 @pytest.fixture
 def open_scripted(open_window, home, tiny, tmp_path):
-    def open_(reply):
+    async def open_(reply):
         """With two models: "scripted" gives `reply`, and "tiny" goes on until it is stopped."""
         write_scripted_checkpoint(tmp_path / "scripted", reply)
         for folder in tmp_path / "scripted", tiny:
             Library(home / "models").add(folder, None, "fp32", "cpu", lambda _: None)
-        window = open_window()
+        window = await open_window()
         window.controller.device = "cpu"
         return window
 

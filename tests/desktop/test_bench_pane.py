@@ -11,7 +11,7 @@ from ui.desktop.diagnostics.bar_chart import ChartBar
 @pytest.fixture
 async def pane(open_window, home, checkpoint):
     Library(home / "models").add(checkpoint, None, "fp32", "cpu", lambda _: None)
-    window = open_window()
+    window = await open_window()
     window.show_view(window.diagnostics)
     window.diagnostics.setCurrentWidget(window.diagnostics.bench)
     return window.diagnostics.bench

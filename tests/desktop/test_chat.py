@@ -10,7 +10,7 @@ from engine.models.names import STARTER
 from engine.prompt import options
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
-from tests.support.window import cards, choose, reply_to, send, text_of, turns
+from tests.support.window import cards, choose, reply_to, send, settled, text_of, turns
 from ui.desktop import theme
 
 REPLY = "**Hi** 🎉 你好 <b>x</b>\n\n```python\nprint(1 < 2)\n```\nBye now"
@@ -19,12 +19,12 @@ REPLY = "**Hi** 🎉 你好 <b>x</b>\n\n```python\nprint(1 < 2)\n```\nBye now"
 @pytest.fixture
 async def window(open_scripted, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_CONTEXT", 100_000)
-    return open_scripted(REPLY)
+    return await open_scripted(REPLY)
 
 
 async def start_endless_reply(window):
     choose(window.toolbar.models, "tiny")
-    view = send(window, "Go on")
+    view = await send(window, "Go on")
     await until(lambda: view.reply.pages)
     return view
 
@@ -32,7 +32,7 @@ async def start_endless_reply(window):
 async def test_a_newcomer_gets_the_starter_with_one_click_and_chats(open_window, hub, tmp_path):
     write_scripted_checkpoint(tmp_path / "starter", "Hello there")
     hub.publish(STARTER, tmp_path / "starter")
-    window, labels = open_window(), []
+    window, labels = await open_window(), []
     window.controller.device = "cpu"
     window.controller.transfer_changed.connect(lambda _: labels.append(window.chat.welcome.activity.label.text()))
 
@@ -44,7 +44,7 @@ async def test_a_newcomer_gets_the_starter_with_one_click_and_chats(open_window,
 
 
 async def test_offline_the_starter_button_explains_and_stays(open_window):
-    window = open_window()
+    window = await open_window()
 
     window.chat.welcome.starter.button.click()
     await until(window.notice.isVisible)
@@ -60,7 +60,7 @@ async def test_a_reply_is_rendered_and_the_panel_shows_what_did_the_work(window)
     page.headers[0].copy.click()
     assert QGuiApplication.clipboard().text() == "print(1 < 2)"
     assert "tok/s" in view.footer.text() and "(CPU)" in view.footer.text()
-    assert window.side.verdict.text() == "Verified in the worker"
+    assert window.side.verdict.text() == "Confirmed on this device"
     assert window.side.speed.value.text().endswith("tok/s") and window.side.memory.value.text().endswith("B")
 
 
@@ -71,6 +71,7 @@ async def test_enter_sends_shift_enter_breaks_a_line_and_escape_stops(window):
     QTest.keyClick(editor, Qt.Key.Key_Return, Qt.KeyboardModifier.ShiftModifier)
     QTest.keyClicks(editor, "two")
     QTest.keyClick(editor, Qt.Key.Key_Return)
+    await settled(window)
     view = window.chat.streaming
     await until(lambda: view.reply.pages and window.isActiveWindow())
 
@@ -105,7 +106,7 @@ async def test_switching_the_model_keeps_the_conversation_and_is_remembered(wind
     first, second = (turn.outcome for turn in window.chat.conversation.turns)
     assert second.model == "tiny" and second.prompt_tokens > first.prompt_tokens + len(REPLY)
     assert len(turns(window)) == 2 and is_gone(first_worker)
-    assert open_window().toolbar.models.currentText() == "tiny"
+    assert (await open_window()).toolbar.models.currentText() == "tiny"
 
 
 async def test_a_message_that_cannot_fit_goes_back_into_the_composer(window):
@@ -124,7 +125,7 @@ async def test_try_again_runs_a_failed_turn_in_its_place(window, home):
     graph.write_bytes(good)
 
     next(button for button in cards(window)[0].buttons if button.text() == "Try again").click()
-    await until(lambda: window.chat.streaming is None)
+    await window.chat.state.reply_over()
 
     assert [view.reply.text for view in turns(window)] == [REPLY] and not cards(window)
 
@@ -179,7 +180,8 @@ async def test_the_theme_follows_the_system(window):
 
 async def test_a_remembered_gpu_that_is_gone_is_not_replaced_silently(window, open_window):
     window.controller.remember(device="pci:10de:ffff:00000000:0")
-    reopened = open_window()
+    await window.controller.close()
+    reopened = await open_window()
 
     await reply_to(reopened, "Hello")
 

@@ -17,7 +17,7 @@ from ui.desktop.diagnostics.report_dialog import ReportDialog
 async def window(open_window, home, tmp_path):
     write_scripted_checkpoint(tmp_path / "scripted", "Fine, thanks")
     Library(home / "models").add(tmp_path / "scripted", None, "fp32", "cpu", lambda _: None)
-    window = open_window()
+    window = await open_window()
     window.controller.device = "cpu"
     return window
 
@@ -71,7 +71,7 @@ async def test_capture_during_chat_fills_the_live_log_which_can_be_filtered(wind
     assert {line.split()[2] for line in log.text.toPlainText().splitlines()} == {"app"}
     choose(log.severity, "Errors")
     assert log.text.toPlainText() == ""
-    assert open_window().diagnostics.log.capture.isChecked()
+    assert (await open_window()).diagnostics.log.capture.isChecked()
 
 
 async def test_a_pasted_log_is_explained(window):
@@ -89,13 +89,13 @@ async def test_the_check_up_shows_the_self_test_and_the_versions(window):
 
 
 async def test_a_shorter_context_and_an_override_are_one_click_away(window, monkeypatch):
-    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 1)
+    monkeypatch.setattr("engine.providers.usage.available_ram_bytes", lambda *_: 1)
     await reply_to(window, "Hello")
     assert "will not fit" in text_of(cards(window)[0])
 
     for label in "Use a context of 256", "Load it anyway":
         next(button for button in cards(window)[0].buttons if button.text() == label).click()
-        await until(lambda: window.chat.streaming is None)
+        await window.chat.state.reply_over()
 
     assert [(turn.outcome.context, turn.outcome.text) for turn in window.chat.conversation.turns] == [
         (256, "Fine, thanks")

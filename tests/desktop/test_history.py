@@ -9,10 +9,10 @@ from PySide6.QtWidgets import QDialog, QLineEdit
 
 from benchmarks.kills import kill_once
 from engine.chats.records import Chat, ChatSettings, Turn
-from engine.chats.store import usual_path
+from engine.chats.store import history_path
 from tests.support import until
 from tests.support.chats import REQUEST, answer, talk
-from tests.support.window import choose_in_menu, turns
+from tests.support.window import choose_in_menu, settled, turns
 
 
 def listed(window):
@@ -30,28 +30,29 @@ def test_a_killed_window_loses_less_than_a_second_of_its_reply(tiny, after_s, mo
 async def test_the_app_reopens_where_it_was_with_each_chats_draft(open_window, history, tmp_path):
     first, _ = talk(history, "First", "A").chat, talk(history, "Second", "B")
     (tmp_path / "notes.txt").write_text("notes")
-    window = open_window()
+    window = await open_window()
     window.chat.composer.editor.setPlainText("for a new chat")
-    window.chat.state.configure(ChatSettings(system="Be brief"))
-    window.chat.state.open(first.id)
+    await window.chat.state.configure(ChatSettings(system="Be brief"))
+    await window.chat.state.open(first.id)
     window.chat.composer.editor.setPlainText("unsent\xa0灯")
     window.chat.state.attach([tmp_path / "notes.txt"])
     await until(lambda: window.chat.composer.chips.costs)
     await window.controller.close()
 
-    chat = open_window().chat
+    chat = (await open_window()).chat
 
     assert (chat.header.title.text(), chat.composer.editor.text()) == ("First", "unsent\xa0灯")
     assert [file.name for file in chat.composer.chips.costs] == ["notes.txt"]
     chat.new_chat()
+    await chat.state.settled()
     assert (chat.composer.editor.text(), chat.conversation.chat.settings.system) == ("for a new chat", "Be brief")
 
 
 async def test_a_chat_is_pinned_renamed_deleted_and_brought_back(open_window, history):
     old = talk(history, "Old", "kept text").chat
     talk(history, "New", "B")
-    window = open_window()
-    window.chat.state.open(old.id)
+    window = await open_window()
+    await window.chat.state.open(old.id)
     assert listed(window) == ["Today", "New", "Old"]
 
     choose_in_menu(window.chat.header.more, "Pin")
@@ -59,19 +60,22 @@ async def test_a_chat_is_pinned_renamed_deleted_and_brought_back(open_window, hi
     field = window.findChild(QDialog).findChild(QLineEdit)
     QTest.keyClicks(field, "<b>Mine")
     QTest.keyClick(field, Qt.Key.Key_Return)
+    await settled(window)
     assert listed(window) == ["Pinned", "<b>Mine", "Today", "New"]
 
     choose_in_menu(window.chat.header.more, "Delete")
     await until(window.chat.toast.isVisible)
+    await settled(window)
     assert listed(window) == ["Today", "New"] and not history.search("kept", 5) and not turns(window)
     window.chat.toast.undo.click()
+    await settled(window)
     assert listed(window) == ["Pinned", "<b>Mine", "Today", "New"] and turns(window)[0].reply.text == "kept text"
 
 
 async def test_a_search_opens_at_the_hit_even_in_another_branch(open_window, history):
     chat = talk(history, *(text for n in range(30) for text in (f"q{n}", "line\n\n" * 40 + "🎉 灯台" * (n == 11))))
     answer(chat, chat.regenerate(chat.turns[5], REQUEST), "elsewhere")
-    window = open_window()
+    window = await open_window()
 
     window.chat.history.search.setFocus()
     window.chat.history.search.setText("灯台")
@@ -79,6 +83,7 @@ async def test_a_search_opens_at_the_hit_even_in_another_branch(open_window, his
     QTest.keyClick(window.chat.history.search, Qt.Key.Key_Return)
 
     transcript = window.chat.transcript
+    await until(lambda: 11 in transcript.views)
     page = transcript.views[11].reply.pages[-1]
     (hit,) = page.extraSelections()
     assert hit.cursor.selectedText() == "灯台"
@@ -93,8 +98,8 @@ async def test_a_long_chat_builds_only_what_is_near_and_scrolls_without_jumps(op
         )
         chat.leaf = chat.turns[-1].id
     history.merge([chat])
-    window = open_window()
-    window.chat.state.open(chat.id)
+    window = await open_window()
+    await window.chat.state.open(chat.id)
     transcript, bar = window.chat.transcript, window.chat.transcript.verticalScrollBar()
     await asyncio.sleep(0.05)
     assert max(transcript.views) == 999
@@ -112,21 +117,23 @@ async def test_a_long_chat_builds_only_what_is_near_and_scrolls_without_jumps(op
 
 async def test_the_list_grows_as_it_is_scrolled_and_shows_what_a_command_wrote(open_window, history):
     chats = [talk(history, f"Chat {n}", "A") for n in range(70)]
-    window = open_window()
-    window.chat.state.open(chats[0].chat.id)
+    window = await open_window()
+    await window.chat.state.open(chats[0].chat.id)
     assert "Chat 0" not in listed(window)
 
     window.chat.history.list.scrollToBottom()
+    await settled(window)
     assert listed(window)[-1] == "Chat 0"
     answer(chats[0], chats[0].send("More", (), REQUEST), "B")
 
     await until(lambda: len(turns(window)) == 2)
+    await settled(window)
     assert listed(window)[1] == "Chat 0"
 
 
 async def test_everything_is_exported_and_imported_in_the_window(open_window, history, tmp_path):
     chat = talk(history, "Kept", "A").chat
-    window = open_window()
+    window = await open_window()
 
     window.chat.chat_actions.export(None, "json", tmp_path / "all.json")
     await until(lambda: "Exported to" in window.chat.toast.label.text())
@@ -139,13 +146,13 @@ async def test_everything_is_exported_and_imported_in_the_window(open_window, hi
 
 async def test_the_window_says_when_its_history_is_damaged_or_too_new(open_window, home):
     home.mkdir()
-    usual_path().write_bytes(b"garbage" * 999)
-    window = open_window()
+    history_path().write_bytes(b"garbage" * 999)
+    window = await open_window()
     await until(lambda: "was damaged" in window.notice.label.text())
     await window.controller.close()
-    with contextlib.closing(sqlite3.connect(usual_path())) as db:
+    with contextlib.closing(sqlite3.connect(history_path())) as db:
         db.execute("PRAGMA user_version = 9")
 
-    window = open_window()
+    window = await open_window()
 
     assert "newer DML Chat" in window.notice.label.text() and window.chat.header.unsaved.isVisible()

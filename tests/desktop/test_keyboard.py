@@ -11,7 +11,7 @@ from engine.models.library import Library
 from engine.prompt.attachments import Attachment
 from tests.support import until
 from tests.support.chats import REQUEST, answer, stored, talk
-from tests.support.window import turns
+from tests.support.window import settled, turns
 
 
 @pytest.fixture
@@ -20,8 +20,8 @@ async def window(open_window, home, tiny):
     with stored() as history:
         chat = talk(history, "a", "<think>hm</think>```\nx\n```", "b", "B")
         answer(chat, chat.regenerate(chat.turns[1], REQUEST), "B2")
-    window = open_window()
-    window.chat.state.open(chat.chat.id)
+    window = await open_window()
+    await window.chat.state.open(chat.chat.id)
     window.chat.state.set_draft(Draft("c", (Attachment("a.txt", "x"),)))
     await until(window.isActiveWindow)
     return window
@@ -70,6 +70,7 @@ async def test_the_other_views_and_the_dialogs_name_their_controls(window):
 
 async def test_the_shortcuts_work_and_every_one_is_listed(window):
     press("Alt+Left")
+    await settled(window)
     assert turns(window)[1].reply.text == "B"
     window.chat.composer.editor.clear()
     press("Up")
@@ -78,6 +79,7 @@ async def test_the_shortcuts_work_and_every_one_is_listed(window):
     assert window.chat.composer.editor.text() == "" and window.chat.composer.chips.costs
     press("Ctrl+F")
     press("Down")
+    await until(window.chat.history.list.hasFocus)
     press("Delete")
     await until(window.chat.toast.undo.isVisible)
 

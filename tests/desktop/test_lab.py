@@ -20,7 +20,7 @@ async def test_a_dropped_report_shows_as_text_and_replays_on_a_chosen_model(open
         next(row for row in report["versions"] if row["name"] == "Python")["value"] = "2.7"
 
     await service.add(tiny, "cpu", print)
-    window = open_window()
+    window = await open_window()
     window.show_view(lab := window.lab)
     assert not lab.replay.start.isEnabled()
 
@@ -39,7 +39,7 @@ async def test_a_dropped_report_shows_as_text_and_replays_on_a_chosen_model(open
 
 async def test_the_grid_fills_opens_and_copies(open_window, tiny, tmp_path):
     write_json(path := tmp_path / "case.json", case(tiny))
-    window = open_window()
+    window = await open_window()
     window.show_view(lab := window.lab)
     lab.open(path)
     await finished(lab)
@@ -62,7 +62,7 @@ async def test_the_grid_fills_opens_and_copies(open_window, tiny, tmp_path):
 async def test_a_job_can_be_cancelled_and_chat_works_meanwhile(open_window, service, checkpoint, tiny, tmp_path):
     write_json(path := tmp_path / "case.json", case(tiny, max_tokens=None, context=100_000))
     await service.add(tiny, "cpu", print)
-    window = open_window()
+    window = await open_window()
     window.controller.set_context(128)
     (lab := window.lab).open(path)
     await finished(lab)

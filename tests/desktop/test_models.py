@@ -19,7 +19,7 @@ async def click(widget, text):
 @pytest.fixture
 async def window(open_window, tiny, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_CONTEXT", 150)  # which ends the tiny model's replies
-    window = open_window()
+    window = await open_window()
     window.controller.device = "cpu"
     drop(window, tiny)
     await until(lambda: window.side.loaded)
@@ -34,7 +34,7 @@ async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_con
     worker = window.side.loaded.pid
 
     with_adapter = await reply_to(window, "Hello")
-    assert open_window().controller.adapter == "poet"
+    assert (await open_window()).controller.adapter == "poet"
     choose(window.toolbar.adapters, "None")
     without = await reply_to(window, "Hello")
 
@@ -65,8 +65,8 @@ async def test_removing_the_chosen_model_asks_ejects_and_leaves_the_users_folder
 
 
 async def test_the_catalog_follows_the_context_and_the_first_run_recommends(open_window, monkeypatch):
-    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 7 * 2**30)
-    window = open_window()
+    monkeypatch.setattr("engine.providers.usage.available_ram_bytes", lambda *_: 7 * 2**30)
+    window = await open_window()
     assert window.chat.welcome.best.name.text().startswith("Phi")
 
     await click(window.chat.welcome, "See all models")

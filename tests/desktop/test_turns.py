@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QPushButton
 from engine.chats.records import ChatSettings
 from tests.support import is_gone, until
 from tests.support.chats import stored, write_pdf
-from tests.support.window import choose, choose_in_menu, drop, reply_to, send, turns
+from tests.support.window import choose, choose_in_menu, drop, reply_to, send, settled, turns
 from ui.desktop import controller
 from ui.desktop.chat.settings_dialog import SettingsDialog
 
@@ -15,7 +15,7 @@ REPLY = "One two three four five six"
 
 @pytest.fixture
 async def window(open_scripted):
-    return open_scripted(REPLY)
+    return await open_scripted(REPLY)
 
 
 async def last_turn(window):
@@ -35,12 +35,13 @@ async def test_an_edit_is_a_branch_and_the_draft_waits_for_it(window):
 
     assert turns(window) == [edited] and edited.switcher.position.text() == "2/2" and editor.text() == "half typed"
     edited.switcher.previous.click()
+    await settled(window)
     assert [view.turn.prompt for view in turns(window)] == ["First", "Second"]
     assert turns(window)[0].switcher.position.text() == "1/2"
 
 
 async def test_another_model_replies_side_by_side_and_each_reply_opens_in_the_lab(window):
-    window.chat.state.configure(ChatSettings(system="S", max_tokens=20))
+    await window.chat.state.configure(ChatSettings(system="S", max_tokens=20))
     first, runs = await reply_to(window, "Hello"), []
     window.controller.lab_requested.disconnect()
     window.controller.lab_requested.connect(runs.append)
@@ -54,30 +55,35 @@ async def test_another_model_replies_side_by_side_and_each_reply_opens_in_the_la
     choose_in_menu(second.more, "Open in the lab")
     assert (await window.controller.service.ask(runs[0].case)).text == second.reply.text == runs[0].outcome.text
     second.other.use.click()
+    await settled(window)
     assert turns(window)[0].reply.text == REPLY
 
 
 async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continued(window):
     window.chat.header.settings.click()
     dialog = window.findChild(SettingsDialog)
+    await settled(window)
     assert dialog.fields["temperature"].placeholderText() == "0 (greedy)"
     dialog.fields["top_p"].setText("1,5")
     dialog.apply.click()
+    await settled(window)
     assert "Top-p is 1.5" in dialog.problem.text() and dialog.isVisible()
     dialog.fields["top_p"].clear()
     dialog.fields["max_tokens"].setText("3")
     dialog.stop.setPlainText("five\n\\n\\n")
     dialog.save_preset("Short")
+    await settled(window)
     choose(dialog.presets, "The model's defaults")
     assert dialog.fields["max_tokens"].text() == ""
     choose(dialog.presets, "Short")
     dialog.apply.click()
+    await settled(window)
 
     view = await reply_to(window, "Hello")
 
     assert view.reply.text == REPLY[:9] and view.footer.text().startswith("Cut at the reply limit")
     assert view.turn.request.options.stop == ("five", "\n\n")
-    window.chat.state.configure(ChatSettings(max_tokens=5))
+    await window.chat.state.configure(ChatSettings(max_tokens=5))
     choose(window.toolbar.models, "tiny")
     view.extend.click()
     continued = await last_turn(window)
@@ -86,11 +92,12 @@ async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continue
     )
     assert continued.turn.outcome.prompt_tokens == view.turn.outcome.prompt_tokens + 9
     window.chat.new_chat()
+    await window.chat.state.settled()
     assert window.chat.conversation.chat.settings == ChatSettings()
 
 
 async def test_the_meter_counts_what_is_sent_and_the_transcript_marks_what_left(window):
-    window.chat.state.configure(ChatSettings(system="Stay", context=280))
+    await window.chat.state.configure(ChatSettings(system="Stay", context=280))
     for prompt in "a" * 40, "b" * 40:
         await reply_to(window, prompt)
     meter = window.chat.composer.meter
@@ -125,17 +132,19 @@ async def test_dropped_files_show_their_cost_and_come_back_with_a_message_that_c
 
 
 async def test_a_reply_goes_on_while_another_chat_is_open_and_closing_keeps_it(window):
-    window.chat.state.configure(ChatSettings(context=100_000))
+    await window.chat.state.configure(ChatSettings(context=100_000))
     choose(window.toolbar.models, "tiny")
-    view, chat_id = send(window, "Go on"), window.chat.conversation.chat.id
+    view, chat_id = await send(window, "Go on"), window.chat.conversation.chat.id
     await until(lambda: view.reply.pages)
 
     window.chat.new_chat()
+
+    await window.chat.state.settled()
     length = len(view.reply.text)
     await until(lambda: len(view.reply.text) > length)
 
     assert not turns(window) and "another chat" in window.chat.composer.editor.placeholderText()
-    window.chat.state.open(chat_id)
+    await window.chat.state.open(chat_id)
     assert turns(window) == [view] and view.isVisible()
     await window.controller.close()
     with stored() as history:
@@ -146,17 +155,17 @@ async def test_a_message_that_cannot_be_saved_stays_in_the_composer(window):
     with window.chat.state.history._database.transaction() as db:
         db.execute("PRAGMA max_page_count = 1")  # SQLite then answers as it does on a full disk
 
-    send(window, text := "word " * 9000)
+    await send(window, text := "word " * 9000)
 
     assert "Nothing was sent" in window.notice.label.text() and window.chat.composer.editor.text() == text
 
 
 async def test_an_idle_model_is_unloaded_but_never_a_busy_one(window, monkeypatch):
-    monkeypatch.setattr(controller, "_MINUTE_MS", 50)
+    monkeypatch.setattr(controller, "_MINUTE_S", 0.05)
     window.controller.set_idle_minutes(1)
-    window.chat.state.configure(ChatSettings(context=100_000))
+    await window.chat.state.configure(ChatSettings(context=100_000))
     choose(window.toolbar.models, "tiny")
-    view = send(window, "Go on")
+    view = await send(window, "Go on")
     await until(lambda: view.turn.outcome and view.turn.outcome.output_tokens > 600)
     pid = window.side.loaded.pid
 

@@ -9,7 +9,7 @@ from engine.providers.devices import Device
 
 DEVICES = [
     Device("gpu:0", "Big", "dml", "discrete", "pci:big", 1),
-    Device("gpu:1", "Soft", "dml", "software", "pci:soft", 1),
+    Device("gpu:1", "Soft", "dml", "software", "pci:soft", 1, usable=False),
     Device("gpu:2", "Small", "dml", "integrated", "pci:small", 1),
 ]
 

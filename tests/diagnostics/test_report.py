@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from engine.case import DeviceInUse, LogLine, Outcome
 from engine.diagnostics import report_files
-from engine.diagnostics.last_run import Run, write_last_run
+from engine.diagnostics.last_run import LastRun, Run
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import risk_of_repeating
 from engine.events import ModelLoaded, ReplyGrew
@@ -127,7 +127,7 @@ def test_a_bad_case_file_is_refused_with_its_cause(tmp_path, content, words):
 
 def test_a_run_that_hung_the_gpu_is_repeated_only_when_asked(home, tiny, tmp_path):
     hang = Outcome(status="hang", stage="decode", device=DeviceInUse("gpu:0", "GPU", "dml", ""))
-    write_last_run(home, Run(case=case(tiny), outcome=hang))
+    LastRun(home).save(Run(case=case(tiny), outcome=hang))
 
     cautious = dmlchat("report", "--out", tmp_path / "a.zip")
 
@@ -136,7 +136,7 @@ def test_a_run_that_hung_the_gpu_is_repeated_only_when_asked(home, tiny, tmp_pat
 
 
 async def test_a_model_that_will_not_fit_is_a_risk_to_repeat_too(service, tiny, monkeypatch):
-    monkeypatch.setattr("engine.providers.usage.budget_bytes", lambda *_: 1)
+    monkeypatch.setattr("engine.providers.usage.available_ram_bytes", lambda *_: 1)
 
     await service.ask(case(tiny))
 

@@ -14,7 +14,7 @@ from engine.events import BackgroundFailure, Logged, ModelLoaded, ModelUnloaded,
 from engine.inference import supervisor, worker_client
 from engine.inference.plan import Choice
 from engine.models.convert import convert
-from engine.models.names import PIECE_TOKENS
+from engine.providers.cpu import Cpu
 from tests.support import case, is_gone, posix_only, until
 from tests.support.models import edit_json, make_too_new, write_scripted_checkpoint
 
@@ -100,8 +100,8 @@ async def test_the_oldest_turns_leave_a_full_context(service, tiny):
 
 async def test_reading_a_long_prompt_shows_progress_and_gives_the_same_reply(service, events, tiny, monkeypatch):
     chunked = await service.ask(case(tiny, "long " * 80, max_tokens=20))
-    done = [event.done for event in events.of(Progress) if event.label == "Reading the prompt"]
-    monkeypatch.delitem(PIECE_TOKENS, "cpu")
+    done = [event.done for event in events.of(Progress) if event.task == "prefill"]
+    monkeypatch.setattr(Cpu, "prefill_chunk_tokens", None)
 
     assert done == [0, 128, 256, 384, chunked.prompt_tokens]
     assert chunked.text == (await service.ask(case(tiny, "long " * 80, max_tokens=20))).text
@@ -120,10 +120,10 @@ async def test_stop_keeps_the_partial_reply_and_the_worker(service, events, tiny
 
 
 async def test_stop_ends_a_worker_that_is_deep_in_one_long_prefill(service, events, tiny, monkeypatch):
-    monkeypatch.delitem(PIECE_TOKENS, "cpu")  # as on DirectML
+    monkeypatch.setattr(Cpu, "prefill_chunk_tokens", None)  # as on DirectML
     monkeypatch.setattr(worker_client, "STOP_GRACE_S", 0.01)
     turn = asyncio.ensure_future(service.ask(endless(tiny, prompt="x" * 12_000, context=13_000)))
-    await until(lambda: events.of(ModelLoaded) and service.runner._supervisor.worker.stage == "prefill")
+    await until(lambda: events.of(ModelLoaded) and service.host._supervisor.worker.stage == "prefill")
     await asyncio.sleep(0.05)
 
     service.runner.stop()
@@ -141,7 +141,7 @@ async def test_stop_during_the_load_leaves_no_worker(service, events, tiny):
     service.runner.stop()
 
     assert (await turn).finish_reason == "stopped"
-    await until(service.runner._supervisor.worker.exited.done)
+    await until(service.host._supervisor.worker.exited.done)
     assert not events.of(ModelLoaded)
 
 
@@ -183,16 +183,16 @@ async def test_a_hung_worker_is_ended(service, events, tiny, monkeypatch):
 
 async def test_restarts_are_capped_but_a_message_always_gets_a_worker(service, events, tiny, monkeypatch):
     monkeypatch.setattr(supervisor, "RESTART_DELAY_S", 0)
-    service.runner.preload(Choice(str(tiny), "cpu"))
+    service.host.preload(Choice(str(tiny), "cpu"))
     for count in range(1, supervisor.MAX_RESTARTS + 2):
         psutil.Process((await events.wait_for(ModelLoaded, count)).pid).kill()
         failure = (await events.wait_for(BackgroundFailure, count)).outcome
         assert (failure.status, failure.stage) == ("crash", "idle")
 
     assert "stays off" in failure.notices[0]
-    last = service.runner._supervisor.worker
+    last = service.host._supervisor.worker
     await asyncio.sleep(0.2)
-    assert service.runner._supervisor.worker is last
+    assert service.host._supervisor.worker is last
     assert (await service.ask(case(tiny))).status == "ok"
 
 
@@ -210,7 +210,7 @@ async def test_a_model_that_the_runtime_refuses_fails_at_the_load_with_its_words
 async def test_eject_ends_the_worker(service, events, tiny):
     await service.ask(case(tiny))
 
-    await service.runner.eject()
+    await service.host.unload()
 
     assert is_gone(events.of(ModelLoaded)[0].pid)
     assert events.of(ModelUnloaded)

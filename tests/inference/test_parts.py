@@ -52,7 +52,7 @@ def test_a_warning_without_a_newline_does_not_swallow_the_next_wide_line():
 
 
 def test_a_long_log_keeps_its_start_and_its_end():
-    log = worker_log.Log()
+    log = worker_log.WorkerLog()
     for number in range(20_000):
         log.add("app", "info", str(number))
 

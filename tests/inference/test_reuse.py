@@ -9,15 +9,14 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from engine.case import Outcome
 from engine.events import ReplyGrew
-from engine.inference.host import Runner
+from engine.inference.host import ModelHost
 from engine.inference.plan import Choice, Planner
 from engine.models.convert import convert
 from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
 from tests.support import case, until
 from tests.support.models import write_scripted_checkpoint
-from tests.support.reuse import ask_both_ways, chat_of, reused_tokens
+from tests.support.reuse import ask_both_ways, chat_of
 
 LONG = "The sea is wide. " * 10
 
@@ -38,7 +37,7 @@ def quantised(tmp_path_factory):
 
 async def test_turns_that_are_added_edited_regenerated_or_cut_give_the_replies_of_a_fresh_run(service, quantised):
     chance, texts, reusing = random.Random(7), [LONG], 0
-    fresh = Runner(service.library, service.devices, lambda _: None)
+    fresh = ModelHost(service.library, service.devices)
     try:
         for turn in range(40):
             sampling = {"temperature": 1.2, "top_k": chance.choice([0, 5, 50]), "top_p": chance.choice([0.5, 0.9, 1])}
@@ -46,14 +45,14 @@ async def test_turns_that_are_added_edited_regenerated_or_cut_give_the_replies_o
             options |= {"stop": chance.choice([(), ("e",)]), "repetition_penalty": 1.3 if turn >= 30 else None}
             question = case(quantised, chat_of(*texts), **options)
 
-            kept, afresh = await service.ask(question), await fresh.run(question, guarded=False)
+            kept, afresh = await service.ask(question), await fresh.run(question, safety_checks=False)
 
             assert (kept.status, kept.text, kept.finish_reason) == ("ok", afresh.text, afresh.finish_reason), turn
-            reusing += reused_tokens(kept) > 0
+            reusing += kept.reused_tokens > 0
             added, edited = [*texts, kept.text, f"Turn {turn}"], [*texts[:-1], f"{texts[-1][:-3]} {turn}"]
             texts = chance.choice([added, added, edited, texts, texts[:-2] or texts])
     finally:
-        await fresh.eject()
+        await fresh.close()
     assert reusing == 38  # but for the first turn, and the one that changed the penalty
 
 
@@ -64,7 +63,7 @@ async def test_a_reply_is_read_while_the_user_types(service, quantised, temperat
 
     kept, afresh = await ask_both_ways(service, case(quantised, chat_of(LONG, first.text, "Go on")))
 
-    assert reused_tokens(kept) > first.prompt_tokens and kept.text == afresh.text
+    assert kept.reused_tokens > first.prompt_tokens and kept.text == afresh.text
 
 
 async def test_a_reply_that_ended_by_itself_or_was_stopped_leaves_a_usable_cache(
@@ -75,13 +74,13 @@ async def test_a_reply_that_ended_by_itself_or_was_stopped_leaves_a_usable_cache
     await until(lambda: events.of(ReplyGrew))
     service.runner.stop()
     kept, afresh = await ask_both_ways(service, case(quantised, chat_of(LONG, (await turn).text, "Go on")))
-    assert reused_tokens(kept) and kept.text == afresh.text
+    assert kept.reused_tokens and kept.text == afresh.text
 
     write_scripted_checkpoint(tmp_path / "source", "Good day.")
     convert(tmp_path / "source", tmp_path / "model", "cpu", "fp32")
     await service.ask(case(tmp_path / "model", LONG))
     kept = await service.ask(case(tmp_path / "model", chat_of(LONG, "Good day.", "Another day, and a longer message")))
-    assert reused_tokens(kept) and (kept.text, kept.finish_reason) == ("Good day.", "end")
+    assert kept.reused_tokens and (kept.text, kept.finish_reason) == ("Good day.", "end")
 
 
 async def test_a_sampled_reply_can_fill_the_context(service, quantised):
@@ -93,8 +92,7 @@ async def test_a_sampled_reply_can_fill_the_context(service, quantised):
 
 
 async def test_directml_is_never_asked_to_keep_its_cache(service, tiny):
-    planner = Planner(service.library, service.devices, lambda _: None)
-    plan = await planner.plan(Choice(str(tiny), "cpu"), Outcome(), checked=True, capture=False, pid=None)
+    plan = await Planner(service.library, service.devices).plan_for(Choice(str(tiny), "cpu"), safety_checks=True)
     on_directml = dataclasses.replace(plan, device=replace(plan.device, provider="dml"))
 
-    assert [(await each.request(case(tiny), True, Outcome())).keep for each in (plan, on_directml)] == [True, False]
+    assert [(await each.prepare(case(tiny))).request.keep for each in (plan, on_directml)] == [True, False]

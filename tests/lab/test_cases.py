@@ -144,7 +144,7 @@ async def test_a_cancelled_matrix_keeps_what_it_has_and_chat_goes_on(service, jo
 
 async def test_runs_that_reset_the_gpu_are_spaced_and_capped(job, home, monkeypatch):
     cpu = job.devices.resolve("cpu")
-    gpu, waits = replace(cpu, provider="dml"), []
+    gpu, waits = replace(cpu, provider="dml", kind="discrete"), []
     job.count(cpu, Outcome(status="hang"))
     job.count(gpu, Outcome(status="error"))
     marker = home / "last-gpu-reset"

@@ -4,7 +4,7 @@ import pytest
 from engine.models.convert import checkpoint as checkpoint_module
 from engine.models.convert import convert, decoder
 from engine.models.folder import file_hashes, open_folder
-from engine.models.graph_facts import graph_facts
+from engine.models.graph_facts import read_graph_facts
 from engine.models.library import Library
 from engine.models.lora.mounting import Mounter
 from engine.models.lora.store import AdapterStore
@@ -34,7 +34,7 @@ def test_a_wide_model_gets_wide_blocks_where_its_rows_allow_and_stays_close(tmp_
     for precision in "fp32", "int8":
         convert(tmp_path / "source", tmp_path / precision, "cpu", precision)
 
-    assert "blocks of 64, 8-bit in blocks of 32" in graph_facts(open_folder(tmp_path / "int8")).quantisation
+    assert "blocks of 64, 8-bit in blocks of 32" in read_graph_facts(open_folder(tmp_path / "int8")).quantisation
     assert np.corrcoef(last_logits(tmp_path / "int8"), last_logits(tmp_path / "fp32"))[0, 1] > 0.999
 
 

@@ -9,7 +9,7 @@ from engine.base.errors import UserError
 from engine.case import Message
 from engine.models.tiny import CONTROL_TOKENS
 from engine.prompt.budget import fit
-from engine.prompt.prompter import Prompter, TextStream
+from engine.prompt.prompter import Prompter
 from tests.support.models import edit_json
 
 typed = st.lists(st.sampled_from([*CONTROL_TOKENS, "\0", "<|", "{{ 7 * 7 }}", "👩‍🚀", "世界"]) | st.text()).map("".join)
@@ -45,14 +45,14 @@ def test_a_sentencepiece_tokenizer_gives_the_tokens_of_the_whole_rendered_text(t
     prompter = Prompter(tmp_path)
 
     assert prompter.encode([Message("user", "ab a")]) == tokenizer.encode("<|user|>\nab a <|end|>a").ids
-    stream = TextStream(prompter)
+    stream = prompter.text_stream()
     assert "".join(stream.push(token) for token in (5, 3, 6, 5, 1, 3)) == "ab a b"
-    assert TextStream(prompter, after=[3]).push(5) == " a"
+    assert prompter.text_stream(after=[3]).push(5) == " a"
 
 
 @given(tokens=st.lists(st.integers(0, 265), max_size=60))
 def test_streamed_text_equals_the_whole_even_for_invalid_bytes(prompter, tokens):
-    stream = TextStream(prompter)
+    stream = prompter.text_stream()
 
     assert "".join(map(stream.push, tokens)) + stream.finish() == prompter.decode(tokens)
 

@@ -3,7 +3,7 @@ import pytest
 from engine.providers import gpu_memory
 from engine.providers.devices import Device
 from engine.providers.evidence import WrongDeviceError, confirm
-from engine.worker.protocol import Loaded
+from engine.providers.provider import Sighting
 
 AMD = Device("gpu:0", "Radeon", "webgpu", "discrete", "pci:1002:744c:0", 2**34, pci_address="0000:03:00.0")
 INTEL = Device("gpu:1", "Iris", "webgpu", "integrated", "pci:8086:46a6:0", 2**33, pci_address="0000:00:02.0")
@@ -20,7 +20,7 @@ def test_the_kernels_figures_are_summed_for_each_gpu_and_each_client_counts_once
 
 
 def test_on_webgpu_the_gpu_in_use_is_the_one_that_holds_the_workers_memory(monkeypatch):
-    held, loaded = {AMD: 0, INTEL: 0}, Loaded(1, "WebGPU", None, "runtime")
+    held, loaded = {AMD: 0, INTEL: 0}, Sighting("WebGPU", None, 1)
     monkeypatch.setattr(gpu_memory, "held_bytes", lambda gpu, _: held[gpu])
     assert not confirm(AMD, loaded, [AMD, INTEL]).verified
 

@@ -1,17 +1,20 @@
 """Chats and files for the tests of the history."""
 
+import asyncio
 import contextlib
+import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 from engine.chats.conversation import Conversation
-from engine.chats.records import Request
-from engine.chats.store import History, usual_path
+from engine.chats.records import TurnRequest
+from engine.chats.store import History, history_path
 
-REQUEST = Request(model="model")
+REQUEST = TurnRequest(model="model")
 
 
 def stored(on_problem=None):
     """The history as another process would open it."""
-    return contextlib.closing(History(usual_path(), on_problem or _unexpected))
+    return contextlib.closing(History(history_path(), on_problem or _unexpected))
 
 
 def _unexpected(problem):
@@ -24,9 +27,27 @@ def answer(conversation, turn, reply):
     return turn
 
 
+class Blocking:
+    """A Conversation whose changes are waited for, so that a test needs no event loop to make one."""
+
+    def __init__(self, conversation):
+        self._conversation = conversation
+
+    def __getattr__(self, name):
+        found = getattr(self._conversation, name)
+        if not inspect.iscoroutinefunction(found):
+            return found
+
+        def call(*arguments, **keywords):
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, found(*arguments, **keywords)).result()
+
+        return call
+
+
 def talk(history, *texts):
     """A new chat of these prompts and replies, in turn."""
-    conversation = Conversation(history)
+    conversation = Blocking(Conversation(history))
     for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
         answer(conversation, conversation.send(prompt, (), REQUEST), reply)
     return conversation

@@ -8,8 +8,8 @@ import onnx
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
-from engine.inference import plan
 from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
+from engine.providers.cpu import WITHOUT_FP16_FUSION
 from engine.worker import protocol
 from engine.worker.backends.genai_loading import open_model
 from tests.reference import cases
@@ -57,9 +57,9 @@ def cpu_generator(folder, tokens, mount=None):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai as og
 
-    overlay = {"model": {"decoder": {"session_options": plan.WITHOUT_FP16_FUSION}}}
+    overlay = {"model": {"decoder": {"session_options": WITHOUT_FP16_FUSION}}}
     graph = mount and mount.graph and str(mount.graph)
-    model = open_model(og, protocol.Load(str(folder), "cpu", overlay=overlay, graph=graph))
+    model = open_model(og, protocol.Load(str(folder), overlay=overlay, graph=graph))
     params = og.GeneratorParams(model)
     params.set_search_options(max_length=len(tokens) + 16)
     generator = og.Generator(model, params)

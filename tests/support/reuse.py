@@ -1,7 +1,6 @@
 """Compare a reply that starts from the kept KV cache with one that does not."""
 
 import itertools
-import re
 
 from engine.case import Message
 
@@ -12,9 +11,4 @@ def chat_of(*texts):
 
 async def ask_both_ways(service, question):
     """The second run is the lab's: a new generator, and the runtime's own sampling."""
-    return await service.ask(question), await service.runner.run(question, guarded=False)
-
-
-def reused_tokens(outcome):
-    latest = "\n".join(line.text for line in outcome.log).rpartition("Generating from")[2]
-    return int(match[1]) if (match := re.search(r"Reusing (\d+) tokens", latest)) else 0
+    return await service.ask(question), await service.host.run(question, safety_checks=False)

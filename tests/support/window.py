@@ -5,6 +5,9 @@ import functools
 import gc
 import os
 import sys
+import threading
+import traceback
+from pathlib import Path
 
 import pytest
 import qasync
@@ -13,7 +16,8 @@ from PySide6.QtGui import QDropEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QLabel
 
-from tests.support import until
+from engine.chats.database import Database
+from tests.support import ROOT, until
 from ui.desktop.chat.failure_card import FailureCard
 from ui.desktop.window import USUAL_SIZE, Window
 
@@ -49,35 +53,58 @@ def qt_loop():
 
 @pytest.fixture
 async def open_window(monkeypatch, caplog):
-    windows, errors = [], []
-    monkeypatch.setattr(sys, "excepthook", lambda *error: errors.append(error))  # where a slot's exception goes
+    """The test fails if a window meets an unexpected exception, or makes the event loop wait for the disk."""
+    windows, waits = [], []
 
-    def open_():
+    def watch(owner, name):
+        def watched(*arguments, **keywords):
+            frames = traceback.extract_stack() if threading.current_thread() is threading.main_thread() else []
+            callers = [frame for frame in frames if Path(frame.filename).is_relative_to(ROOT / "ui")]
+            waits.extend(f"{name} from {frame.filename}:{frame.lineno}" for frame in callers[-1:])
+            return original(*arguments, **keywords)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(Database, "transaction")
+    watch(os, "fsync")
+
+    async def open_():
         windows.append(window := Window())
         window.resize(USUAL_SIZE)  # whatever the screen's size is
         window.show()
         window.activateWindow()
+        await settled(window)
         return window
 
     yield open_
-    for window in windows:
+    for window in reversed(windows):
         window.close()
         await window.controller.close()
         window.deleteLater()
     application().sendPostedEvents(None, QEvent.Type.DeferredDelete)
-    assert not errors
+    assert not waits
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
 
-def send(window, text):
+async def settled(window):
+    """Wait until the window has done, and shows, all that it was asked to do with the history."""
+    await window.chat.state.settled()
+    await window.chat.history.listed()
+
+
+async def send(window, text):
+    """Type a message and press Enter. Return the view of its turn, once the message is saved."""
+    await settled(window)
     window.chat.composer.editor.setPlainText(text)
     QTest.keyClick(window.chat.composer.editor, Qt.Key.Key_Return)
+    await window.chat.state.settled()
     return window.chat.streaming
 
 
 async def reply_to(window, text):
-    view = send(window, text)
-    await until(lambda: window.chat.streaming is None, 120)
+    view = await send(window, text)
+    await until(lambda: not window.chat.state.is_busy, 120)
     return view
 
 

@@ -9,18 +9,18 @@ import pytest
 from msgspec.structs import replace
 
 from engine.base.errors import UserError
-from engine.case import Outcome
 from engine.diagnostics.self_test import PROMPT, TOKENS
 from engine.events import GpuMemory, ModelLoaded
 from engine.inference.plan import Choice, Planner
 from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import Workload, run_bench
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
+from engine.providers.webgpu import WebGpu
 from engine.runtimes.store import RuntimeStore
 from engine.worker import protocol
 from tests.reference import cases
 from tests.support import case, dmlchat_json
-from tests.support.reuse import ask_both_ways, chat_of, reused_tokens
+from tests.support.reuse import ask_both_ways, chat_of
 
 
 async def add(service, source, precision="fp32"):
@@ -28,11 +28,10 @@ async def add(service, source, precision="fp32"):
 
 
 async def logits_on(service, device, model, file, adapter=None):
-    planner = Planner(service.library, service.devices, lambda _: None)
-    plan = await planner.plan(Choice(model, device, adapter), Outcome(), checked=True, capture=False, pid=None)
+    plan = await Planner(service.library, service.devices).plan_for(Choice(model, device, adapter), safety_checks=True)
     worker = WorkerClient(lambda _: None)
     try:
-        await worker.load(plan.load)
+        await worker.load(plan.load, plan.device, service.devices.devices)
         await worker.request(plan.activation, protocol.Activated)
         await worker.request(protocol.Trace(list(cases.TOKENS), 1, {"max_length": 256}, str(file)), protocol.Traced)
     finally:
@@ -72,7 +71,7 @@ async def test_a_chat_has_evidence_and_memory_switches_adapters_and_reuses_its_c
 
     assert (plain.device.id, plain.device.provider, plain.device.verified) == ("gpu:0", "webgpu", True)
     assert plain.text == again.text != adapted.text and adapted.notices == []
-    assert reused.text == afresh.text and reused_tokens(reused) > 100
+    assert reused.text == afresh.text and reused.reused_tokens > 100
     assert len(events.of(ModelLoaded)) == 1
     assert 0 < events.of(GpuMemory)[-1].used_bytes < events.of(GpuMemory)[-1].budget_bytes
 
@@ -112,19 +111,19 @@ async def test_a_runtime_beside_ours_is_refused_the_gpu_and_auto_means_the_cpu(s
     own = service.runtimes.find(None)
     monkeypatch.setattr(RuntimeStore, "find", lambda *_: dataclasses.replace(own, site=tmp_path))
     service.devices.devices[0] = replace(service.devices.devices[0], kind="discrete")
-    planner, outcome = Planner(service.library, service.devices, lambda _: None), Outcome()
+    planner = Planner(service.library, service.devices)
 
-    plan = await planner.plan(Choice(str(tiny), "auto"), outcome, checked=True, capture=False, pid=None)
+    target = await planner.find(Choice(str(tiny), "auto"))
 
-    assert plan.device.id == "cpu" and "no WebGPU plug-in" in outcome.notices[0]
+    assert target.device.id == "cpu" and "no WebGPU plug-in" in target.notices[0]
     with pytest.raises(UserError, match="no WebGPU plug-in"):
-        await planner.plan(Choice(str(tiny), "gpu:0"), outcome, checked=True, capture=False, pid=None)
+        await planner.find(Choice(str(tiny), "gpu:0"))
 
 
 async def test_bench_and_the_conversions_leave_out_a_gpu_that_chats_runtime_cannot_use(service, checkpoint):
     service.devices.devices[0] = replace(service.devices.devices[0], kind="discrete")
     assert service.device("auto").id == "gpu:0"
-    service.runner.runtime = "0.13.1"
+    service.host.options.runtime = "0.13.1"
 
     model = await service.add(checkpoint, "auto", lambda _: None)
     bench = await run_bench(service.library, service.devices, model.name, None, Workload(), lambda _: None, "0.13.1")
@@ -142,7 +141,9 @@ async def test_one_worker_runs_graph_after_graph_for_the_lab(tmp_path):
     worker = WorkerClient(lambda _: None)
     try:
         for level in protocol.OPTIMIZATIONS["none"], protocol.OPTIMIZATIONS["all"]:
-            request = protocol.RunGraph(model, str(tmp_path), "webgpu", 0, level, ["x"], feeds, results)
+            request = protocol.RunGraph(
+                model, str(tmp_path), WebGpu().binding(DeviceList().resolve("gpu:0")), level, ["x"], feeds, results
+            )
             await worker.request(request, protocol.GraphRan)
     finally:
         worker.kill()

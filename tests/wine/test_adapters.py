@@ -9,7 +9,7 @@ from engine.models.folder import open_folder
 from engine.models.lora import mounting
 from engine.prompt.prompter import Prompter
 from engine.providers import usage
-from engine.providers.devices import DeviceList
+from engine.providers.device_list import DeviceList
 from engine.service import Service
 from tests.reference import cases
 from tests.support import case

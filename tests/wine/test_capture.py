@@ -37,7 +37,7 @@ def said(outcome, source):
 
 
 async def captured(service, model):
-    service.runner.capture = True
+    service.host.options.capture = True
     return await service.ask(case(model, device="gpu:0", max_tokens=2, context=64))
 
 

@@ -10,7 +10,8 @@ from engine.events import DevicesChanged, GpuMemory, ModelLoaded, ReplyGrew
 from engine.inference import supervisor
 from engine.models.convert import convert
 from engine.prompt.prompter import Prompter
-from engine.providers.devices import DeviceList, format_luid
+from engine.providers.device_list import DeviceList
+from engine.providers.directml import format_luid
 from engine.service import Service
 from tests.support import case, dmlchat_json, is_gone, until
 from tests.support.models import edit_json, smallest_margin

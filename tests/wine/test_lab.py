@@ -69,7 +69,7 @@ async def test_compare_names_the_node_that_overflows(job, tmp_path):
 @pytest.mark.timeout(300)
 async def test_chat_notices_fused_norms_and_the_offered_repair_passes(open_window, tmp_path, monkeypatch):
     monkeypatch.setattr(verdict, "QUIET_MS", 50)
-    window = open_window()
+    window = await open_window()
     row, pane = window.side.comparison, window.lab.compare
     window.controller.add(fuse_norms(write_loud_model(tmp_path / "fused")))
     await until(lambda: row.title.text() == "Differs from the CPU", 120)

@@ -3,7 +3,7 @@ from dataclasses import replace
 from PySide6.QtGui import QGuiApplication
 
 from engine.models.library import Library
-from engine.providers.devices import format_luid
+from engine.providers.directml import format_luid
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
 from tests.support.window import cards, choose, choose_in_menu, reply_to, send, text_of, turns
@@ -15,7 +15,7 @@ async def test_a_switch_of_gpu_restarts_the_worker_there_and_is_remembered_acros
 ):
     write_scripted_checkpoint(tmp_path / "scripted", "Hi 🎉 there")
     Library(home / "models").add(tmp_path / "scripted", None, None, "cpu", lambda _: None)
-    window = open_window()
+    window = await open_window()
     assert QGuiApplication.platformName() == "windows"
 
     await reply_to(window, "Hello")
@@ -36,12 +36,16 @@ async def test_a_switch_of_gpu_restarts_the_worker_there_and_is_remembered_acros
 
     await window.controller.close()
     laptop.install([replace(DISCRETE, luid=0x7001), replace(INTEGRATED, luid=0x7002), WARP])
-    assert open_window().toolbar.devices.currentText().startswith(f"{INTEGRATED.name} · integrated · 8.0 GB · driver")
+    assert (
+        (await open_window())
+        .toolbar.devices.currentText()
+        .startswith(f"{INTEGRATED.name} · integrated · 8.0 GB · driver")
+    )
 
 
 async def test_the_window_names_an_access_violation_and_offers_the_cpu(open_window, model):
-    window = open_window()
-    view = send(window, "Go on")
+    window = await open_window()
+    view = await send(window, "Go on")
     await until(lambda: view.reply.pages)
 
     cause_access_violation(window.side.loaded.pid)

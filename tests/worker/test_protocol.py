@@ -35,7 +35,7 @@ def values_of(kind):
     )
 
 
-MESSAGES = values_of(protocol.Request | protocol.Reply)
+MESSAGES = values_of(protocol.Request | protocol.Response)
 
 
 @given(st.lists(MESSAGES, max_size=2))

@@ -1,32 +1,52 @@
 """The command line. Exit status: 0 fine, 1 a failure or a problem found, 2 wrong usage.
 
-The modules here import the engine inside their commands, so that --help stays quick.
+Commands reach the engine's parts as `lab.Shrinker` and the like. A part imports a name only when it is first used, so
+--help stays quick.
 """
 
 import io
+import logging
 import os
 import sys
 
 import click
 
 import engine
-from engine.base.errors import UsageError, UserError, describe
-from ui.cli import adapters, ask, bench, chats, debug_layer, devices, diagnose, graphs, lab, models, runtimes, shortcut
+from engine import base, inference
+from engine.base import UsageError, UserError, describe
+from ui.cli import (
+    adapters,
+    ask,
+    bench,
+    chat,
+    chats,
+    debug_layer,
+    devices,
+    diagnose,
+    graphs,
+    lab,
+    models,
+    runtimes,
+    shortcut,
+)
 from ui.cli.output import print_json, warn
+
+_PRINT_OUTCOMES = ("ask", "chat", "replay")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(engine.__version__, prog_name="dmlchat")
 def cli() -> None:
     """Chat with local language models on any DirectX 12 GPU. Without a command, the window opens."""
+    base.start_app_log()
 
 
 for _command in (
     ask.ask,
-    chats.chat,
-    chats.chats,
+    chat.chat,
+    chats.chats_group,
     devices.devices,
-    models.models,
+    models.models_group,
     models.check,
     adapters.adapters,
     diagnose.explain,
@@ -34,7 +54,7 @@ for _command in (
     diagnose.report,
     debug_layer.debug_layer,
     lab.replay,
-    runtimes.runtimes,
+    runtimes.runtimes_group,
     lab.matrix,
     lab.bisect,
     lab.shrink,
@@ -63,7 +83,12 @@ def run_command(arguments: list[str]) -> int:
         message, status = describe(error), 2 if isinstance(error, UsageError) else 1
     except click.Abort:
         message, status = "Interrupted. A download resumes when you run the command again.", 1
+    except Exception:
+        logging.getLogger(__name__).exception("An unexpected exception")
+        raise
     warn(f"Error: {message}")
-    if "--json" in arguments:
-        print_json(ask.refusal(message) if arguments[0] in ("ask", "replay") else {"status": "error", "error": message})
+    if "--json" in arguments and arguments[0] in _PRINT_OUTCOMES:
+        print_json(inference.refused_outcome(message), one_line=arguments[0] == "chat")
+    elif "--json" in arguments:
+        print_json({"status": "error", "error": message})
     return status

@@ -1,11 +1,14 @@
 """dmlchat adapters"""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
 from ui.cli.output import json_option, list_by_default, print_json, print_table, warn, write
-from ui.cli.running import with_service
+from ui.cli.running import open_service, with_service
 
 if TYPE_CHECKING:
     from engine.service import Service
@@ -25,8 +28,7 @@ def adapters(context: click.Context, as_json: bool) -> None:
 def list_adapters(model: str | None, as_json: bool) -> None:
     """List the stored adapters."""
 
-    async def work(service: "Service", _: object) -> list[dict[str, Any]]:
-        import msgspec
+    async def work(service: Service, _: object) -> list[dict[str, Any]]:
 
         names = service.adapters.names() if model is None else await service.adapters_for(model)
         return [{"name": name, **msgspec.structs.asdict(service.adapters.entry(name))} for name in names]
@@ -56,9 +58,7 @@ def add(source: str, model: str | None, name: str | None, as_json: bool) -> None
 @json_option
 def remove(name: str, as_json: bool) -> None:
     """Remove our copy of an adapter. Your own files stay."""
-    from engine.service import Service
-
-    _print(Service().remove_adapter(name), "Removed", as_json)
+    _print(open_service().remove_adapter(name), "Removed", as_json)
 
 
 def _print(name: str, verb: str, as_json: bool) -> None:

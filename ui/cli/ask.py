@@ -1,6 +1,7 @@
 """dmlchat ask"""
 
-import signal
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine.base.errors import UsageError
-from engine.models.names import STARTER
+from engine import inference, models, prompt
+from engine.base import UsageError, read_text, write_json
+from engine.case import Case, Message, ModelRef, Options, Outcome
+from engine.events import Reporter
 from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
-from ui.cli.running import with_service
+from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
-    from engine.case import Case, Outcome
-    from engine.events import Reporter
     from engine.service import Service
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
@@ -45,7 +46,7 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("question", metavar="PROMPT")
 @model_option
 @device_option
 @reply_options
@@ -62,7 +63,7 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
 @click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
 @json_option
 def ask(
-    prompt: str,
+    question: str,
     model: str | None,
     device: str,
     adapter: str | None,
@@ -75,40 +76,43 @@ def ask(
     **given: Any,
 ) -> int:
     """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
-    from engine.base.files import write_json
-    from engine.case import Case, Message, ModelRef, Options
-    from engine.prompt.attachments import read_attachment, require_few, with_attachments
-    from engine.prompt.options import validate
 
-    given, prompt = chosen(given), _read_prompt(prompt)
-    require_few(len(files))
+    given, question = chosen(given), _read_prompt(question)
+    prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
-    messages.append(Message("user", with_attachments(prompt, [read_attachment(file) for file in files])))
+    messages.append(
+        Message("user", prompt.with_attachments(question, [prompt.read_attachment(file) for file in files]))
+    )
     options = Options(**given)
 
-    async def work(service: "Service", report: "Reporter") -> "Outcome":
-        service.runner.capture = capture
+    async def work(service: Service, report: Reporter) -> Outcome:
+        service.host.options.capture = capture
         name = model if model is not None else service.default_model()
         case = Case(
             runtime=runtime,
-            model=ModelRef(STARTER if name is None else name),
+            model=ModelRef(models.STARTER if name is None else name),
             device=device,
             adapter=adapter,
             options=options,
             messages=messages,
         )
         try:
-            validate(options)
+            prompt.validate(options)
             if runtime:
                 await service.add_runtime(runtime, report)
             if name is None:
                 await fetch_starter(service, device, report)
-            return await ask_until_interrupted(service, case, force)
+            async with service.host.submit(case, force=force) as reply:
+                with on_ctrl_c(reply.cancel):
+                    async for delta in reply:
+                        if not as_json:
+                            write_text(delta)
+                return await reply.outcome
         finally:
             if save_case:  # last, because the run may first have to make the files that the Case names
                 write_json(save_case, await service.pin(case))
 
-    outcome = with_service(work, on_text=(lambda _: None) if as_json else write)
+    outcome = with_service(work)
     if as_json:
         print_json(outcome)
     else:
@@ -124,55 +128,40 @@ def chosen(given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value not in (None, ())}
 
 
-async def fetch_starter(service: "Service", device: str, report: "Reporter") -> str:
-    warn(f"There is no model yet, so the starter is fetched: {STARTER}")
-    return (await service.pull(STARTER, device, report)).name
+async def fetch_starter(service: Service, device: str, report: Reporter) -> str:
+    warn(f"There is no model yet, so the starter is fetched: {models.STARTER}")
+    return (await service.pull(models.STARTER, device, report)).name
 
 
-def refusal(message: str) -> "Outcome":
-    from engine.case import Outcome
-
-    return Outcome(status="error", error=message)
-
-
-def print_outcome(outcome: "Outcome", *, with_evidence: bool = True) -> None:
-    from engine.inference import outcome_text
+def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
 
     for notice in outcome.notices:
         warn(f"Note: {notice}")
     if outcome.status != "ok":
-        warn(f"{outcome_text.headline(outcome)}.")
-        for name, value in outcome_text.facts(outcome).items():
+        warn(f"{inference.outcome_headline(outcome)}.")
+        for name, value in inference.outcome_facts(outcome).items():
             warn(f"  {name}: {value}")
         warn(format_findings(outcome.findings) or "The cause is unknown.")
         if outcome.can_be_forced:
             warn("To load it all the same, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
-        warn(f"[{' · '.join(outcome_text.summary(outcome))}]")
+        warn(f"[{' · '.join(inference.outcome_summary(outcome))}]")
         if with_evidence:
             warn(f"[{outcome.device.evidence}]")
 
 
-async def ask_until_interrupted(service: "Service", case: "Case", force: bool) -> "Outcome":
-    import asyncio
-
-    loop = asyncio.get_running_loop()
-    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(service.runner.stop))
-    try:
-        return await service.ask(case, force=force)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def write_text(delta: inference.Delta) -> None:
+    """Write a reply's text to standard output as it streams."""
+    if isinstance(delta, inference.TextDelta):
+        write(delta.text)
 
 
-def _read_prompt(prompt: str) -> str:
-    from engine.base.files import read_text
-
-    if prompt == "-":
-        prompt = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip()
-    if not prompt.strip():
+def _read_prompt(argument: str) -> str:
+    text = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip() if argument == "-" else argument
+    if not text.strip():
         raise UsageError('The prompt is empty. Give one, as in: dmlchat ask "What is the capital of France?"')
-    return _checked(prompt)
+    return _checked(text)
 
 
 def _checked(text: str) -> str:

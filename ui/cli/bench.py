@@ -1,16 +1,19 @@
 """dmlchat bench"""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
-from engine.base.errors import UserError
+from engine import lab
+from engine.base import UserError
+from engine.events import Reporter
 from ui.cli.output import format_findings, json_option, print_json, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.events import Reporter
-    from engine.lab.bench import Bench
     from engine.service import Service
 
 
@@ -23,24 +26,23 @@ if TYPE_CHECKING:
 @json_option
 def bench(model: str | None, device: str | None, as_json: bool, **given: int | None) -> int:
     """Measure loading, reading, writing and memory, and print a table to paste."""
-    import msgspec
 
-    from engine.lab.bench import Workload, bench_as_markdown, run_bench
+    workload = lab.Workload(**{name: value for name, value in given.items() if value is not None})
 
-    workload = Workload(**{name: value for name, value in given.items() if value is not None})
-
-    async def work(service: "Service", report: "Reporter") -> "Bench":
+    async def work(service: Service, report: Reporter) -> lab.Bench:
         name = model if model is not None else service.default_model()
         if name is None:
             raise UserError("There is no model to measure. Get one with 'dmlchat models pull', or give --model.")
-        return await run_bench(service.library, service.devices, name, device, workload, report, service.runner.runtime)
+        return await lab.run_bench(
+            service.library, service.devices, name, device, workload, report, service.host.options.runtime
+        )
 
     measured = with_service(work)
     failures = [result for result in measured.results if result.status != "ok"]
     if as_json:
         print_json(msgspec.structs.asdict(measured.results[0]) | msgspec.structs.asdict(measured))
     else:
-        write(f"{bench_as_markdown(measured)}\n")
+        write(f"{lab.bench_as_markdown(measured)}\n")
         for result in failures:
             warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
     return 1 if failures else 0

@@ -1,15 +1,14 @@
 """dmlchat debug-layer"""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from engine import diagnostics
 from ui.cli.output import json_option, print_json, write
 from ui.cli.running import with_service
-
-if TYPE_CHECKING:
-    from engine.diagnostics.debug_layer import DebugLayerStatus
 
 
 @click.group("debug-layer")
@@ -21,9 +20,8 @@ def debug_layer() -> None:
 @json_option
 def status(as_json: bool) -> None:
     """Say whether the layer that matches DirectML is installed."""
-    from engine.diagnostics import debug_layer
 
-    _print(debug_layer.debug_layer_status(), as_json)
+    _print(diagnostics.debug_layer_status(), as_json)
 
 
 @debug_layer.command()
@@ -35,7 +33,7 @@ def install(file: Path | None, feed: str | None, as_json: bool) -> None:
     _print(with_service(lambda service, report: service.install_debug_layer(file, feed, report)), as_json)
 
 
-def _print(found: "DebugLayerStatus", as_json: bool) -> None:
+def _print(found: diagnostics.DebugLayerStatus, as_json: bool) -> None:
     if as_json:
         print_json({**vars(found), "installed": found.matches})
     else:

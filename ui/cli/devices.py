@@ -2,18 +2,18 @@
 
 import click
 
+from engine import providers
+from engine.base import format_bytes
 from ui.cli.output import json_option, print_json, print_table, warn
+from ui.cli.running import open_service
 
 
 @click.command()
 @json_option
 def devices(as_json: bool) -> None:
     """List the GPUs and the CPU, and show which one 'auto' means."""
-    from engine.base.units import format_bytes
-    from engine.providers.devices import PROVIDER_NAMES, DeviceList
-
-    found = DeviceList()
-    auto = found.resolve("auto")
+    service = open_service()
+    found, auto = service.devices, service.device("auto")
     if found.problem:
         warn(found.problem)
     if as_json:
@@ -25,7 +25,7 @@ def devices(as_json: bool) -> None:
             (
                 f"{device.id} (auto)" if device is auto else device.id,
                 device.name,
-                PROVIDER_NAMES[device.provider] if device.usable else "none",
+                providers.provider_of(device).title if device.usable else "none",
                 device.kind,
                 format_bytes(device.memory_bytes),
                 device.driver or "",

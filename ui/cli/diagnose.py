@@ -1,17 +1,20 @@
 """dmlchat explain, doctor and report"""
 
+from __future__ import annotations
+
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from engine import diagnostics
+from engine.case import read_case
+from engine.events import Reporter
 from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.diagnostics.report import Report
-    from engine.events import Reporter
     from engine.service import Service
 
 
@@ -20,9 +23,8 @@ if TYPE_CHECKING:
 @json_option
 def explain(file: BinaryIO, as_json: bool) -> int:
     """Name the cause in anyone's log or pip list (- reads standard input). Exits with 1 if it finds one."""
-    from engine.diagnostics.explain import explain_log, read_log
 
-    explanation = explain_log(read_log(file, file.name))
+    explanation = diagnostics.explain_log(diagnostics.read_log(file, file.name))
     if as_json:
         print_json(explanation)
     else:
@@ -66,27 +68,26 @@ def report(
     as_json: bool,
 ) -> None:
     """Run the last Case (or a self-test) again with debug capture on, and pack a zip. Nothing is uploaded."""
-    from engine.case import read_case
-    from engine.diagnostics import report_files
-    from engine.diagnostics.report import risk_of_repeating
 
     case = read_case(case_path) if case_path else None
 
-    async def work(service: "Service", progress: "Reporter") -> "Report":
+    async def work(service: Service, progress: Reporter) -> diagnostics.Report:
         run = service.run_to_report(case)
-        repeat = rerun if rerun is not None else not (risk := risk_of_repeating(run)) or _ask_to_repeat(risk)
+        repeat = (
+            rerun if rerun is not None else not (risk := diagnostics.risk_of_repeating(run)) or _ask_to_repeat(risk)
+        )
         return await service.report(run, progress, repeat=repeat, minidump=minidump, runtime=runtime)
 
     gathered = with_service(work)
-    files = report_files.render_report(gathered, include_prompts=include_prompts)
-    report_files.write_report(files, out)
+    files = diagnostics.render_report(gathered, include_prompts=include_prompts)
+    diagnostics.write_report(files, out)
     if as_json:
         print_json(
             {"path": out.absolute(), "files": list(files), "repeat": gathered.repeat, "findings": gathered.findings}
         )
         return
     notes = [
-        f"{report_files.report_headline(gathered)}. {report_files.repeat_sentence(gathered)}",
+        f"{diagnostics.report_headline(gathered)}. {diagnostics.repeat_sentence(gathered)}",
         gathered.rerun.error if gathered.rerun and gathered.repeat == "not repeated" else None,
         *(gathered.rerun.notices if gathered.rerun else []),
         format_findings(gathered.findings),

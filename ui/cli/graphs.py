@@ -1,15 +1,19 @@
 """dmlchat probe and compare: the lab's commands that look inside a model."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
+from engine import inference, lab
+from engine.events import Reporter
 from ui.cli.output import device_option, json_option, print_json, print_table, runtime_option, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.events import Reporter
     from engine.service import Service
 
 
@@ -24,14 +28,12 @@ def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> 
 
     A MatMul above four dimensions also gets a repaired copy of the whole model.
     """
-    from engine.lab.graphs.feeds import parse_sizes
-    from engine.lab.probe import Prober, Probing
 
-    sizes = parse_sizes(",".join(dim))
+    sizes = lab.parse_sizes(",".join(dim))
 
-    async def work(service: "Service", report: "Reporter") -> Probing:
+    async def work(service: Service, report: Reporter) -> lab.Probing:
         with service.lab_job(report) as job:
-            return await Prober(job, service.devices.resolve(device)).run(file, out, sizes)
+            return await lab.Prober(job, service.devices.resolve(device)).run(file, out, sizes)
 
     result = with_service(work)
     if as_json:
@@ -50,19 +52,15 @@ def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> 
 @json_option
 def compare(model: str, device: str, runtime: str | None, repair: bool, as_json: bool) -> int:
     """Run the same tokens on a device and on the CPU, and name the first node that departs. Exits with 1 if wrong."""
-    import msgspec
 
-    from engine.inference.plan import Choice
-    from engine.lab.compare import Comparison, compare_with_cpu
-
-    async def work(service: "Service", report: "Reporter") -> tuple[Comparison, Comparison | None]:
-        chosen = runtime or service.runner.runtime
+    async def work(service: Service, report: Reporter) -> tuple[lab.Comparison, lab.Comparison | None]:
+        chosen = runtime or service.host.options.runtime
         with service.lab_job(report) as job:
-            first = await compare_with_cpu(job, Choice(model, device, runtime=chosen))
+            first = await lab.compare_with_cpu(job, inference.Choice(model, device, runtime=chosen))
             if not (repair and first.repairable):
                 return first, None
             copy = await service.spell_out_norms(model, device, report)
-            return first, await compare_with_cpu(job, Choice(copy.name, device, runtime=chosen))
+            return first, await lab.compare_with_cpu(job, inference.Choice(copy.name, device, runtime=chosen))
 
     result, repaired = with_service(work)
     if as_json:

@@ -1,21 +1,23 @@
 """dmlchat replay, matrix, bisect and shrink: the lab's commands that work on a Case or a report."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+import msgspec
 
+from engine import diagnostics, lab
+from engine.case import Case, Outcome
+from engine.events import Reporter
+from ui.cli.ask import print_outcome
 from ui.cli.output import json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.case import Case, Outcome
-    from engine.events import Reporter
-    from engine.lab.job import Job
-    from engine.lab.received import Subject
-    from engine.lab.shrink import Shrunk
     from engine.service import Service
 
 T = TypeVar("T")
@@ -39,23 +41,21 @@ def _case_options(command: F) -> F:
 
 
 def _with_case(
-    work: Callable[["Job", "Subject", "Case"], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
+    work: Callable[[lab.Job, lab.Subject, Case], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
 ) -> tuple[T, list[str]]:
     """Return the work's result, and the ways in which the Case that it got differs from the file's."""
-    from engine.lab.locate import Choices, ModelNotHereError, locate_case
-    from engine.lab.received import open_subject
 
-    subject = open_subject(file)
+    subject = lab.open_subject(file)
 
-    async def run(service: "Service", report: "Reporter") -> tuple[T, list[str]]:
+    async def run(service: Service, report: Reporter) -> tuple[T, list[str]]:
         with service.lab_job(report) as job:
             try:
-                case, notices = await locate_case(job, subject, Choices(**chosen))
-            except ModelNotHereError as error:
+                case, notices = await lab.locate_case(job, subject, lab.Choices(**chosen))
+            except lab.ModelNotHereError as error:
                 if not error.source or not (fetch or _agrees(f"The model is not here. Fetch {error.source}?")):
                     raise
                 await service.pull(error.source, chosen.get("device") or "auto", report, precision=error.precision)
-                case, notices = await locate_case(job, subject, Choices(**chosen))
+                case, notices = await lab.locate_case(job, subject, lab.Choices(**chosen))
             for notice in notices:
                 warn(f"Note: {notice}")
             return await work(job, subject, case), notices
@@ -76,15 +76,12 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
 
     For a report, say whether its failure was reproduced, and how this machine differs. Exits with 1 if the run fails.
     """
-    import msgspec
 
-    from engine.lab.replay import Difference, Replay, differences
-    from engine.lab.replay import replay_case as run_again
-    from ui.cli.ask import print_outcome
-
-    async def work(job: "Job", subject: "Subject", case: "Case") -> tuple[Replay, list[Difference]]:
-        result = await run_again(job, case, subject.expected, repeat)
-        return result, await differences(job, subject.report.versions, case, result.outcome) if subject.report else []
+    async def work(job: lab.Job, subject: lab.Subject, case: Case) -> tuple[lab.Replay, list[lab.Difference]]:
+        result = await lab.replay_case(job, case, subject.expected, repeat)
+        return result, await lab.differences(
+            job, subject.report.versions, case, result.outcome
+        ) if subject.report else []
 
     (result, rows), notices = _with_case(work, file, fetch, **chosen)
     outcome, differing = result.outcome, [row for row in rows if row.differs]
@@ -111,18 +108,16 @@ def matrix(
     file: Path, fetch: bool, repeat: int, as_json: bool, model: str | None, runtimes: str, devices: str, vary: list[str]
 ) -> int:
     """Run a Case over runtimes, devices and options, and print a Markdown table. Exits with 1 unless all are ok."""
-    from engine.diagnostics.grid import Cell, matrix_as_markdown
-    from engine.lab.matrix import parse_variation, plan_cells, run_matrix, split_list
 
-    variations = dict(map(parse_variation, vary))
+    variations = dict(map(lab.parse_variation, vary))
 
-    async def work(job: "Job", _: "Subject", case: "Case") -> list[Cell]:
-        cells = plan_cells(job, case, split_list(runtimes), split_list(devices), variations)
-        await run_matrix(job, case, cells, repeat)
+    async def work(job: lab.Job, _: lab.Subject, case: Case) -> list[diagnostics.Cell]:
+        cells = lab.plan_cells(job, case, lab.split_list(runtimes), lab.split_list(devices), variations)
+        await lab.run_matrix(job, case, cells, repeat)
         return cells
 
-    cells, notices = _with_case(work, file, fetch, model=model, device=next(iter(split_list(devices)), None))
-    table = matrix_as_markdown(cells)
+    cells, notices = _with_case(work, file, fetch, model=model, device=next(iter(lab.split_list(devices)), None))
+    table = diagnostics.matrix_as_markdown(cells)
     print_json({"cells": cells, "markdown": table, "notices": notices}) if as_json else write(table)
     return 0 if all(cell.status == "ok" for cell in cells) else 1
 
@@ -137,14 +132,17 @@ def bisect(
     file: Path, fetch: bool, repeat: int, as_json: bool, first: str, last: str, scan: bool, **chosen: str | None
 ) -> int:
     """Find the releases between which a Case's result changes, installing them as it goes."""
-    from engine.diagnostics.signature import signature_of
-    from engine.lab.bisect import Bisector
 
-    def on_result(release: str, result: "Outcome | str") -> None:
-        warn(f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else signature_of(result)}")
+    def on_result(release: str, result: Outcome | str) -> None:
+        warn(
+            f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else diagnostics.signature_of(result)}"
+        )
 
     result, notices = _with_case(
-        lambda job, _, case: Bisector(job, case, repeat, on_result).run(first, last, scan=scan), file, fetch, **chosen
+        lambda job, _, case: lab.Bisector(job, case, repeat, on_result).run(first, last, scan=scan),
+        file,
+        fetch,
+        **chosen,
     )
     if as_json:
         result.notices[:0] = notices
@@ -162,11 +160,13 @@ def bisect(
 @runtime_option
 @_case_options
 def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **chosen: str | None) -> None:
-    """Cut a failing Case down while it fails in the same way. Beside it, write a stand-alone repro.py."""
-    from engine.lab.shrink import Shrinker, size_of
+    """Cut a failing Case down while it fails in the same way. Beside it, write a stand-alone script.
 
-    async def work(job: "Job", _: "Subject", case: "Case") -> "Shrunk":
-        return await Shrinker(job, repeat).run(case, out)
+    The script is repro.py, or repro-2.py and so on if that name is taken.
+    """
+
+    async def work(job: lab.Job, _: lab.Subject, case: Case) -> lab.Shrunk:
+        return await lab.Shrinker(job, repeat).run(case, out)
 
     shrunk, notices = _with_case(work, file, fetch, **chosen)
     if as_json:
@@ -175,7 +175,7 @@ def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **cho
                 "path": out.absolute(),
                 "repro": shrunk.script,
                 "case": shrunk.case,
-                "size": size_of(shrunk.case),
+                "size": lab.size_of(shrunk.case),
                 "options_that_matter": shrunk.options_that_matter,
                 "notices": notices + shrunk.notices,
             }

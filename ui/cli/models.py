@@ -1,13 +1,15 @@
 """dmlchat models, and dmlchat check"""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
-from engine.base.units import format_bytes
-from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
+from engine import models
+from engine.base import format_bytes
 from ui.cli.output import (
     device_option,
     format_findings,
@@ -18,16 +20,13 @@ from ui.cli.output import (
     warn,
     write,
 )
-from ui.cli.running import with_service
-
-if TYPE_CHECKING:
-    from engine.models.library import Model
+from ui.cli.running import open_service, with_service
 
 
-@click.group(invoke_without_command=True)
+@click.group("models", invoke_without_command=True)
 @json_option
 @click.pass_context
-def models(context: click.Context, as_json: bool) -> None:
+def models_group(context: click.Context, as_json: bool) -> None:
     """List, fetch, add, move and remove models."""
     list_by_default(context, list_models, as_json)
 
@@ -36,19 +35,18 @@ def _install_options(command: Callable[..., None]) -> Callable[..., None]:
     name = click.option("--name", help="Its name in the library. Default: the repository's or the folder's.")
     precision = click.option(
         "--precision",
-        type=click.Choice(get_args(Precision)),
-        help=f"Of the weights, where they are converted. Default: {DEFAULT_PRECISION}.",
+        type=click.Choice(get_args(models.Precision)),
+        help=f"Of the weights, where they are converted. Default: {models.DEFAULT_PRECISION}.",
     )
     return name(precision(device_option(json_option(command))))
 
 
-@models.command("list")
+@models_group.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
     """List the models in the library."""
-    from engine.service import Service
 
-    service = Service()
+    service = open_service()
     found, problems = service.library.models(), service.problems()
     for problem in problems:
         warn(problem)
@@ -61,25 +59,25 @@ def list_models(as_json: bool) -> None:
         warn("The library is empty. Get the starter with: dmlchat models pull")
 
 
-@models.command()
-@click.argument("repository", metavar="[REPO[/SUBFOLDER]]", default=STARTER)
+@models_group.command()
+@click.argument("repository", metavar="[REPO[/SUBFOLDER]]", default=models.STARTER)
 @_install_options
-def pull(repository: str, name: str | None, precision: Precision | None, device: str, as_json: bool) -> None:
+def pull(repository: str, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
     """Fetch a model from Hugging Face, by default the starter. A checkpoint is converted for the device."""
     _print_model(
         with_service(lambda service, report: service.pull(repository, device, report, name, precision)), as_json
     )
 
 
-@models.command()
+@models_group.command()
 @click.argument("path", type=click.Path(path_type=Path))
 @_install_options
-def add(path: Path, name: str | None, precision: Precision | None, device: str, as_json: bool) -> None:
+def add(path: Path, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
     """Add a GenAI model folder where it is, or convert a Hugging Face checkpoint. PATH is never changed."""
     _print_model(with_service(lambda service, report: service.add(path, device, report, name, precision)), as_json)
 
 
-@models.command()
+@models_group.command()
 @click.argument("name")
 @json_option
 def remove(name: str, as_json: bool) -> None:
@@ -91,17 +89,15 @@ def remove(name: str, as_json: bool) -> None:
         write(f"Removed {path.name}\n")
 
 
-@models.command()
+@models_group.command()
 @device_option
 @click.option("--context", type=click.IntRange(min=2), help="Default: 4096.")
 @json_option
 def catalog(device: str, context: int | None, as_json: bool) -> None:
     """List models that can be pulled, and whether each fits the device's memory right now."""
-    from engine.models.catalog import offers
-    from engine.service import Service
 
-    service = Service()
-    found = offers(service.device(device).provider, context, budget := service.budget_bytes(device))
+    service = open_service()
+    found = models.offers(service.device(device).provider, context, budget := service.budget_bytes(device))
     if as_json:
         print_json({"catalog": found, "budget_bytes": budget})
         return
@@ -113,14 +109,12 @@ def catalog(device: str, context: int | None, as_json: bool) -> None:
     print_table(("Name", "Download", "Memory", "", "Licence", "Repository"), rows)
 
 
-@models.command()
+@models_group.command()
 @json_option
 def scan(as_json: bool) -> None:
     """Find GenAI models in the caches of Hugging Face, Foundry Local and AI Toolkit. 'add' uses one where it is."""
-    from engine.models.discovery import discover
-    from engine.service import Service
 
-    found = discover(Service().library)
+    found = models.discover(open_service().library)
     if as_json:
         print_json({"found": found})
     elif found:
@@ -129,7 +123,7 @@ def scan(as_json: bool) -> None:
         warn("Those caches hold no GenAI model that is not in the library.")
 
 
-@models.command()
+@models_group.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @json_option
 def move(folder: Path, as_json: bool) -> None:
@@ -160,13 +154,13 @@ def check(model: str, device: str, context: int | None, as_json: bool) -> int:
     return int(clearance.blocks(force=False))
 
 
-def _document(model: "Model") -> dict[str, Any]:
+def _document(model: models.Model) -> dict[str, Any]:
     entry = model.entry
     details = {"precision": entry.precision, "source": entry.source, "revision": entry.revision}
     return {"name": model.name, "path": model.path, "size_bytes": model.size_bytes, **details}
 
 
-def _print_model(model: "Model", as_json: bool) -> None:
+def _print_model(model: models.Model, as_json: bool) -> None:
     if as_json:
         print_json(_document(model))
     else:

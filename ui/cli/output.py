@@ -1,5 +1,6 @@
 """Results go to standard output; progress and problems go to standard error."""
 
+import json
 import re
 import sys
 import textwrap
@@ -8,12 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import click
+import msgspec
+
+from engine.case import Finding
+from engine.events import Progress
+from ui.progress_text import ProgressText
 
 if TYPE_CHECKING:
     from rich.status import Status
 
-    from engine.case import Finding
-    from engine.events import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
 device_option = click.option("--device", default="auto", metavar="auto|cpu|gpu:N", help="See 'dmlchat devices'.")
@@ -46,16 +50,13 @@ def warn(text: str) -> None:
     write(f"{text}\n", sys.stderr)
 
 
-def print_json(document: Any) -> None:
-    """In ASCII, which survives any code page that a shell decodes a pipe with."""
-    import json
-
-    import msgspec
-
-    write(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=2) + "\n")
+def print_json(document: Any, *, one_line: bool = False) -> None:
+    """Print JSON in ASCII, which survives whichever code page a shell decodes a pipe with."""
+    write(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=None if one_line else 2) + "\n")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    # rich is slow to import, and only tables and a terminal's progress line need it.
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -66,8 +67,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
-def format_findings(findings: Iterable["Finding"]) -> str:
-    def paragraph(finding: "Finding") -> str:
+def format_findings(findings: Iterable[Finding]) -> str:
+    def paragraph(finding: Finding) -> str:
         parts = {
             "Cause": f"{finding.cause} {finding.evidence}",
             "Fix": finding.fix,
@@ -96,8 +97,6 @@ class ProgressLine:
     """A live line on a terminal. Elsewhere, a plain line now and then."""
 
     def __init__(self) -> None:
-        from ui.progress_text import ProgressText
-
         self._text = ProgressText()
         self._status: Status | None = None
         self._printed_at_s = 0.0
@@ -113,7 +112,7 @@ class ProgressLine:
 
         return Text(self._line())
 
-    def show(self, progress: "Progress") -> None:
+    def show(self, progress: Progress) -> None:
         is_new = self._text.update(progress)
         if not sys.stderr.isatty():
             if is_new or time.monotonic() - self._printed_at_s > _LINE_INTERVAL_S:

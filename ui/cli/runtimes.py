@@ -1,40 +1,44 @@
 """dmlchat runtimes"""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from engine import runtimes
+from engine.events import Reporter
 from ui.cli.output import json_option, list_by_default, print_json, print_table, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.events import Reporter
-    from engine.runtimes.store import Runtime
     from engine.service import Service
 
 
-@click.group(invoke_without_command=True)
+@click.group("runtimes", invoke_without_command=True)
 @json_option
 @click.pass_context
-def runtimes(context: click.Context, as_json: bool) -> None:
+def runtimes_group(context: click.Context, as_json: bool) -> None:
     """Keep other releases of onnxruntime-genai beside the app's own."""
     list_by_default(context, list_runtimes, as_json)
 
 
-@runtimes.command("list")
+@runtimes_group.command("list")
 @json_option
 def list_runtimes(as_json: bool) -> None:
     """List the installed releases, and those that are known to exist."""
-    from engine.runtimes.releases import PACKAGE_VARIANTS, known_releases
-    from engine.runtimes.store import own_runtime
 
-    async def work(service: "Service", _: "Reporter") -> list[dict[str, Any]]:
-        chosen = service.runner.runtime or own_runtime().name
-        found = (own_runtime(), *service.runtimes.installed())
+    async def work(service: Service, _: Reporter) -> list[dict[str, Any]]:
+        chosen = service.host.options.runtime or runtimes.own_runtime().name
+        found = (runtimes.own_runtime(), *service.runtimes.installed())
         return [_described(runtime) | {"used_by_chat": runtime.name == chosen} for runtime in found]
 
     rows = with_service(work)
-    available = [str(release) for package_variant in PACKAGE_VARIANTS for release in known_releases(package_variant)]
+    available = [
+        str(release)
+        for package_variant in runtimes.PACKAGE_VARIANTS
+        for release in runtimes.known_releases(package_variant)
+    ]
     if as_json:
         print_json({"runtimes": rows, "available": available})
         return
@@ -53,21 +57,22 @@ def list_runtimes(as_json: bool) -> None:
     write(f"\nReleases: {', '.join(available)}\n")
 
 
-@runtimes.command()
+@runtimes_group.command()
 @click.argument("version")
 @click.option("--fetch-python", is_flag=True, help="Download Python 3.12 too, if the release needs it.")
 @json_option
 def add(version: str, fetch_python: bool, as_json: bool) -> None:
     """Install a release with the ONNX Runtime that belongs to it.
 
-    VERSION is like 0.5.2. 0.5.2+ort1.20.0 takes another ONNX Runtime, and on Windows winml-0.18.0 is that flavour.
+    VERSION is like 0.5.2. 0.5.2+ort1.20.0 takes another ONNX Runtime, and on Windows, winml-0.18.0 is the
+    package for Windows ML.
     """
     runtime = with_service(lambda service, report: service.add_runtime(version, report, fetch_python=fetch_python))
     packages = ", ".join(f"{name} {number}" for name, number in runtime.packages.items())
     print_json(_described(runtime)) if as_json else write(f"{runtime.name} is installed: {packages}.\n")
 
 
-@runtimes.command()
+@runtimes_group.command()
 @click.argument("version")
 @json_option
 def remove(version: str, as_json: bool) -> None:
@@ -76,20 +81,20 @@ def remove(version: str, as_json: bool) -> None:
     print_json({"version": name}) if as_json else write(f"Removed the runtime {name}.\n")
 
 
-@runtimes.command()
+@runtimes_group.command()
 @click.argument("version")
 @json_option
 def use(version: str, as_json: bool) -> None:
     """Have the window, 'ask' and 'chat' use this release from now on. 'own' is the app's own."""
 
-    async def work(service: "Service", report: "Reporter") -> "Runtime":
+    async def work(service: Service, report: Reporter) -> runtimes.Runtime:
         return await service.use_runtime((await service.add_runtime(version, report)).name)
 
     runtime = with_service(work)
     print_json(_described(runtime)) if as_json else write(f"Chat now uses the runtime {runtime.name}.\n")
 
 
-def _described(runtime: "Runtime") -> dict[str, Any]:
+def _described(runtime: runtimes.Runtime) -> dict[str, Any]:
     return {
         "version": runtime.name,
         "onnxruntime": runtime.onnxruntime,

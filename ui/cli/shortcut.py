@@ -10,7 +10,7 @@ from ui.cli.output import json_option, print_json, write
 @json_option
 def shortcut(remove: bool, as_json: bool) -> None:
     """Add DML Chat to the Start menu, or on Linux to the applications menu."""
-    from engine import menu
+    from engine import menu  # which loads COM on Windows
 
     path = menu.entry_path()
     if remove:

@@ -11,8 +11,8 @@ import qasync
 from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
-from engine.base.errors import describe
-from engine.providers import webgpu
+from engine.base import describe
+from engine.providers import list_gpus_ahead
 from ui import startup
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def run_window() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Qt's loop would sit on Python's own handler
     if sys.platform == "linux":
-        webgpu.list_ahead()
+        list_gpus_ahead()
     app = _start_qt()
     # On Windows qasync's default loop polls a hundred times a second, for asynchronous I/O that we do not use.
     with qasync.QSelectorEventLoop(app) as loop:
@@ -36,7 +36,7 @@ def show_window() -> "Window":
     # Each call into Qt gives the GIL up, and by default waits 5 ms to get it back from a busy thread.
     sys.setswitchinterval(0.0005)
     gc.disable()
-    from ui.desktop.window import Window
+    from ui.desktop.window import Window  # loads while the GPUs are listed, and with the collector off
 
     window = Window()
     window.show()

@@ -1,28 +1,24 @@
-"""Connect the widgets to the engine: hold what is selected, run intents as tasks, and relay events as signals."""
+"""Connect the widgets to the engine: hold what is selected, run the user's actions as tasks, and relay events."""
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import QObject, Signal
 
-from engine.base.errors import UserError, describe
-from engine.case import Case, Outcome
-from engine.diagnostics.fixes import Fix
-from engine.events import DevicesChanged, Event, LibraryChanged, Progress, ProgressEnded, Reporter
-from engine.inference.plan import Choice
-from engine.models.library import Model
-from engine.models.lora.store import is_adapter
-from engine.models.names import DEFAULT_CONTEXT, Precision
+from engine.base import UserError, describe, off_loop
+from engine.diagnostics import Fix
+from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
+from engine.inference import Choice
+from engine.models import DEFAULT_CONTEXT, Model, Precision, is_adapter
 from engine.service import Service
+from ui.desktop.bugs import BugCatcher
 
 T = TypeVar("T")
 LONGEST_IDLE_MINUTES = 24 * 60
-_MINUTE_MS = 60_000
-_log = logging.getLogger(__name__)
+_MINUTE_S = 60
 
 
 class Controller(QObject):
@@ -34,73 +30,80 @@ class Controller(QObject):
     report_requested = Signal(object)  # the Run to report, or None for the last one
     lab_requested = Signal(object)  # the Run to open there
     comparison_requested = Signal()  # of the chosen GPU with the CPU, in the Lab
-    closing = Signal()  # the intents have ended
+    closing = Signal()  # the tasks have ended
 
     def __init__(self) -> None:
         super().__init__()
+        self.bugs = BugCatcher()
         self.service = Service(self._on_event)
         settings = self.service.settings.values
-        self.service.runner.capture = settings.capture
+        self.service.host.options.capture = settings.capture
+        self.models = self.service.library.models()  # as last read, so that no widget has to wait for the disk
         self.model, self.device, self.context = self.service.default_model(), settings.device, settings.context
         self.adapter = settings.adapter if self.model == settings.model else None
-        self.adapters: list[str] = []  # those that fit the model
-        self._force = False  # until another model or device is chosen
+        self.stored_adapters: list[str] = []
+        self.adapters: list[str] = []  # those of them that fit the model
+        self.force = False  # load in spite of the check's warnings, until another model or device is chosen
+        self.before_closing: list[Callable[[], Awaitable[None]]] = []  # awaited while the tasks still run
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfer: asyncio.Task[None] | None = None
-        self._is_asking = False
-        self._idle_clock = QTimer(self, singleShot=True)
-        self._idle_clock.timeout.connect(self._on_idle_too_long)
+        self._reading_library: asyncio.Task[None] | None = None
+        self._model_may_be_gone = False
+        self._apply_idle_limit()
 
     def start(self) -> None:
-        """Call once the widgets listen."""
+        """Tell the widgets what is selected, and the user what is wrong. Call this once the widgets listen."""
         if problems := self.service.problems():
             self.problem.emit("\n".join(problems))
         self._announce()
 
     async def close(self) -> None:
+        """Save what is unsaved, end every task, and end the worker."""
+        while self.before_closing:
+            await self.before_closing.pop()()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.closing.emit()
-        await self.service.runner.eject()
-        self._idle_clock.stop()
+        await self._save_settings()
+        await self.service.host.close()
+        self.bugs.close()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
-        """Run an intent. Whatever goes wrong is shown, never lost."""
+        """Run one of the user's actions as a task. Whatever goes wrong is shown, and never lost."""
 
-        async def guarded() -> None:
+        async def run_and_report() -> None:
             try:
                 with self.reporting():
                     await work
             except Exception as error:
-                _log.exception("Unexpected error")
-                self.problem.emit(f"DML Chat has a bug: {error!r}. Please send a report.")
+                self.bugs.report(error)
 
-        task = asyncio.ensure_future(guarded())
+        task = asyncio.ensure_future(run_and_report())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: work.close())  # in case that it was cancelled before it began
+        task.add_done_callback(lambda _: work.close())  # in case it was cancelled before it began
         return task
+
+    def spawn_instead(
+        self, earlier: asyncio.Task[None] | None, work: Coroutine[Any, Any, object]
+    ) -> asyncio.Task[None]:
+        """Cancel an earlier task and spawn another, so that a slow old answer never replaces a newer one."""
+        if earlier:
+            earlier.cancel()
+        return self.spawn(work)
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """Show trouble that the user can mend, instead of raising it."""
+        """Show an error that the user can put right, instead of raising it."""
         try:
             yield
         except (UserError, OSError) as error:
             self.problem.emit(describe(error))
 
-    async def ask(self, case: Case) -> Outcome:
-        self._is_asking = True
-        try:
-            return await self.service.ask(case, force=self._force)
-        finally:
-            self._is_asking = False
-            self._restart_idle_clock()
-
     def select(self, *, model: str | None = None, device: str | None = None) -> None:
         model, device = model or self.model, device or self.device
-        self._force = self._force and (model, device) == (self.model, self.device)
+        self.force = self.force and (model, device) == (self.model, self.device)
         self.adapter = self.adapter if model == self.model else None
         self.model, self.device = model, device
         self._announce()
@@ -117,16 +120,16 @@ class Controller(QObject):
         self.remember(context=self.context)
 
     def set_capture(self, on: bool) -> None:
-        self.service.runner.capture = on
+        self.service.host.options.capture = on
         self.remember(capture=on)
 
     def set_idle_minutes(self, minutes: int) -> None:
         self.remember(idle_minutes=minutes)
-        self._restart_idle_clock()
+        self._apply_idle_limit()
 
     def apply(self, fix: Fix, then: Callable[[], None]) -> None:
         """`then` is called once the fix is in place, which for a download is later, or never."""
-        self._force = self._force or fix.force
+        self.force = self.force or fix.force
         if fix.context:
             self.set_context(fix.context)
         if fix.pull:
@@ -138,17 +141,16 @@ class Controller(QObject):
             then()
 
     def remember(self, **settings: object) -> None:
-        try:
-            self.service.settings.update(**settings)
-        except OSError as error:
-            self.problem.emit(f"Your choice could not be saved. {describe(error)}")
+        """Change settings at once, and save them in the background."""
+        self.service.settings.change(**settings)
+        self.spawn(self._save_settings())
 
     def load(self) -> None:
         if self.model:
-            self.service.runner.preload(Choice(self.model, self.device, self.adapter, self.context, self._force))
+            self.service.host.preload(Choice(self.model, self.device, self.adapter, self.context, self.force))
 
     def eject(self) -> None:
-        self.spawn(self.service.runner.eject())
+        self.spawn(self.service.host.unload())
 
     def pull(self, address: str, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
         self._get_model(lambda report: self.service.pull(address, self.device, report, precision=precision), then)
@@ -164,7 +166,8 @@ class Controller(QObject):
 
     def remove_adapter(self, name: str) -> None:
         async def remove() -> None:
-            self.service.remove_adapter(name)
+            await off_loop(self.service.adapters.remove, name)
+            self._on_event(LibraryChanged())
 
         self.spawn(remove())
 
@@ -196,36 +199,43 @@ class Controller(QObject):
         else:
             self._transfer = self.spawn(transfer())
 
-    def _announce(self) -> None:
+    async def _save_settings(self) -> None:
+        settings = self.service.settings
+        known_problem = settings.problem
+        try:
+            await off_loop(settings.save)
+        except OSError as error:
+            self.problem.emit(f"Your choice could not be saved. {describe(error)}")
+        if settings.problem and settings.problem != known_problem:
+            self.problem.emit(settings.problem)
+
+    def _announce(self, *, library_changed: bool = False) -> None:
         self.selection_changed.emit()
-        self.spawn(self._list_adapters())
+        self._model_may_be_gone |= library_changed
+        self._reading_library = self.spawn_instead(self._reading_library, self._read_library())
 
-    async def _list_adapters(self) -> None:
-        model, fitting = self.model, []
+    async def _read_library(self) -> None:
+        """List the models and the adapters again, and let go of a selected one that has been removed."""
+        service, before = self.service, (self.models, self.model)
+        self.models = await off_loop(service.library.models)
+        if self._model_may_be_gone and self.model not in [model.name for model in self.models]:
+            self.model, self.adapter = await off_loop(service.default_model), None
+        self._model_may_be_gone = False
+        if (self.models, self.model) != before:
+            self.selection_changed.emit()
+        fitting = []
         with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
-            fitting = await self.service.adapters_for(model) if model else []
-        if model == self.model:
-            self.adapters = fitting
-            if self.adapter and self.adapter not in self.service.adapters.names():
-                self.adapter = None
-            self.adapters_changed.emit()
+            fitting = await service.adapters_for(self.model) if self.model else []
+        self.stored_adapters, self.adapters = await off_loop(service.adapters.names), fitting
+        if self.adapter not in self.stored_adapters:
+            self.adapter = None
+        self.adapters_changed.emit()
 
-    def _restart_idle_clock(self) -> None:
-        self._idle_clock.stop()
-        if (minutes := min(self.service.settings.values.idle_minutes, LONGEST_IDLE_MINUTES)) > 0:
-            self._idle_clock.start(minutes * _MINUTE_MS)
-
-    def _on_idle_too_long(self) -> None:
-        if not self._is_asking:
-            self.eject()
+    def _apply_idle_limit(self) -> None:
+        minutes = min(self.service.settings.values.idle_minutes, LONGEST_IDLE_MINUTES)
+        self.service.host.unload_when_idle(minutes * _MINUTE_S if minutes > 0 else None)
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self._idle_clock.stop()
-        elif isinstance(event, ProgressEnded):
-            self._restart_idle_clock()
-        if isinstance(event, LibraryChanged) and not (self.model and self.service.library.get(self.model)):
-            self.model, self.adapter = self.service.default_model(), None
         if isinstance(event, LibraryChanged | DevicesChanged):
-            self._announce()
+            self._announce(library_changed=isinstance(event, LibraryChanged))
         self.happened.emit(event)

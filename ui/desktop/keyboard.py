@@ -1,21 +1,20 @@
 """The shortcuts, their list, and the order in which Tab goes through the window."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication, QKeySequence, QShortcut
-from PySide6.QtWidgets import QLayout, QScrollArea, QScrollBar, QWidget
+from PySide6.QtWidgets import QAbstractButton, QLayout, QScrollArea, QScrollBar, QWidget
 
-from engine.chats.records import Turn
-from engine.prompt.thinking import answer_of
+from engine.chats import Turn
+from engine.prompt import answer_of
 from ui.desktop import dialogs
+from ui.desktop.chat.view import ChatView
+from ui.desktop.controller import Controller
 from ui.desktop.preferences import set_text_size
 from ui.desktop.theme import TEXT_PERCENTS, theme
-
-if TYPE_CHECKING:
-    from ui.desktop.window import Window
 
 Action = Callable[[], object]
 # The widgets that have these keys handle them themselves.
@@ -28,14 +27,27 @@ _IN_WIDGETS = {
 }
 
 
+class WindowCommands(Protocol):
+    """What the shortcuts ask of the main window."""
+
+    def show_view(self, view: QWidget) -> None: ...
+    def show_preferences(self) -> None: ...
+    def search_chats(self) -> None: ...
+    def toggle_history(self) -> None: ...
+    def toggle_side_panel(self) -> None: ...
+
+
 class Shortcuts:
-    def __init__(self, window: "Window") -> None:
-        self._window, self._listed = window, dict(_IN_WIDGETS)
-        chat, state = window.chat, window.chat.state
+    def __init__(
+        self, commands: WindowCommands, chat: ChatView, controller: Controller, views: Sequence[QAbstractButton]
+    ) -> None:
+        """`views` are the rail's buttons, in order."""
+        self._commands, self._chat, self._controller = commands, chat, controller
+        self._window, self._listed, state = chat.window(), dict(_IN_WIDGETS), chat.state
         self._add("Stop the reply, or cancel an edit or a search", {"Esc": chat.escape})
         in_chat: dict[str, dict[str, Action]] = {
             "Start a new chat": {"Ctrl+N": chat.new_chat},
-            "Search the chats": {"Ctrl+F": window.search_chats},
+            "Search the chats": {"Ctrl+F": commands.search_chats},
             "Go to the composer": {"Ctrl+L": chat.composer.setFocus},
             "Attach files": {"Ctrl+O": chat.composer.attach.click},
             "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(state.regenerate)},
@@ -51,21 +63,21 @@ class Shortcuts:
                 )
             },
             "Open the chat's settings": {"Ctrl+P": chat.header.show_settings},
-            "Show or hide the list of chats": {"Ctrl+B": window.toggle_history},
+            "Show or hide the list of chats": {"Ctrl+B": commands.toggle_history},
         }
         for about, keys in in_chat.items():
             self._add(about, {key: partial(self._in_chat, action) for key, action in keys.items()})
-        self._add("Show or hide the side panel", {"Ctrl+J": window.toggle_side_panel})
+        self._add("Show or hide the side panel", {"Ctrl+J": commands.toggle_side_panel})
         self._add(
             "Show Chat, Models, Diagnostics, Lab",
-            {f"Ctrl+{number}": button.click for number, button in enumerate(window.buttons.values(), 1)},
+            {f"Ctrl+{number}": button.click for number, button in enumerate(views, 1)},
         )
         self._add(
             "Make the text larger, smaller, as it was",
             {"Ctrl++": partial(self._zoom, 1), "Ctrl+-": partial(self._zoom, -1), "Ctrl+0": partial(self._zoom, 0)},
         )
-        QShortcut(QKeySequence("Ctrl+="), window, partial(self._zoom, 1))  # the same key, without Shift
-        self._add("Open the app's settings", {"Ctrl+,": window.show_preferences})
+        QShortcut(QKeySequence("Ctrl+="), self._window, partial(self._zoom, 1))  # the same key, without Shift
+        self._add("Open the app's settings", {"Ctrl+,": commands.show_preferences})
         self._add("List the shortcuts", {"F1": self.show_list})
 
     def show_list(self) -> None:
@@ -77,16 +89,16 @@ class Shortcuts:
             QShortcut(QKeySequence(key), self._window, action)
 
     def _in_chat(self, action: Action) -> None:
-        if not self._window.chat.isVisible():
-            self._window.show_view(self._window.chat)
+        if not self._chat.isVisible():
+            self._commands.show_view(self._chat)
         action()
 
     def _on_last_turn(self, action: Callable[[Turn], object]) -> Action:
-        return lambda: (turns := self._window.chat.conversation.turns) and action(turns[-1])
+        return lambda: (turns := self._chat.conversation.turns) and action(turns[-1])
 
     def _zoom(self, steps: int) -> None:
         index = min(max(0, TEXT_PERCENTS.index(theme().text_percent) + steps), len(TEXT_PERCENTS) - 1)
-        set_text_size(self._window.controller, TEXT_PERCENTS[index] if steps else 100)
+        set_text_size(self._controller, TEXT_PERCENTS[index] if steps else 100)
 
 
 def move_focus(window: QWidget, step: int) -> None:

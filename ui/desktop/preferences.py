@@ -5,7 +5,7 @@ from typing import get_args
 
 from PySide6.QtWidgets import QDialog, QFormLayout, QSpinBox, QWidget
 
-from engine.base.settings import Theme
+from engine.base import Theme
 from ui.desktop.controller import LONGEST_IDLE_MINUTES, Controller
 from ui.desktop.theme import TEXT_PERCENTS, theme
 from ui.desktop.widgets import Button, Dropdown, Label, column, row

@@ -8,11 +8,10 @@ from PySide6.QtCore import QPointF, Qt, QTimer
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen, QPolygonF
 from PySide6.QtWidgets import QFrame, QWidget
 
-from engine.base.units import format_bytes
+from engine.base import format_bytes
 from engine.case import Outcome
 from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
-from engine.providers import usage
-from engine.providers.devices import PROVIDER_NAMES
+from engine.providers import memory_bytes, provider_of
 from ui.desktop.controller import Controller
 from ui.desktop.lab.verdict import VerdictRow
 from ui.desktop.theme import theme
@@ -145,14 +144,14 @@ class SidePanel(QFrame):
             self.forget_reply()
         self.loaded, device, self._measured = event, event.device, (event.model, event.device.id)
         self.device.setText(device.name)
-        self.provider.setText(f"{PROVIDER_NAMES[device.provider]} provider\n{event.model}")
+        self.provider.setText(f"{provider_of(device).title} provider\n{event.model}")
         if device.verified:
-            self._show_verdict("Verified in the worker", "check-decagram", "ok")
+            self._show_verdict("Confirmed on this device", "check-decagram", "ok")
         else:
-            self._show_verdict("Not verified", "help-circle-outline", "warning")
+            self._show_verdict("Not confirmed", "help-circle-outline", "warning")
         self.evidence.setText(device.evidence)
         self._worker.setText(f"{event.runtime}\nWorker process {event.pid}")
-        if device.provider == "cpu":
+        if not provider_of(device).is_gpu:
             self.gpu_memory.show_value("not used")
         self.eject.present("Eject model", "eject-outline")
         self._on_memory_clock()
@@ -189,7 +188,7 @@ class SidePanel(QFrame):
         self._history.count(outcome.output_tokens)
 
     def _on_memory_clock(self) -> None:
-        if self.loaded and (used := usage.memory_bytes(self.loaded.pid)) is not None:
+        if self.loaded and (used := memory_bytes(self.loaded.pid)) is not None:
             self.memory.show_value(format_bytes(used), used, psutil.virtual_memory().total)
 
     def _on_eject_clicked(self) -> None:

@@ -9,7 +9,7 @@ from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
 from PySide6.QtWidgets import QApplication
 
 import resources
-from engine.base.settings import Theme as Choice
+from engine.base import Theme as Choice
 from ui.desktop import icons
 
 _TEXT_FAMILIES = ["Segoe UI Variable Text", "Segoe UI", "Inter"]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QFrame
 
-from engine.base.units import format_bytes
-from engine.providers.devices import Device
+from engine.base import format_bytes
+from engine.providers import Device, provider_of
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Dropdown, IconButton, column, field, row, set_tooltip
 
@@ -44,7 +44,7 @@ class Toolbar(QFrame):
     def _on_selection_changed(self) -> None:
         controller, devices = self._controller, self._controller.service.devices
         self.models.clear()
-        for model in controller.service.library.models():
+        for model in controller.models:
             self.models.addItem(model.name, model.name)
         self.models.setCurrentIndex(self.models.findData(controller.model))
         self.models.setEnabled(self.models.count() > 0)
@@ -63,9 +63,9 @@ class Toolbar(QFrame):
 
 
 def _describe(device: Device) -> str:
-    if device.kind == "cpu":
+    if not device.is_gpu:
         return f"CPU · {device.name}"
     if not device.usable:
-        return f"{device.name} · software, which DirectML skips"
+        return f"{device.name} · software, which {provider_of(device).title} skips"
     driver = f" · driver {device.driver}" if device.driver else ""
     return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

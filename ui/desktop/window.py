@@ -7,16 +7,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from PySide6.QtCore import QSize
+from PySide6.QtCore import QSize, Qt
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QResizeEvent
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
-from engine.diagnostics.last_run import Run
+from engine.base import off_loop
+from engine.diagnostics import Run
 from engine.events import Event, Logged
-from engine.inference.worker_log import TAIL_LINES
-from engine.models.folder import CONFIG_NAME
-from engine.models.lora.store import is_adapter
+from engine.inference import TAIL_LINES
+from engine.models import CONFIG_NAME, is_adapter
 from ui.desktop import dialogs
+from ui.desktop.bugs import BugCard
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller
 from ui.desktop.keyboard import Shortcuts, move_focus
@@ -51,6 +52,7 @@ class Window(QMainWindow):
         self.toolbar = Toolbar(controller, self.toggle_side_panel)
         self.notice, self.side, self.chat = Notice(), SidePanel(controller), ChatView(controller)
         self.notice.setObjectName("banner")
+        self.bug_card = BugCard(self._on_bug_report_clicked)
         self.buttons = {
             "chat": RailButton("Chat", "message-text-outline"),
             "models": RailButton("Models", "cube-outline"),
@@ -66,15 +68,16 @@ class Window(QMainWindow):
         self._is_side_open_when_narrow = False
         self._problem_at_s = 0.0
         rail = Rail(list(self.buttons.values()), self.show_preferences)
-        middle = column(self.toolbar, self.notice, self._views, spacing=0)
+        middle = column(self.toolbar, self.notice, self.bug_card, self._views, spacing=0)
         middle.setStretchFactor(self._views, 1)
         self.setCentralWidget(frame(row(rail, middle, self.side, spacing=0)))
         settings = controller.service.settings.values
         theme().choose(settings.theme, settings.text_percent)  # not before: each move into a layout would style again
         self.resize(self.screen().availableSize().boundedTo(USUAL_SIZE))
 
-        self.shortcuts = Shortcuts(self)
+        self.shortcuts = Shortcuts(self, self.chat, controller, list(self.buttons.values()))
         controller.problem.connect(self._on_problem)
+        controller.bugs.caught.connect(self.bug_card.show_bug, Qt.ConnectionType.QueuedConnection)
         controller.happened.connect(self._keep_log)
         controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
         controller.report_requested.connect(self._on_report_requested)
@@ -90,7 +93,7 @@ class Window(QMainWindow):
         self._fit_panels()
         self.show_view(self.chat)
 
-    # The other views are built on first use, so that the window is ready for typing sooner.
+    # The other views are imported and built on first use, so that the window is ready for typing sooner.
 
     @cached_property
     def models(self) -> "ModelsView":
@@ -215,12 +218,17 @@ class Window(QMainWindow):
         self.lab.start_comparison()
         self.show_view(self.lab)
 
+    def _on_bug_report_clicked(self) -> None:
+        self.bug_card.hide()
+        self._on_report_requested(None)
+
     def _on_report_requested(self, run: Run | None) -> None:
-        from ui.desktop.diagnostics.report_dialog import ReportDialog
+        from ui.desktop.diagnostics.report_dialog import ReportDialog  # like the other views, on first use
 
         async def open_dialog() -> None:
             await self.chat.state.finish_turn()  # a reply under way is stopped, and becomes the run to report
-            dialogs.show(ReportDialog(self.controller, run or self.controller.service.run_to_report(), self))
+            chosen = run or await off_loop(self.controller.service.run_to_report)
+            dialogs.show(ReportDialog(self.controller, chosen, self))
 
         self.controller.spawn(open_dialog())
 

@@ -8,8 +8,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from engine.lab.graphs.graph import Graph, reads
-from engine.models.graph_facts import DIRECTML_MATMUL_RANK, attributes
+from engine.models.graph_facts import attributes
 from engine.models.weights import subgraphs
+from engine.providers.directml import HIGHEST_MATMUL_RANK
 
 FUSED_NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
 _AXES_ARE_AN_INPUT_FROM_OPSET = 18
@@ -78,7 +79,7 @@ def with_flat_matmuls(graph: Graph, ranks: Mapping[str, int]) -> tuple[Graph, in
     """
     nodes, count = _Nodes(), 0
     for node in graph.nodes:
-        if node.op_type == "MatMul" and max(ranks[name] for name in node.input) > DIRECTML_MATMUL_RANK:
+        if node.op_type == "MatMul" and max(ranks[name] for name in node.input) > HIGHEST_MATMUL_RANK:
             nodes.stem, count = node.name or node.output[0], count + 1
             _flat_matmul(nodes, node, [ranks[name] for name in node.input])
         else:

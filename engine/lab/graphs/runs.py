@@ -9,11 +9,13 @@ import numpy as np
 
 from engine.base.background import in_thread
 from engine.case import Optimization, Outcome
+from engine.inference.outcome_builder import worker_outcome
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs.graph import Graph, Tensors
 from engine.lab.graphs.rewrites import widened
 from engine.lab.job import Job
 from engine.providers.devices import Device
+from engine.providers.table import provider_of
 from engine.worker import protocol
 
 
@@ -30,7 +32,7 @@ class GraphRun:
 class GraphRunner:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self.cpu = job.devices.resolve("cpu")
+        self.cpu = job.devices.cpu
         self._workers: dict[str, WorkerClient] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
 
@@ -66,30 +68,14 @@ class GraphRunner:
         worker = self._workers.get(device.id)
         if worker is None or not worker.alive:
             worker = self._workers[device.id] = WorkerClient(lambda _: None)
-        index, level = int(device.id.partition(":")[2] or 0), protocol.OPTIMIZATIONS[optimization]
-        request = protocol.RunGraph(
-            str(model),
-            str(graph.folder),
-            device.provider,
-            index,
-            level,
-            names,
-            str(given),
-            str(results),
-            pci_ids=device.pci_ids,
-        )
+        binding, level = provider_of(device).binding(device), protocol.OPTIMIZATIONS[optimization]
+        request = protocol.RunGraph(str(model), str(graph.folder), binding, level, names, str(given), str(results))
         try:
             ran = await worker.request(request, protocol.GraphRan)
-            result = GraphRun(Outcome(stage=worker.stage), await in_thread(lambda _: read(ran.outputs)))
+            result = GraphRun(worker_outcome(worker), await in_thread(lambda _: read(ran.outputs)))
         except WorkerError as error:
-            result = GraphRun(failure_of(worker, error), {})
+            result = GraphRun(worker_outcome(worker, error), {})
             if error.device_lost:
                 worker.kill()
         self._job.count(device, result.outcome)
         return result
-
-
-def failure_of(worker: WorkerClient, error: WorkerError) -> Outcome:
-    return Outcome(
-        status=error.status, stage=worker.stage, error=str(error), exit=error.exit, device_lost=error.device_lost
-    )

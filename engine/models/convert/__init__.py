@@ -12,28 +12,24 @@ from engine.models.convert.architecture import Architecture, read_architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.decoder import DecoderBuilder
 from engine.models.convert.graph import DATA_NAME, GraphWriter
-from engine.providers.layout import LAYOUTS
 from engine.models.folder import CONFIG_NAME
 from engine.models.names import TOKENIZER_FILES, Precision
+from engine.providers.table import provider_named
 
 _BITS: dict[Precision, int | None] = {"fp32": None, "int8": 8, "int4": 4}
-_TARGET_NAMES = {"dml": "DirectML", "webgpu": "WebGPU", "cpu": "the CPU"}
-_PROVIDER_OPTIONS: dict[str, list[Any]] = {
-    "cpu": [],
-    "dml": [{"dml": {}}],
-    "webgpu": [{"webgpu": {"enableGraphCapture": "1"}}],
-}
 
 
 def convert(source: Path, out: Path, provider: str, precision: Precision, report: Reporter = lambda _: None) -> None:
     """`out` must not exist: rewriting weights that a worker has loaded kills it. On a GPU, fp32 means fp16."""
     architecture = read_architecture(source / "config.json")
     checkpoint = Checkpoint(source)
-    label = f"Converting for {_TARGET_NAMES[provider]}"
+    label = f"Converting for {provider_named(provider).title_in_a_sentence}"
     out.mkdir(parents=True)
     with (out / DATA_NAME).open("wb") as data_file:
-        builder = DecoderBuilder(GraphWriter(data_file), checkpoint, architecture, LAYOUTS[provider], _BITS[precision])
-        model = builder.build(lambda done, total: report(Progress(label, done, total)))
+        builder = DecoderBuilder(
+            GraphWriter(data_file), checkpoint, architecture, provider_named(provider).layout, _BITS[precision]
+        )
+        model = builder.build(lambda done, total: report(Progress(label, done, total, task="convert")))
     onnx.save(model, out / "model.onnx")
     for name in TOKENIZER_FILES:
         if (source / name).exists():
@@ -47,12 +43,12 @@ def _genai_config(source: Path, architecture: Architecture, provider: str) -> di
         if path.exists():
             settings |= {key: value for key, value in read_json(path, dict[str, Any]).items() if value is not None}
     end = settings.get("eos_token_id", 0)
-    inputs = ["input_ids", "attention_mask", *([] if LAYOUTS[provider].fused else ["position_ids"])]
+    inputs = ["input_ids", "attention_mask", *([] if provider_named(provider).layout.fused else ["position_ids"])]
     decoder = {
         "filename": "model.onnx",
         "session_options": {
             "log_id": "onnxruntime-genai",
-            "provider_options": _PROVIDER_OPTIONS[provider],
+            "provider_options": provider_named(provider).converted_options(),
         },
         "head_size": architecture.head_size,
         "hidden_size": architecture.hidden_size,

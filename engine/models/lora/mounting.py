@@ -19,6 +19,7 @@ from engine.models.lora.base_model import Base, open_base, require_same_base
 from engine.models.lora.container import write_container
 from engine.models.lora.matrices import Lora
 from engine.models.lora.store import AdapterStore, LoraAdapter
+from engine.providers.table import provider_named
 
 _CACHED_FILES = 24
 
@@ -95,7 +96,9 @@ class Mounter:
         graph = None
         if places and not base.has_inputs:
             # Empty defaults cost the CPU next to nothing, but DirectML refuses them.
-            graph = graft.with_inputs(folder, base, places, default_rank=0 if provider == "cpu" else 1)
+            graph = graft.with_inputs(
+                folder, base, places, default_rank=0 if provider_named(provider).takes_empty_tensors else 1
+            )
         file = self._keep(write_container(tensors), ".onnx_adapter") if tensors else None
         baseline = self._keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
         return Mount(label, *self._keep_graph(graph, folder), file, baseline, base.has_inputs or graph is not None)

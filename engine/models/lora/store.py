@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import read_json, write_json
+from engine.base.files import write_json
+from engine.base.formats import JsonFormat
 from engine.events import Reporter
 from engine.models.lora.matrices import AdapterError, Lora, named_tensors, pair_up
 from engine.models.names import legal_name, require_name
@@ -26,6 +27,9 @@ class AdapterEntry(msgspec.Struct, frozen=True, kw_only=True):
     modules: list[str]
 
 
+_ENTRY_FORMAT = JsonFormat(AdapterEntry, ADAPTERS_VERSION)
+
+
 @dataclass(frozen=True)
 class LoraAdapter:
     name: str
@@ -41,7 +45,7 @@ class AdapterStore:
         return sorted((path.parent.name for path in self.root.glob(f"[!.]*/{ENTRY_NAME}")), key=str.casefold)
 
     def entry(self, name: str) -> AdapterEntry:
-        return read_json(self.root / name / ENTRY_NAME, AdapterEntry, version=ADAPTERS_VERSION)
+        return _ENTRY_FORMAT.read(self.root / name / ENTRY_NAME)
 
     def stamp(self, name_or_path: str) -> tuple[str, int]:
         """Changes when the adapter does."""

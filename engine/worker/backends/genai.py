@@ -1,64 +1,97 @@
-"""One reply's generator, behind calls that are the same on every release from 0.3.0 on."""
+"""The backend that runs a model through ONNX Runtime GenAI, on any of its releases from 0.3.0 on.
 
-from collections.abc import Iterator
+Up to 0.5.2, the prompt is a parameter of the generator and the caller runs the model. From 0.6.0, tokens are appended.
+"""
+
 from typing import Any
 
-_SHORTEST_PIECE = 32  # from here on, what is computed for a token does not depend on the piece that it is read in
+# numpy comes first, as in users' scripts: in the other order, a release that damages the heap fails differently.
+import numpy as np
+import onnxruntime_genai as og
+
+from engine.worker import protocol
+from engine.worker.backends import genai_loading
+from engine.worker.backends.interface import Backend, Logits
 
 
-class Generation:
-    """Through 0.5.2 the prompt is a parameter, and the caller runs the model. From 0.6.0 tokens are appended."""
+class GenaiBackend(Backend):
+    def __init__(self) -> None:
+        if not hasattr(og, "Model"):
+            raise ImportError("onnxruntime_genai has lost its files: another package variant of it was uninstalled")
+        self.runtime = f"{og.__id__} {og.__version__}"
+        self.reads_in_chunks = hasattr(og.Generator, "append_tokens")
+        self._model: Any = None
+        self._adapters: Any = None
+        self._loaded_adapters: set[str] = set()
+        self._active_adapter: str | None = None
+        self._generator: Any = None
+        self._params: Any = None  # old releases keep only a pointer into it
+        self._caller_samples = False
+        self._has_logits = False  # on old releases: the model has run for the token that comes next
 
-    def __init__(
-        self, og: Any, model: Any, search: dict[str, Any], tokens: list[int], longest_piece: int | None
-    ) -> None:
-        import numpy as np
+    def load(self, request: protocol.Load) -> str:
+        if request.capture:
+            # The options that print inputs, tokens or logits stay off, because logs end up in reports.
+            og.set_log_options(enabled=True, ansi_tags=False, warning=True, ort_lib=True)
+        self._model = genai_loading.open_model(og, request)
+        return str(self._model.device_type)
 
-        self.read = 0  # how many of the tokens
-        self._tokens = tokens
-        self._shortest_piece = longest_piece // 3 if longest_piece else _SHORTEST_PIECE
-        self._step = longest_piece and longest_piece - self._shortest_piece  # the last piece also takes what is left
-        self._appends = hasattr(og.Generator, "append_tokens")
-        self._has_logits = False
-        params = og.GeneratorParams(model)
-        if self._appends:
-            params.set_search_options(**search)
+    def activate(self, adapter_file: str | None) -> None:
+        if adapter_file and adapter_file not in self._loaded_adapters:
+            if not hasattr(og, "Adapters"):
+                raise NotImplementedError("This release of the runtime has no LoRA adapters. They came with 0.5.0.")
+            self._adapters = self._adapters or og.Adapters(self._model)
+            self._adapters.load(adapter_file, adapter_file)
+            self._loaded_adapters.add(adapter_file)
+        self._active_adapter = adapter_file
+
+    def begin(self, search: dict[str, Any], prompt: list[int] | None) -> None:
+        self.end()  # two caches might not fit
+        self._caller_samples, self._has_logits = prompt is None, False
+        self._params = og.GeneratorParams(self._model)
+        if self.reads_in_chunks:
+            self._params.set_search_options(**search)
         else:
-            params.set_search_options(**{key: value for key, value in search.items() if key != "batch_size"})
-            params.input_ids = np.array(tokens, np.int32)
-        self.generator = og.Generator(model, params)
-        self._params = params  # the old releases keep only a pointer into it
+            self._params.set_search_options(**{key: value for key, value in search.items() if key != "batch_size"})
+            self._params.input_ids = np.array(prompt, np.int32)
+        self._generator = og.Generator(self._model, self._params)
+        if self._active_adapter:
+            self._generator.set_active_adapter(self._adapters, self._active_adapter)
 
-    def prefill(self, chunk_tokens: int | None = None) -> Iterator[int]:
-        """Read the prompt, and yield how much is done after each piece."""
-        total = len(self._tokens)
-        if not self._appends:
-            self.generator.compute_logits()
+    def rewind(self, position: int) -> bool:
+        try:
+            self._generator.rewind_to(position)
+        except RuntimeError:  # the model has a sliding window, or a recurrent state
+            return False
+        return True
+
+    def read(self, tokens: list[int]) -> None:
+        if self.reads_in_chunks:
+            self._generator.append_tokens(np.array(tokens, np.int32))
+        else:
+            self._generator.compute_logits()
             self._has_logits = True
-            yield total
-            return
-        while self.read < total:
-            end = self.read + (self._step or chunk_tokens or total)
-            self._read_to(end if total - end >= self._shortest_piece else total)
-            yield self.read
 
-    def next_token(self) -> int:
-        if not self._appends and not self._has_logits:
-            self.generator.compute_logits()
+    def step(self) -> int:
+        if not self.reads_in_chunks and not self._has_logits:
+            self._generator.compute_logits()
         self._has_logits = False
-        self.generator.generate_next_token()
-        return int(self.generator.get_next_tokens()[0])
+        self._generator.generate_next_token()
+        return int(self._generator.get_next_tokens()[0])
 
-    def is_full(self) -> bool:
-        return bool(self.generator.is_done())
+    def logits(self) -> Logits:
+        if self._caller_samples:  # quicker, but old releases lack it, and after `step` it would run the model again
+            return self._generator.get_logits().ravel()
+        logits = self._generator.get_output("logits")
+        return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32)
 
-    def logits(self) -> Any:
-        """Those of the model's latest run, before any penalty."""
-        logits = self.generator.get_output("logits")
-        return logits.reshape(-1, logits.shape[-1])[-1].astype("float32")
+    def is_done(self) -> bool:
+        return bool(self._generator.is_done())
 
-    def _read_to(self, end: int) -> None:
-        import numpy as np
+    def end(self) -> None:
+        self._generator = None
+        self._params = None
 
-        self.generator.append_tokens(np.array(self._tokens[self.read : end], np.int32))
-        self.read = end
+    def unknown_keys(self, config: dict[str, Any]) -> list[list[str]]:
+        """Return the keys of a genai_config.json that this release refuses."""
+        return genai_loading.unknown_keys(og, config)

@@ -1,7 +1,6 @@
-"""Configure the runtime and open a model, with a stand-in for its config or its graph where one is given."""
+"""Open a model in any release of GenAI, with a substitute for its configuration or its graph where one is given."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -10,7 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from engine.worker import protocol, webgpu
+from engine.shared_types import Binding
+from engine.worker import protocol
+from engine.worker.plugins import plugin_path
 
 _UNKNOWN_KEY = re.compile(r'JSON Error: ([\w:]*):? Unknown value "(.*)" at line')
 _GRAPH_NAME = "adapted.onnx"
@@ -23,12 +24,7 @@ def open_model(og: Any, request: protocol.Load) -> Any:
     config = og.Config(request.folder) if request.config is None else _parse(og, request.config)
     config.overlay(json.dumps(request.overlay))
     config.clear_providers()  # this alone means the CPU: 0.13 refuses "cpu" as a name
-    if request.luid is not None:
-        # In capitals: 0.13 takes options for "dml" without complaint, ignores them, and uses the first GPU.
-        config.append_provider("DML")
-        config.set_provider_option("DML", "luid", _spelled(request.luid))
-    if request.provider == "webgpu":
-        _choose_webgpu(og, config, request)
+    _append_provider(og, config, request.binding)
     if request.graph:
         graph = Path(request.graph).read_bytes()  # the runtime keeps only a pointer to it, until the model is loaded
         decoder: dict[str, Any] = {"filename": _GRAPH_NAME}
@@ -42,7 +38,7 @@ def open_model(og: Any, request: protocol.Load) -> Any:
 
 
 def unknown_keys(og: Any, config: dict[str, Any]) -> list[list[str]]:
-    """The runtime names one at a time. Any other fault is left for the load to report."""
+    """Return the keys that GenAI refuses. It names one at a time. Any other fault is left for the load to report."""
     unknown: list[list[str]] = []
     while True:
         try:
@@ -55,22 +51,25 @@ def unknown_keys(og: Any, config: dict[str, Any]) -> list[list[str]]:
         return unknown
 
 
-def _choose_webgpu(og: Any, config: Any, request: protocol.Load) -> None:
-    og.register_execution_provider_library("webgpu", webgpu.plugin_path(request.pci_ids))
-    config.append_provider("webgpu")
-    for name, value in request.provider_options.items():
-        config.set_provider_option("webgpu", name, value)
-    if request.pci_ids:
-        config.set_decoder_provider_options_hardware_device_id("webgpu", request.pci_ids[1])
+def _append_provider(og: Any, config: Any, binding: Binding) -> None:
+    if binding.genai_name is None:
+        return
+    if binding.plugin:
+        og.register_execution_provider_library(binding.genai_name, plugin_path(binding))
+    config.append_provider(binding.genai_name)
+    for name, value in binding.genai_options.items():
+        config.set_provider_option(binding.genai_name, name, value)
+    if binding.hardware_id is not None:
+        config.set_decoder_provider_options_hardware_device_id(binding.genai_name, binding.hardware_id)
 
 
 def _open_from_files(og: Any, request: protocol.Load) -> Any:
-    """Before 0.9.0 a config cannot be changed in memory, so a changed one is written to a folder of its own."""
+    """Open a model before 0.9.0, which cannot change a configuration in memory, through a temporary folder."""
     folder = Path(request.folder).resolve()
     config = _merged(request.config or json.loads((folder / "genai_config.json").read_bytes()), request.overlay)
     decoder = config["model"]["decoder"]
-    on_gpu = [] if request.luid is None else [{"dml": {"luid": _spelled(request.luid)}}]
-    decoder["session_options"]["provider_options"] = on_gpu
+    name, options = request.binding.genai_name, request.binding.genai_options
+    decoder["session_options"]["provider_options"] = [{name.lower(): options}] if name else []
     # The graph's name is appended to the config's folder, so it must be relative, which needs the same drive.
     near = None if Path(tempfile.gettempdir()).resolve().drive == folder.drive else folder.parent
     with tempfile.TemporaryDirectory(prefix=".dmlchat-", dir=near, ignore_cleanup_errors=True) as scratch:
@@ -85,6 +84,7 @@ def _open_from_files(og: Any, request: protocol.Load) -> Any:
 
 
 def _link(folder: Path, links: Path, graph: str) -> None:
+    """Fill a new folder with the graph and links to the model's files, as the weights must lie beside the graph."""
     links.mkdir()
     shutil.copyfile(graph, links / _GRAPH_NAME)
     try:
@@ -103,13 +103,8 @@ def _merged(config: Any, overlay: Any) -> Any:
     return config | {key: _merged(config.get(key), value) for key, value in overlay.items()}
 
 
-def _spelled(luid: int) -> str:
-    """The halves are parsed as signed numbers."""
-    return ":".join(str(ctypes.c_int32(half).value) for half in (luid >> 32, luid))
-
-
 def _parse(og: Any, config: dict[str, Any]) -> Any:
-    """The runtime parses the file at once, but resolves its relative path only when it loads the model."""
+    """Have GenAI parse a configuration. It resolves the relative path only later, when it loads the model."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("genai_config.json").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
         return og.Config(".") if hasattr(og, "Config") else og.Model(".")

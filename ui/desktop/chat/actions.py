@@ -1,5 +1,7 @@
 """What can be done with a chat as a whole: rename, pin, delete with undo, export and import."""
 
+from __future__ import annotations  # so that the export code is imported only when it is used
+
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,9 +9,9 @@ from pathlib import Path
 from PySide6.QtCore import QObject, QStandardPaths, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
-from engine.base.background import in_thread
-from engine.chats import exchange
-from engine.chats.records import Chat, ChatEntry, Draft, clean_title
+from engine import chats
+from engine.base import off_loop
+from engine.chats import Chat, ChatEntry, Draft, clean_title
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import add_action
@@ -21,9 +23,10 @@ class ChatActions(QObject):
     def __init__(self, state: ChatState, parent: QWidget) -> None:
         super().__init__(parent)
         self._state, self._controller, self._parent = state, state.controller, parent
-        self._deleted: list[tuple[Chat, Draft | None]] = []  # only here, so they are gone with the window
+        self._deleted: list[tuple[Chat, Draft | None]] = []  # kept only in memory, so they are gone with the window
 
     def fill_menu(self, chat: ChatEntry | Chat | None, menu: QMenu) -> None:
+        """Add the actions for one chat, if there is one, and those for all chats."""
         if chat:
             add_action(menu, "Rename…", partial(self.ask_to_rename, chat))
             add_action(menu, "Unpin" if chat.pinned else "Pin", partial(self._change, chat.id, pinned=not chat.pinned))
@@ -44,67 +47,79 @@ class ChatActions(QObject):
         dialogs.ask_text(self._parent, "Rename chat", "Title", chat.title, rename)
 
     def delete(self, chat_id: str) -> None:
+        """Delete a chat from the disk for good. `undo` can bring it back for as long as the window is open."""
+        state = self._state
+
         async def work() -> None:
-            state, history = self._state, self._state.history
             if state.writing_in and state.writing_in.chat.id == chat_id:
                 await state.finish_turn()
             if state.conversation.chat.id == chat_id:
-                state.open(None)
-            chat, draft = history.load(chat_id), history.note("draft", chat_id, Draft)
-            history.delete(chat_id)
+                await state.open_now(None)
+            await state.notes.flush()  # so that no later save brings its draft back
+            chat, draft = await off_loop(state.history.load, chat_id), await state.notes.get("draft", chat_id, Draft)
+            damaged_copies = await off_loop(state.history.delete, chat_id)
             self._deleted.append((chat, draft))
             state.listing_changed.emit()
             self.said.emit(f"Deleted “{chat.title}”", True)
+            if names := ", ".join(map(str, damaged_copies)):
+                self._controller.problem.emit(
+                    f"A damaged copy of the history may still hold this chat. If you no longer need it, delete {names}."
+                )
 
-        self._controller.spawn(work())
+        state.in_order(work)
 
     def undo(self) -> None:
-        if not self._deleted:
-            return
-        with self._controller.reporting():
-            state, (chat, draft) = self._state, self._deleted[-1]
-            state.history.merge([chat])
-            state.history.set_note("draft", chat.id, draft)
+        """Bring back the chat that was deleted last."""
+        state = self._state
+
+        async def work() -> None:
+            if not self._deleted:
+                return
+            chat, draft = self._deleted[-1]
+            await off_loop(state.history.merge, [chat])
             self._deleted.pop()
-            state.open(chat.id)
+            state.notes.set("draft", chat.id, draft)
+            await state.open_now(chat.id)
             state.listing_changed.emit()
             self.said.emit(f"Restored “{chat.title}”", False)
 
-    def ask_to_export(self, chat: ChatEntry | Chat | None, kind: exchange.ExportFormat) -> None:
-        """Without a `chat`, all of them."""
+        state.in_order(work)
+
+    def ask_to_export(self, chat: ChatEntry | Chat | None, kind: chats.ExportFormat) -> None:
+        """Ask where to save a chat, or all chats if `chat` is None."""
         folder = QStandardPaths.writableLocation(QStandardPaths.StandardLocation.DocumentsLocation)
-        name = exchange.export_file_name(chat.title if chat else "all", kind)
+        name = chats.export_file_name(chat.title if chat else "all", kind)
         start = Path(folder, name) if Path(folder).is_dir() else Path.home() / name
         dialogs.choose_target(self._parent, "Export", str(start), partial(self.export, chat.id if chat else None, kind))
 
-    def export(self, chat_id: str | None, kind: exchange.ExportFormat, path: Path) -> None:
+    def export(self, chat_id: str | None, kind: chats.ExportFormat, path: Path) -> None:
         history, opened = self._state.history, self._state.conversation.chat
 
         def work() -> str:
             if chat_id is None:
-                chats = exchange.load_all(history)
-            else:  # the open one may have more than a full disk could take
-                chats = [opened if chat_id == opened.id else history.load(chat_id)]
-            exchange.write_export(chats, path, kind)
+                found = chats.load_all(history)
+            else:  # on a full disk, the open chat may have more than the history does
+                found = [opened if chat_id == opened.id else history.load(chat_id)]
+            chats.write_export(found, path, kind)
             return f"Exported to {path}"
 
         self._in_background("Exporting…", work)
 
     def import_file(self, path: Path) -> None:
         def work() -> str:
-            chats = exchange.read_export(path)
-            return exchange.import_summary(
-                exchange.import_chats(self._state.history, chats, lambda _: None), len(chats)
-            )
+            found = chats.read_export(path)
+            return chats.import_summary(chats.import_chats(self._state.history, found, lambda _: None), len(found))
 
         self._in_background("Importing…", work)
 
     def _in_background(self, label: str, work: Callable[[], str]) -> None:
+        """Show `label` while `work` runs on a thread, and then the sentence that it returns."""
+
         async def run() -> None:
             result = ""
             self.said.emit(label, False)
             try:
-                result = await in_thread(lambda _: work())
+                result = await off_loop(work)
             finally:
                 self.said.emit(result, False)
                 self._state.listing_changed.emit()
@@ -113,11 +128,14 @@ class ChatActions(QObject):
 
     def _change(self, chat_id: str, **fields: str | bool) -> None:
         state = self._state
-        with self._controller.reporting():
-            state.history.change(chat_id, **fields)
-            for conversation in state.conversation, state.writing_in:
-                if conversation and conversation.chat.id == chat_id:
-                    for name, value in fields.items():
-                        setattr(conversation.chat, name, value)
-        state.changed.emit()
-        state.listing_changed.emit()
+
+        async def work() -> None:
+            in_memory = (each for each in (state.conversation, state.writing_in) if each and each.chat.id == chat_id)
+            if conversation := next(in_memory, None):
+                await conversation.change(**fields)
+            else:
+                await off_loop(state.history.change, chat_id, **fields)
+            state.changed.emit()
+            state.listing_changed.emit()
+
+        state.in_order(work)

@@ -6,7 +6,7 @@ from functools import partial
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QScrollArea
 
-from engine.prompt.attachments import Attachment
+from engine.prompt import Attachment
 from ui.desktop import dialogs
 from ui.desktop.widgets import Button, IconButton, Label, clear, frame, row
 

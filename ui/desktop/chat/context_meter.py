@@ -1,21 +1,19 @@
 """In the composer: the tokens that the next message would take, counted off the event loop as it is typed."""
 
+from __future__ import annotations  # so that the tokenizer is imported only on the thread that counts
+
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from engine.base.background import in_thread
-from engine.base.errors import UserError
-from engine.chats.branches import messages_for, turns_left_out
-from engine.prompt.attachments import with_attachments
+from engine import prompt
+from engine.base import UserError, in_thread
+from engine.chats import messages_for, turns_left_out
+from engine.prompt import with_attachments
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Bar, Label, row, set_role, set_tooltip
-
-if TYPE_CHECKING:
-    from engine.prompt.meter import ContextUsage, TokenMeter
 
 _DELAY_MS = 200
 
@@ -26,9 +24,9 @@ class ContextMeter(QWidget):
     def __init__(self, state: ChatState) -> None:
         super().__init__()
         self._state = state
-        self.usage: ContextUsage | None = None
+        self.usage: prompt.ContextUsage | None = None
         self.turns_left_out = 0
-        self._meter: TokenMeter | None = None
+        self._meter: prompt.TokenMeter | None = None
         self._is_measuring = self._is_stale = False
         self.label, self._bar = Label(role="small"), Bar("Context used")
         self.label.setMinimumWidth(1)
@@ -62,7 +60,7 @@ class ContextMeter(QWidget):
         earlier = conversation.tree.branch_to(edited)[:-1] if edited else conversation.turns
         options, usage = settings.options(controller.context), None
 
-        def work(_: object) -> "ContextUsage":
+        def work(_: object) -> prompt.ContextUsage:
             messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
             meter = self._meter_for(controller.service.library.find(model or "").path)
             return meter.measure(messages, draft.attachments, options)
@@ -77,14 +75,12 @@ class ContextMeter(QWidget):
         if self._is_stale:
             self._delay.start()
 
-    def _meter_for(self, folder: Path) -> "TokenMeter":
-        from engine.prompt.meter import TokenMeter
-
+    def _meter_for(self, folder: Path) -> prompt.TokenMeter:
         if self._meter is None or self._meter.folder != folder:
-            self._meter = TokenMeter(folder)
+            self._meter = prompt.TokenMeter(folder)
         return self._meter
 
-    def _show(self, usage: "ContextUsage | None", left_out: int) -> None:
+    def _show(self, usage: prompt.ContextUsage | None, left_out: int) -> None:
         self.usage, self.turns_left_out = usage, left_out
         text = f"{usage.tokens:,} / {usage.context:,} tokens" if usage else ""
         if usage and not usage.fits:

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 from PySide6.QtWidgets import QFrame
 
 from engine.case import Outcome
-from engine.diagnostics.fixes import Fix, fixes_for
-from engine.diagnostics.last_run import Run
-from engine.inference import outcome_text
+from engine.diagnostics import Fix, Run, fixes_for
+from engine.inference import outcome_facts, outcome_headline
 from ui.desktop.chat.state import ChatState
 from ui.desktop.diagnostics.findings import facts_grid, finding_text
 from ui.desktop.widgets import Button, Icon, Label, column, row
@@ -20,10 +19,8 @@ class FailureCard(QFrame):
         super().__init__()
         self.setProperty("role", "failure")
         self.outcome, self.buttons = outcome, buttons
-        facts = facts_grid(outcome_text.facts(outcome))
-        title = row(
-            Icon("alert-circle-outline", "danger", 20), Label(outcome_text.headline(outcome), "danger", wrap=True)
-        )
+        facts = facts_grid(outcome_facts(outcome))
+        title = row(Icon("alert-circle-outline", "danger", 20), Label(outcome_headline(outcome), "danger", wrap=True))
         unknown = column(Label("The cause is unknown. A report gathers what is needed to find it.", wrap=True))
         cause = finding_text(outcome.findings[0]) if outcome.findings else unknown
         notices = [Label(notice, "muted", wrap=True) for notice in outcome.notices if outcome.stage == "idle"]
@@ -43,8 +40,7 @@ def offer_fixes(
 
     def apply(fix: Fix) -> None:
         if fix.context and (settings := state.conversation.chat.settings).context:  # which would outrank the fix
-            with controller.reporting():
-                state.configure(replace(settings, context=fix.context))
+            state.configure(replace(settings, context=fix.context))
         controller.apply(fix, again)
 
     fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)

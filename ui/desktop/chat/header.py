@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QFrame, QMenu
 
-from engine.chats.records import Chat, ChatSettings
+from engine.chats import Chat, ChatSettings
 from ui.desktop import dialogs
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.state import ChatState

@@ -1,5 +1,6 @@
 """The list of chats, grouped by date, or the results of a search."""
 
+import asyncio
 import datetime
 from collections.abc import Callable
 
@@ -16,9 +17,8 @@ from PySide6.QtWidgets import (
     QStyleOptionViewItem,
 )
 
-from engine.chats.records import ChatEntry
-from engine.chats.search_words import QUERY_LIMIT_CHARACTERS
-from engine.chats.turn_text import group_of
+from engine.base import off_loop
+from engine.chats import QUERY_LIMIT_CHARACTERS, ChatEntry, group_of
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
@@ -74,6 +74,7 @@ class HistoryPanel(QFrame):
         self._state, self._chat_actions = state, chat_actions
         self.entries: list[ChatEntry] = []
         self._limit, self._today = _BATCH, datetime.date.today()
+        self._reading: asyncio.Task[None] | None = None
         self.new_chat = Button("New chat", on_new_chat, "plus")
         self.new_chat.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.search = QLineEdit(
@@ -101,30 +102,49 @@ class HistoryPanel(QFrame):
         self._fit()
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        """The keys that the search box and the list have passed on."""
-        key, is_searching = event.key(), self.search.hasFocus()
-        if self._delay.isActive():
-            self._on_search_changed()
-        item = next(iter(self._items()), None) if is_searching else self.list.currentItem()
-        if not isinstance(item, _Item):
+        """Handle the keys that the search box and the list have passed on."""
+        key, item = event.key(), self.list.currentItem()
+        is_enter = key in (Qt.Key.Key_Return, Qt.Key.Key_Enter)
+        if self.search.hasFocus() and (is_enter or key == Qt.Key.Key_Down):
+            self._state.controller.spawn(self._go_to_first_result(opens=is_enter))
+        elif not isinstance(item, _Item) or not self.list.hasFocus():
             event.ignore()
-        elif key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+        elif is_enter:
             self._on_chosen(item)
-        elif key == Qt.Key.Key_Down and is_searching:
-            self.list.setCurrentItem(item)
-            self.list.setFocus()
-        elif key == Qt.Key.Key_F2 and self.list.hasFocus():
+        elif key == Qt.Key.Key_F2:
             self._chat_actions.ask_to_rename(item.entry)
-        elif key == Qt.Key.Key_Delete and self.list.hasFocus():
+        elif key == Qt.Key.Key_Delete:
             self._chat_actions.delete(item.entry.id)
         else:
             event.ignore()
 
+    async def listed(self) -> None:
+        """Wait until the list shows what it was last asked to."""
+        while self._reading and not self._reading.done():
+            await asyncio.wait([self._reading])
+
+    async def _go_to_first_result(self, *, opens: bool) -> None:
+        if self._delay.isActive():
+            self._on_search_changed()
+        await self.listed()
+        for item in self._items()[:1]:
+            if opens:
+                self._on_chosen(item)
+            else:
+                self.list.setCurrentItem(item)
+                self.list.setFocus()
+
     def _refresh(self) -> None:
-        history, query, today = self._state.history, self.search.text().strip(), datetime.date.today()
-        entries = self.entries
-        with self._state.controller.reporting():
-            entries = history.search(query, self._limit) if query else history.entries(self._limit)
+        async def read() -> None:
+            history, query = self._state.history, self.search.text().strip()
+            reading = off_loop(history.search, query, self._limit) if query else off_loop(history.entries, self._limit)
+            self._show(await reading, query)
+
+        self._reading = self._state.controller.spawn_instead(self._reading, read())
+
+    def _show(self, entries: list[ChatEntry], query: str) -> None:
+        """Show these chats. If they only extend those that are shown, the list keeps its place."""
+        today = datetime.date.today()
         self._empty.setText("No chat has that." if query else "Your chats will be listed here.")
         self._empty.setVisible(not entries)
         row, scrolled = self.list.currentRow(), self.list.verticalScrollBar().value()

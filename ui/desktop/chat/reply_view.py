@@ -6,7 +6,7 @@ from PySide6.QtCore import QTimer
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QLayout, QWidget
 
-from engine.prompt.thinking import split_thinking
+from engine.prompt import split_thinking
 from ui.desktop.chat import paging
 from ui.desktop.chat.markdown_page import MarkdownPage
 from ui.desktop.widgets import Button, column, frame, row

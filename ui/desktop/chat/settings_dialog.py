@@ -2,16 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
-from engine.base.errors import UsageError, UserError, describe
+from engine.base import UsageError, UserError, describe, off_loop
 from engine.case import Options
-from engine.chats.records import ChatSettings, clean_title
-from engine.models.folder import open_folder
-from engine.prompt.options import search_options, validate
+from engine.chats import ChatSettings, clean_title
+from engine.models import open_folder
+from engine.prompt import OptionError, search_options, validate
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
@@ -33,17 +33,18 @@ class SettingsDialog(QDialog):
         super().__init__(parent)
         self.setWindowTitle("Chat settings")
         self._state = state
+        self._presets: dict[str, ChatSettings | None] = {}
         self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
         self.stop = self._text_box("Stop strings", "One a line. Write \\n for a line break.", 2)
         self.fields = {name: QLineEdit(maxLength=16) for name in _NUMBERS}
-        grid, defaults = QGridLayout(), self._defaults()
+        grid = QGridLayout()
         grid.setSpacing(10)
         for index, (name, (label, _, about)) in enumerate(_NUMBERS.items()):
             box = self.fields[name]
             box.setAccessibleName(label)
             box.setAccessibleDescription(about)
-            box.setPlaceholderText(defaults.get(name, ""))
+            box.setPlaceholderText({"seed": "Random", "max_tokens": "None"}.get(name, ""))
             set_tooltip(box, about)
             grid.addLayout(field(box), *divmod(index, _COLUMNS))
         self._remove = Button("Delete", self._on_remove_clicked)
@@ -63,34 +64,40 @@ class SettingsDialog(QDialog):
         self.resize(620, self.heightForWidth(620))
         self.presets.activated.connect(self._on_preset_chosen)
         self._show(state.conversation.chat.settings)
-        with self._checking():
-            self._list_presets()
+        self._begin(self._show_defaults)
+        self._begin(self._list_presets)
         for changed in self.system.textChanged, self.stop.textChanged, *(f.textChanged for f in self.fields.values()):
             changed.connect(self._on_edited)
         self.system.setFocus()
 
     def save_preset(self, name: str) -> None:
-        with self._checking():
-            if not (name := clean_title(name)):
-                raise UsageError("A preset needs a name. Give it one.")
-            self._state.history.set_note("preset", name, self._read())
-            self._list_presets(name)
+        """Save the fields as a preset, in the place of any that has this name."""
 
-    def _defaults(self) -> dict[str, str]:
+        async def save() -> None:
+            if not (title := clean_title(name)):
+                raise UsageError("A preset needs a name. Give it one.")
+            await off_loop(self._state.history.set_note, "preset", title, self._read())
+            await self._list_presets(title)
+
+        self._begin(save)
+
+    async def _show_defaults(self) -> None:
+        """Show the model's own values in the empty fields."""
         controller = self._state.controller
-        defaults = {"seed": "Random", "max_tokens": "None"}
         with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
-            config = open_folder(controller.service.library.find(controller.model or "").path).config
-            own = search_options(Options(context=controller.context), config, "cpu")
-            sampling = search_options(Options(temperature=1.0), config, "cpu")
-            defaults |= {
+            library = controller.service.library
+            config = await off_loop(lambda: open_folder(library.find(controller.model or "").path).config)
+            own = search_options(Options(context=controller.context), config)
+            sampling = search_options(Options(temperature=1.0), config)
+            defaults = {
                 "temperature": f"{own['temperature']:g}" if own["do_sample"] else "0 (greedy)",
                 "top_k": f"{sampling['top_k']}",
                 "top_p": f"{sampling['top_p']:g}",
                 "repetition_penalty": f"{config.search.repetition_penalty:g}",
                 "context": f"{min(own['max_length'], config.model.context_length)} of {config.model.context_length}",
             }
-        return defaults
+            for name, text in defaults.items():
+                self.fields[name].setPlaceholderText(text)
 
     def _show(self, settings: ChatSettings) -> None:
         self.system.setPlainText(settings.system)
@@ -106,30 +113,42 @@ class SettingsDialog(QDialog):
         validate(settings.options())
         return settings
 
-    def _list_presets(self, chosen: str | None = None) -> None:
-        """Without a `chosen` one, the preset that equals the fields is shown, if any does."""
+    async def _list_presets(self, chosen: str | None = None) -> None:
+        """Read the presets, and select `chosen`, or else the one that equals the chat's settings."""
         history, current = self._state.history, self._state.conversation.chat.settings
+        self._presets = await off_loop(
+            lambda: {name: history.note("preset", name, ChatSettings) for name in history.note_names("preset")}
+        )
         self.presets.clear()
         self.presets.setPlaceholderText("Custom")
         self.presets.addItem("The model's defaults", None)
-        for name in history.note_names("preset"):
+        for name, preset in self._presets.items():
             self.presets.addItem(name, name)
-            chosen = chosen or (name if history.note("preset", name, ChatSettings) == current else None)
+            chosen = chosen or (name if preset == current else None)
         self.presets.setCurrentIndex(
             self.presets.findData(chosen) if chosen else 0 if current == ChatSettings() else -1
         )
         self._remove.setEnabled(chosen is not None)
 
-    @contextlib.contextmanager
-    def _checking(self) -> Iterator[None]:
-        self.problem.hide()
-        try:
-            yield
-        except (UserError, OSError) as error:
-            text = describe(error).replace("max-tokens", "the reply limit")
-            self.problem.setText(text[0].upper() + text[1:])
-            self.problem.show()
-            announce(self, text)
+    def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do something that waits for the disk, in order with the chat's other changes, and show why if it fails."""
+
+        async def run() -> None:
+            self.problem.hide()
+            try:
+                await work()
+            except OptionError as error:
+                self._show_problem(f"{_NUMBERS[error.option][0]} {error.problem}")
+            except (UserError, OSError) as error:
+                self._show_problem(describe(error))
+
+        task = self._state.in_order(run)
+        self.finished.connect(lambda: task.cancel())  # the dialog is deleted then
+
+    def _show_problem(self, text: str) -> None:
+        self.problem.setText(text)
+        self.problem.show()
+        announce(self, text)
 
     def _text_box(self, name: str, placeholder: str, lines: int) -> QPlainTextEdit:
         box = QPlainTextEdit(placeholderText=placeholder, tabChangesFocus=True)
@@ -139,8 +158,7 @@ class SettingsDialog(QDialog):
 
     def _on_preset_chosen(self) -> None:
         index, name = self.presets.currentIndex(), self.presets.currentData()
-        with self._checking():
-            self._show(self._state.history.note("preset", name or "", ChatSettings) or ChatSettings())
+        self._show(self._presets.get(name) or ChatSettings())
         self.presets.setCurrentIndex(index)
         self._remove.setEnabled(name is not None)
 
@@ -154,14 +172,19 @@ class SettingsDialog(QDialog):
         )
 
     def _on_remove_clicked(self) -> None:
-        with self._checking():
-            self._state.history.set_note("preset", self.presets.currentData(), None)
-            self._list_presets()
+        async def remove() -> None:
+            await off_loop(self._state.history.set_note, "preset", name, None)
+            await self._list_presets()
+
+        name = self.presets.currentData()
+        self._begin(remove)
 
     def _on_apply_clicked(self) -> None:
-        with self._checking():
-            self._state.configure(self._read())
+        async def apply() -> None:
+            await self._state.configure_now(self._read())
             self.accept()
+
+        self._begin(apply)
 
 
 def _number(name: str, text: str) -> float | None:

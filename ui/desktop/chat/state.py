@@ -1,38 +1,43 @@
-"""What the chat's widgets share: the open chat, its draft, and the reply under way, which may be in another chat."""
+"""What the chat's widgets share: the open chat, its draft, and the reply under way, which may be in another chat.
+
+The history can keep a call waiting for seconds, so no method here waits for it. Each starts a task, the tasks run in
+the order in which the user acted, and signals tell the widgets what has changed.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from engine.base.background import in_thread, post
-from engine.base.errors import UserError, describe
-from engine.chats.conversation import Conversation
-from engine.chats.records import Chat, ChatSettings, Draft, Request, Turn
-from engine.chats.responder import Recorder
-from engine.chats.store import History, UnknownChatError, usual_path
-from engine.diagnostics.last_run import Run
-from engine.events import Event, ReplyGrew
-from engine.prompt.attachments import Attachment, read_attachment, require_few
+from engine.base import UserError, describe, off_loop, post
+from engine.chats import (
+    Chat,
+    ChatSettings,
+    Conversation,
+    Draft,
+    History,
+    PendingNotes,
+    Responder,
+    Turn,
+    TurnRequest,
+    UnknownChatError,
+)
+from engine.diagnostics import Run
+from engine.inference import Delta, TextDelta
+from engine.prompt import Attachment, read_attachment, require_few
 from ui.desktop.controller import Controller
 
+AddTurn = Callable[[Conversation, TurnRequest], Awaitable[Turn]]
 _DRAFT_DELAY_MS = 500
 _WATCH_INTERVAL_MS = 2000
 
 
-@dataclass
-class _Live:
-    recorder: Recorder
-    task: asyncio.Task[None]
-
-
 class ChatState(QObject):
-    opened = Signal()  # another chat; `changed` follows
-    changed = Signal()  # its branch, its title, its settings, or whether a reply is under way
+    opened = Signal()  # another chat is shown; `changed` follows
+    changed = Signal()  # its branch, its title or its settings have changed, or a reply has begun or ended
     listing_changed = Signal()
     draft_changed = Signal()
     reply_started = Signal(object, object)  # the Turn, and the version to show beside it or None
@@ -43,38 +48,26 @@ class ChatState(QObject):
         super().__init__()
         self.controller = controller
         loop = asyncio.get_running_loop()
-        self.history = History(usual_path(), lambda text: post(loop, lambda: self._on_replaced(text)))
-        self.is_saved = True
-        self.conversation, self.draft = Conversation(self.history), Draft()
-        self._live: _Live | None = None
+        self._use(controller.service.open_history(lambda text: post(loop, lambda: self._on_rescued(text))))
+        self.draft = Draft()
+        self.is_started = False  # until the history has been opened
+        self.is_saved = True  # False if it could not be, and chats are kept only in memory
+        self._order = asyncio.Lock()
+        self._changes: set[asyncio.Task[None]] = set()
+        self._asking: asyncio.Task[None] | None = None  # from the click until the reply is saved
+        self._responder: Responder | None = None  # from when its message is saved
+        self._stop_requested = False
         self._revision = 0
-        self._unsaved: dict[str, Draft] = {}  # by name: for a moment, or for as long as the disk is full
         self._draft_delay = QTimer(self, singleShot=True, interval=_DRAFT_DELAY_MS)
-        self._draft_delay.timeout.connect(self._save_draft)
-        self._watch = QTimer(self, interval=_WATCH_INTERVAL_MS)
-        self._watch.timeout.connect(self._look_for_changes)
-        controller.happened.connect(self._on_event)
-        controller.closing.connect(self._on_closing)
-
-    def start(self) -> None:
-        """Reopen where the user was. Call once the widgets listen."""
-        try:
-            self.history.recover()
-            self._revision, chat_id = self.history.revision(), self.history.note("window", "chat", str)
-        except (UserError, OSError) as error:
-            self.history, self.is_saved, chat_id = History(None), False, None
-            self.controller.problem.emit(f"{describe(error)} Until DML Chat is started again, chats are not saved.")
-        with self.controller.reporting():
-            try:
-                self._open(chat_id)
-            except UnknownChatError:
-                self._open(None)
-        self.listing_changed.emit()
-        self._watch.start()
+        self._draft_delay.timeout.connect(self._on_draft_delay_over)
+        self._watch = QTimer(self, singleShot=True, interval=_WATCH_INTERVAL_MS)
+        self._watch.timeout.connect(lambda: controller.spawn(self._look_for_changes()))
+        controller.before_closing.append(self._close)
+        controller.closing.connect(self._watch.stop)
 
     @property
     def is_busy(self) -> bool:
-        return self._live is not None
+        return self._asking is not None
 
     @property
     def can_ask(self) -> bool:
@@ -82,45 +75,86 @@ class ChatState(QObject):
 
     @property
     def is_writing_here(self) -> bool:
-        return self.writing_in is self.conversation
+        return self.is_busy and self.writing_in in (None, self.conversation)
 
     @property
     def writing_in(self) -> Conversation | None:
-        return self._live.recorder.conversation if self._live else None
+        return self._responder.conversation if self._responder else None
 
     def is_writing(self, turn: Turn) -> bool:
-        return self._live is not None and self._live.recorder.turn is turn
+        return self._responder is not None and self._responder.turn is turn
 
-    def open(self, chat_id: str | None) -> None:
-        """None starts a new chat."""
-        if (chat_id or "") == self.conversation.draft_name:
-            return
-        self._save_draft()
-        with self.controller.reporting():
-            self._open(chat_id)
+    def run_of(self, turn: Turn) -> Run:
+        """Return a turn as a run, for a report or the lab."""
+        return Run(case=self.conversation.tree.case(turn), outcome=turn.outcome)
+
+    def in_order(self, change: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Make a change once those before it are done. If it fails, the window says why."""
+
+        async def run() -> None:
+            async with self._order:
+                await change()
+
+        task = self.controller.spawn(run())
+        self._changes.add(task)
+        task.add_done_callback(self._changes.discard)
+        return task
+
+    async def settled(self) -> None:
+        """Wait until every change so far has been made, and a message that was sent has been saved."""
+        await asyncio.sleep(0)  # a message that was only just sent has yet to queue up
+        async with self._order:
+            pass
+
+    # Which chat is shown.
+
+    def start(self) -> None:
+        """Open the history, and the chat that was open last time. Call this once the widgets listen."""
+        self.in_order(self._start)
+
+    def open(self, chat_id: str | None) -> asyncio.Task[None]:
+        """Show a saved chat, or a new one if `chat_id` is None."""
+        return self.in_order(lambda: self.open_now(chat_id))
+
+    async def open_now(self, chat_id: str | None) -> None:
+        """Do what `open` does, from inside a change that is already `in_order`."""
+        if (chat_id or "") != self.conversation.draft_name:
+            await self._load(chat_id)
             self._remember_place()
 
-    def configure(self, settings: ChatSettings) -> None:
-        self.conversation.configure(settings)
-        self.set_draft(self.draft)  # which holds the settings of a new chat
+    def show(self, turn: Turn) -> asyncio.Task[None]:
+        """Switch to a branch that has `turn`."""
+        return self.in_order(lambda: self.show_now(turn))
+
+    def step(self, turn: Turn, by: int) -> None:
+        """Show the previous or the next version of a turn."""
+        versions = self.conversation.tree.versions(turn)
+        if 0 <= (index := versions.index(turn) + by) < len(versions):
+            self.show(versions[index])
+
+    def configure(self, settings: ChatSettings) -> asyncio.Task[None]:
+        return self.in_order(lambda: self.configure_now(settings))
+
+    async def configure_now(self, settings: ChatSettings) -> None:
+        await self.conversation.configure(settings)
+        self.set_draft(self.draft)  # which also holds the settings of a chat without a message
         self.changed.emit()
 
+    # The draft.
+
     def set_draft(self, draft: Draft) -> None:
-        self.draft = self._unsaved[self.conversation.draft_name] = draft
-        if not self._draft_delay.isActive():
-            self._draft_delay.start()
+        self.draft = draft
+        if self.is_started:  # before that, it would replace a saved draft that has not been read yet
+            self._note_draft(self.conversation, draft)
         self.draft_changed.emit()
 
     def attach(self, paths: Sequence[Path]) -> None:
-        async def read(path: Path) -> None:
-            file = await in_thread(lambda _: read_attachment(path))
-            self.set_draft(self.draft.joined(Draft(attachments=(file,))))
-
         async def read_all() -> None:
             require_few(len(self.draft.attachments) + len(paths))
             for path in paths:
                 with self.controller.reporting():
-                    await read(path)
+                    file = await off_loop(read_attachment, path)
+                    self.set_draft(self.draft.joined(Draft(attachments=(file,))))
 
         self.controller.spawn(read_all())
 
@@ -128,156 +162,210 @@ class ChatState(QObject):
         self.set_draft(replace(self.draft, attachments=tuple(f for f in self.draft.attachments if f != file)))
 
     def edit(self, turn: Turn) -> None:
+        """Put a turn's message into the composer. What was being typed comes back afterwards."""
         self.set_draft(Draft(turn.prompt, turn.attachments, turn.id, self.draft.aside or self.draft))
 
     def cancel_edit(self) -> None:
         if self.draft.aside:
             self.set_draft(self.draft.aside)
 
+    # Replies.
+
     def send(self) -> None:
-        draft, conversation, draft_name = self.draft, self.conversation, self.conversation.draft_name
-        prompt, edited = draft.text.strip("\n").rstrip(), conversation.tree.get(draft.editing)
-        if draft.is_blank or not self._ask(lambda r: conversation.send(prompt, draft.attachments, r, edited), draft):
-            return
-        self._unsaved.pop(draft_name, None)
-        self.set_draft(draft.aside or Draft())
-        with self.controller.reporting():
-            self._remember_place()
-            self.history.set_note("draft", draft_name, None if self.draft == Draft() else self.draft)
+        draft = self.draft
+        prompt, edited = draft.text.strip("\n").rstrip(), self.conversation.tree.get(draft.editing)
+        if not draft.is_blank and self.can_ask:
+            self._ask(lambda chat, request: chat.send(prompt, draft.attachments, request, edited), draft)
+            self.set_draft(draft.aside or Draft())
 
     def regenerate(self, turn: Turn) -> None:
-        self._ask(lambda request: self.conversation.regenerate(turn, request))
+        self._ask(lambda chat, request: chat.regenerate(turn, request))
 
     def regenerate_with(self, turn: Turn, model: str, device: str, adapter: str | None) -> None:
+        """Get another reply from another model, device or adapter, and show it beside this one."""
         choice = {"model": model, "device": device, "adapter": adapter}
-        self._ask(lambda request: self.conversation.regenerate(turn, replace(request, **choice)), beside=turn)
+        self._ask(lambda chat, request: chat.regenerate(turn, replace(request, **choice)), beside=turn)
 
     def extend(self, turn: Turn) -> None:
         if turn.reply:
-            self._ask(lambda request: self.conversation.extend(turn, request))
+            self._ask(lambda chat, request: chat.extend(turn, request))
 
     def retry(self, turn: Turn) -> None:
-        if self.conversation.turns[-1:] == [turn]:  # or else the chat has moved on while a fix was downloaded
+        if self.conversation.turns[-1:] == [turn]:  # otherwise the chat has moved on while a fix was downloaded
             draft = None if turn.reply else Draft(turn.prompt, turn.attachments)
-            self._ask(lambda request: self.conversation.retry(turn, request), draft)
+            self._ask(lambda chat, request: chat.retry(turn, request), draft)
 
     def stop(self) -> None:
-        if self._live:
-            self.controller.service.runner.stop()
+        """Stop the window's own reply. Replies that other callers asked of the same host go on."""
+        self._stop_requested = True
+        if self._responder:
+            self._responder.cancel()
 
     async def finish_turn(self) -> None:
-        await asyncio.sleep(0)  # a turn that was only just sent has yet to reach the runner
+        """Stop the reply under way, and wait until it is saved."""
         self.stop()
         await self.reply_over()
 
     async def reply_over(self) -> None:
-        if self._live:
-            await asyncio.wait([self._live.task])
+        if self._asking:
+            await asyncio.wait([self._asking])
 
-    def show(self, turn: Turn) -> None:
-        if not self.is_writing_here:
-            with self.controller.reporting():
-                self.conversation.show(turn)
+    def _ask(self, add: AddTurn, draft: Draft | None = None, beside: Turn | None = None) -> None:
+        """Add a turn and get its reply. `draft` goes back into the composer if the turn is refused."""
+        if self.can_ask:
+            self._stop_requested = False
+            self._asking = self.controller.spawn(self._add_and_reply(self.conversation.draft_name, add, draft, beside))
             self.changed.emit()
 
-    def step(self, turn: Turn, by: int) -> None:
-        versions = self.conversation.tree.versions(turn)
-        if 0 <= (index := versions.index(turn) + by) < len(versions):
-            self.show(versions[index])
-
-    def run_of(self, turn: Turn) -> Run:
-        return Run(case=self.conversation.tree.case(turn), outcome=turn.outcome)
-
-    def _open(self, chat_id: str | None) -> None:
-        if self.writing_in and self.writing_in.chat.id == chat_id:
-            conversation = self.writing_in
-        else:
-            conversation = Conversation(self.history, self.history.load(chat_id) if chat_id else None)
-        draft = self._unsaved.get(conversation.draft_name) or conversation.draft()
-        conversation.chat.settings = draft.settings or conversation.chat.settings
-        self.conversation, self.draft = conversation, replace(draft, settings=None)
-        for signal in self.opened, self.changed, self.draft_changed:
-            signal.emit()
-
-    def _ask(self, add: Callable[[Request], Turn], draft: Draft | None = None, beside: Turn | None = None) -> bool:
-        """`draft` goes back into the composer if the turn is refused."""
-        controller, conversation, leaf = self.controller, self.conversation, self.conversation.chat.leaf
-        if self.is_busy or controller.model is None:
-            return False
+    async def _add_and_reply(self, chat_name: str, add: AddTurn, draft: Draft | None, beside: Turn | None) -> None:
+        responder = None
         try:
-            turn = add(
-                conversation.request(controller.model, controller.device, controller.adapter, controller.context)
-            )
+            async with self._order:
+                responder = await self._add(chat_name, add, beside)
+            if responder:
+                await responder.run(self._on_delta)
+                if responder.problem:
+                    self.controller.problem.emit(responder.problem)
+        finally:
+            self._asking = self._responder = None
+            if responder:
+                self.reply_ended.emit(responder.turn)
+            if not responder or responder.turn not in responder.conversation.chat.turns:
+                await self._give_back(responder.conversation.draft_name if responder else chat_name, draft)
+            self.changed.emit()
+            self.listing_changed.emit()
+
+    async def _add(self, chat_name: str, add: AddTurn, beside: Turn | None) -> Responder | None:
+        """Save the new turn and show it. Return None if that was not possible."""
+        controller, conversation = self.controller, self.conversation
+        if conversation.draft_name != chat_name or controller.model is None:  # an earlier change has overtaken it
+            return None
+        try:
+            request = conversation.request(controller.model, controller.device, controller.adapter, controller.context)
+            turn = await add(conversation, request)
         except (UserError, OSError) as error:
             controller.problem.emit(f"Nothing was sent. {describe(error)}")
-            return False
-        recorder = Recorder(conversation, turn)
-        self._live = _Live(recorder, controller.spawn(self._reply(recorder, leaf, draft)))
+            return None
+        self.notes.set("draft", chat_name, None)  # a first message has given the chat, and its draft, a name
+        self._note_draft(conversation, self.draft)
+        self._remember_place()
+        self._on_draft_delay_over()
+        self._responder = Responder(controller.service.host, conversation, turn, force=controller.force)
+        if self._stop_requested:
+            self._responder.cancel()
         self.reply_started.emit(turn, beside)
         self.changed.emit()
         self.listing_changed.emit()
-        return True
+        return self._responder
 
-    async def _reply(self, recorder: Recorder, leaf: str | None, draft: Draft | None) -> None:
-        turn = recorder.turn
-        try:
-            await recorder.run(self.controller.ask, self.stop)
-        except Exception:
-            if len(turn.reply) == turn.kept_characters:  # refused before it ran
-                self._take_back(recorder.conversation, turn, leaf, draft)
-            raise
-        finally:
-            self._live = None
-            self.reply_ended.emit(turn)
-            self.changed.emit()
-        if recorder.problem:
-            self.controller.problem.emit(recorder.problem)
+    def _on_delta(self, delta: Delta) -> None:
+        if isinstance(delta, TextDelta):
+            self.reply_grew.emit(delta.text)
 
-    def _take_back(self, conversation: Conversation, turn: Turn, leaf: str | None, draft: Draft | None) -> None:
-        conversation.take_back(turn, leaf)
-        if draft and conversation.draft_name == self.conversation.draft_name:
+    async def _give_back(self, chat_name: str, draft: Draft | None) -> None:
+        """Put a message that was refused back into its chat's draft, before whatever has been typed since."""
+        if draft and chat_name == self.conversation.draft_name:
             self.set_draft(replace(draft, aside=self.draft) if draft.editing else draft.joined(self.draft))
-            self._save_draft()
+            self._remember_place()
         elif draft:
-            conversation.save_draft(draft.joined(self._unsaved.pop(conversation.draft_name, conversation.draft())))
-        self.listing_changed.emit()
+            self.notes.set("draft", chat_name, draft.joined(await self.notes.get("draft", chat_name, Draft) or Draft()))
+            self._draft_delay.start()
+
+    # The history.
+
+    def _use(self, history: History) -> None:
+        self.history, self.notes, self.conversation = history, PendingNotes(history), Conversation(history)
+
+    async def _start(self) -> None:
+        try:
+            await off_loop(self.history.recover)
+            self._revision = await off_loop(self.history.revision)
+            chat_id = await self.notes.get("window", "chat", str)
+        except (UserError, OSError) as error:
+            self._use(History(None))
+            self.is_saved, chat_id = False, None
+            self.controller.problem.emit(f"{describe(error)} Until DML Chat is started again, chats are not saved.")
+        try:
+            with contextlib.suppress(UnknownChatError):
+                if chat_id and not self.is_busy:  # a message that was sent already belongs in a new chat
+                    await self._load(chat_id)
+            if not self.is_started:
+                await self._load(None)
+        finally:
+            self.is_started = True
+            self.listing_changed.emit()
+            self._watch.start()
+
+    async def _load(self, chat_id: str | None) -> None:
+        if self.writing_in and self.writing_in.chat.id == chat_id:
+            conversation = self.writing_in
+        else:
+            conversation = await Conversation.open(self.history, chat_id)
+        draft = await self.notes.get("draft", conversation.draft_name, Draft) or Draft()
+        if not self.is_started and self.is_busy and chat_id:
+            return  # a message was sent while this chat was being read
+        conversation.chat.settings = draft.settings or conversation.chat.settings
+        typed_early = Draft() if self.is_started else self.draft
+        self.conversation, self.draft, self.is_started = conversation, replace(draft, settings=None), True
+        self.opened.emit()
+        self.changed.emit()
+        if typed_early.is_blank:
+            self.draft_changed.emit()
+        else:
+            self.set_draft(self.draft.joined(typed_early))
+
+    async def show_now(self, turn: Turn) -> None:
+        if self.writing_in is not self.conversation and turn in self.conversation.chat.turns:
+            await self.conversation.show(turn)
+            self.changed.emit()
+
+    def _note_draft(self, conversation: Conversation, draft: Draft) -> None:
+        if not conversation.chat.turns and conversation.chat.settings != ChatSettings():
+            draft = replace(draft, settings=conversation.chat.settings)
+        self.notes.set("draft", conversation.draft_name, None if draft == Draft() else draft)
+        if not self._draft_delay.isActive():
+            self._draft_delay.start()
 
     def _remember_place(self) -> None:
-        self.history.set_note("window", "chat", self.conversation.draft_name or None)
+        self.notes.set("window", "chat", self.conversation.draft_name or None)
+        if not self._draft_delay.isActive():
+            self._draft_delay.start()
 
-    def _save_draft(self) -> None:
-        self._draft_delay.stop()
-        if self.conversation.draft_name in self._unsaved:
-            with self.controller.reporting():
-                self.conversation.save_draft(self.draft)
-                del self._unsaved[self.conversation.draft_name]
+    def _on_draft_delay_over(self) -> None:
+        if self.notes.is_flushing:  # the history is keeping the last save waiting
+            self._draft_delay.start()
+        else:
+            self.controller.spawn(self.notes.flush())
 
-    def _look_for_changes(self) -> None:
-        """A command, or another window, may be using the history too."""
-        if self.is_busy:
-            return
+    async def _look_for_changes(self) -> None:
+        """Show what a command, or another window, has written to the history."""
         with contextlib.suppress(UserError, OSError):  # the user's next action says what is wrong
-            if (revision := self.history.revision()) != self._revision:
-                self._revision = revision
+            if not self.is_busy and (revision := await off_loop(self.history.revision)) != self._revision:
+                self._revision, shown = revision, self.conversation.chat
                 self.listing_changed.emit()
-                if _outline(stored := self.history.load(self.conversation.chat.id)) != _outline(self.conversation.chat):
+                stored = await off_loop(self.history.load, shown.id)
+                is_untouched = shown is self.conversation.chat and not self.is_busy and not self._changes
+                if is_untouched and _outline(stored) != _outline(shown):
                     self.conversation = Conversation(self.history, stored)
                     self.changed.emit()
+        self._watch.start()
 
-    def _on_replaced(self, problem: str) -> None:
+    def _on_rescued(self, problem: str) -> None:
         self.controller.problem.emit(problem)
         self.listing_changed.emit()
 
-    def _on_event(self, event: Event) -> None:
-        if isinstance(event, ReplyGrew) and self._live:
-            self._live.recorder.grow(event.text, event.outcome)
-            self.reply_grew.emit(event.text)
-
-    def _on_closing(self) -> None:
-        self._watch.stop()
-        self._save_draft()
-        self.history.close()
+    async def _close(self) -> None:
+        """Finish the changes that are waiting, and save the reply so far and the drafts."""
+        await self.settled()
+        if self._asking:
+            self._asking.cancel()  # unlike Stop, this leaves the reply marked as interrupted
+            await self.reply_over()
+        self._draft_delay.stop()
+        with self.controller.reporting():
+            await self.notes.flush()
+        await off_loop(self.history.close)
 
 
 def _outline(chat: Chat) -> object:
+    """Return enough of a chat to tell whether it has changed."""
     return chat.title, chat.pinned, chat.settings, [(turn.id, turn.state, len(turn.reply)) for turn in chat.turns]

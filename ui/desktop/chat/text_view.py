@@ -7,7 +7,7 @@ from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QColor, QFocusEvent, QTextCharFormat, QTextCursor, QTextOption
 from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit
 
-from engine.chats import search_words
+from engine.chats import find_hits
 from ui.desktop.theme import theme
 
 _MOST_HIGHLIGHTS = 50
@@ -31,7 +31,7 @@ class TextView(QTextBrowser):
         text, look, selections = self.toPlainText(), QTextCharFormat(), []
         look.setBackground(QColor(theme().colours.hit))
         look.setFontUnderline(True)
-        for span in search_words.find_hits(query, text, _MOST_HIGHLIGHTS):
+        for span in find_hits(query, text, _MOST_HIGHLIGHTS):
             start, end = (len(text[:at].encode("utf-16-le", "replace")) // 2 for at in span)  # as Qt counts
             cursor, selection = QTextCursor(self.document()), QTextEdit.ExtraSelection()
             cursor.setPosition(start)

@@ -13,7 +13,7 @@ from PySide6.QtCore import QEvent, QObject, Qt, Signal
 from PySide6.QtGui import QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QScrollArea, QWidget
 
-from engine.chats.records import Turn
+from engine.chats import Turn
 from ui.desktop.widgets import PAGE_WIDTH, column, frame
 
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from functools import partial
 from PySide6.QtCore import QPoint, QSize
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from engine.chats import search_words, turn_text
-from engine.chats.records import Turn
-from engine.prompt.thinking import answer_of
+from engine.chats import Turn, find_hits, is_cut_short, turn_summary
+from engine.prompt import answer_of
 from ui.desktop.chat import turn_menus
 from ui.desktop.chat.attachment_chips import AttachmentButton
 from ui.desktop.chat.failure_card import FailureCard, offer_fixes
@@ -55,7 +54,7 @@ class TurnView(QWidget):
         self.copy = CopyButton(lambda: answer_of(turn.reply), "")
         self.copy.describe("Copy reply")
         self.regenerate = IconButton("Regenerate", "refresh", partial(state.regenerate, turn))
-        self.more = MenuButton("More for this reply", partial(turn_menus.fill, state, self))
+        self.more = MenuButton("More for this reply", partial(turn_menus.fill, state, turn, self))
         self.switcher: Switcher | None = None
         self.extend: Button | None = None
         self.other: OtherVersion | None = None
@@ -119,15 +118,15 @@ class TurnView(QWidget):
     def highlight(self, query: str) -> int:
         """Mark a search's hits, and return how far down the first is."""
         thinking = self.reply.thinking
-        if thinking and not thinking.toggle.isChecked() and search_words.find_hits(query, thinking.text, 1):
+        if thinking and not thinking.toggle.isChecked() and find_hits(query, thinking.text, 1):
             thinking.toggle.click()
         hits = ((view, view.highlight(query)) for view in self.findChildren(TextView))
         return min((view.mapTo(self, QPoint(0, y)).y() for view, y in hits if y is not None), default=0)
 
     def _show_ending(self) -> None:
         state, turn, outcome = self._state, self.turn, self.turn.outcome
-        self.footer.setText(" · ".join(turn_text.turn_summary(turn)))
-        if turn_text.is_cut_short(turn):
+        self.footer.setText(" · ".join(turn_summary(turn)))
+        if is_cut_short(turn):
             self.extend = Button("Continue", partial(state.extend, turn), "play-outline", "flat")
             self._actions.insertWidget(self._actions.indexOf(self.more) + 1, self.extend)
         for notice in outcome.notices if outcome else ():

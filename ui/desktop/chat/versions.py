@@ -5,8 +5,7 @@ from functools import partial
 
 from PySide6.QtWidgets import QFrame, QWidget
 
-from engine.chats import turn_text
-from engine.chats.records import Turn
+from engine.chats import Turn, turn_summary
 from ui.desktop.chat.reply_view import ReplyView
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, row
@@ -55,7 +54,7 @@ class OtherVersion(QFrame):
         self.setProperty("role", "card")
         self.reply, self.footer = (
             ReplyView(version.reply),
-            Label(" · ".join(turn_text.turn_summary(version)), "small", wrap=True),
+            Label(" · ".join(turn_summary(version)), "small", wrap=True),
         )
         versions, choice = state.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
         others = [each for each in versions if each is not shown]

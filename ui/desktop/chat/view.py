@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from engine.base.background import in_thread
+from engine.base import in_thread
 from engine.case import Outcome
-from engine.chats import turn_text
-from engine.chats.conversation import Conversation
-from engine.chats.records import ChatEntry, Turn
+from engine.chats import ChatEntry, Conversation, Turn, turn_summary
 from engine.events import BackgroundFailure, Event, Progress, ProgressEnded
-from engine.inference.outcome_text import headline
-from engine.prompt.thinking import answer_of
+from engine.inference import outcome_headline
+from engine.prompt import answer_of
 from ui.desktop.activity import ActivityBar
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.composer import Composer
@@ -114,7 +112,7 @@ class ChatView(QWidget):
         self.transcript.show_turns(self.conversation.turns)
         if self.transcript.isHidden():  # a hidden page has no size yet, and its turns would be laid out twice
             self.transcript.resize(self._pages.size())
-        self._pages.setCurrentWidget(self.welcome if self._is_empty else self.transcript)
+        self._pages.setCurrentWidget(self.welcome if self._is_empty and self.state.is_started else self.transcript)
         for view in self.transcript.views.values():
             view.refresh()
 
@@ -132,13 +130,18 @@ class ChatView(QWidget):
         self.transcript.follow()
 
     def _on_chosen(self, entry: ChatEntry, query: str) -> None:
-        self.state.open(entry.id)
-        if turn := self.conversation.tree.get(entry.turn):
-            self.state.show(turn)
-        if turn and turn in self.conversation.turns:
-            self.transcript.reveal(turn, lambda view: view.highlight(query))
-        else:
-            self.composer.setFocus()
+        """Open a chat from the list. If a search found it, go to the hit."""
+
+        async def open_at_hit() -> None:
+            await self.state.open_now(entry.id)
+            if turn := self.conversation.tree.get(entry.turn):
+                await self.state.show_now(turn)
+            if turn and turn in self.conversation.turns:
+                self.transcript.reveal(turn, lambda view: view.highlight(query))
+            else:
+                self.composer.setFocus()
+
+        self.state.in_order(open_at_hit)
 
     def _on_reply_started(self, turn: Turn, beside: Turn | None) -> None:
         clear(self.transcript.below)
@@ -160,7 +163,7 @@ class ChatView(QWidget):
         self.transcript.hold(None)
         if turn.outcome:
             has_failed = turn.outcome.status != "ok"
-            ending = headline(turn.outcome) if has_failed else ", ".join(turn_text.turn_summary(turn)[:1])
+            ending = outcome_headline(turn.outcome) if has_failed else turn_summary(turn)[0]
             announce(self, f"{answer_of(turn.reply)}\n{ending}")
             if has_failed and turn not in self.conversation.turns:
                 self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")
@@ -191,9 +194,9 @@ class ChatView(QWidget):
         self._refresh()
         self.transcript.follow()
         if self.isVisible():
-            announce(self, headline(outcome))
+            announce(self, outcome_headline(outcome))
         else:
-            self._controller.problem.emit(f"{headline(outcome)}. The Chat view has the details.")
+            self._controller.problem.emit(f"{outcome_headline(outcome)}. The Chat view has the details.")
 
     def _on_loading_again(self) -> None:
         clear(self.transcript.below)
@@ -204,7 +207,7 @@ async def _warm_up() -> None:
     """Load what a turn needs, once the window is up and before the first one is shown."""
 
     def work(_: object) -> None:
-        from ui.desktop.chat import markdown
+        from ui.desktop.chat import markdown  # slow to import, so it is done on this thread
 
         markdown.warm_up(code_style)
 

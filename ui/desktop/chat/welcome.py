@@ -1,15 +1,15 @@
 """What an empty chat shows: the way to a first model, or an invitation to type."""
 
+import asyncio
 import contextlib
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QLabel, QWidget
 
-from engine.base.errors import UserError
-from engine.base.units import format_bytes
+from engine.base import UserError, format_bytes, off_loop
 from engine.events import Progress
-from engine.models.catalog import Offer, offers, recommended
-from engine.models.names import STARTER
+from engine.models import STARTER, Offer, offers, recommended
+from engine.providers import CPU
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.theme import app_icon
@@ -39,14 +39,16 @@ class Welcome(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
+        self._recommending: asyncio.Task[None] | None = None
         logo, self._title = QLabel(), Label(role="title")
         text = Label("The model runs on this computer, and nothing you write leaves it.", "muted", wrap=True)
         logo.setPixmap(app_icon().pixmap(56, 56))
         for label in logo, self._title, text:
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self.starter = OfferCard(controller, "QUICK START", "Get the starter", "primary")
-        self.starter.show_offer(next(offer for offer in offers("cpu", None, None) if offer.address == STARTER))
+        self.starter.show_offer(next(offer for offer in offers(CPU, None, None) if offer.address == STARTER))
         self.best = OfferCard(controller, "THE BEST THAT FITS", "Get this model")
+        self.best.hide()
         other = row(None, Button("See all models", self.models_requested.emit, role="flat"), None)
         self._choices = frame(column(row(self.starter, self.best, spacing=12), other))
         self.activity = ActivityBar(controller.cancel_transfer)
@@ -56,13 +58,17 @@ class Welcome(QWidget):
         controller.transfer_changed.connect(self._on_transfer_changed)
 
     def _on_selection_changed(self) -> None:
-        controller, best = self._controller, None
+        controller = self._controller
         self._title.setText("What shall we talk about?" if controller.model else "Welcome to DML Chat")
         self._choices.setVisible(controller.model is None)
         if controller.model is None:
-            with contextlib.suppress(UserError):  # the chosen GPU is not connected
-                provider = controller.service.device(controller.device).provider
-                best = recommended(provider, controller.service.budget_bytes(controller.device))
+            self._recommending = controller.spawn_instead(self._recommending, self._recommend())
+
+    async def _recommend(self) -> None:
+        """Offer the best model that fits the chosen device, unless that is the starter."""
+        service, device, best = self._controller.service, self._controller.device, None
+        with contextlib.suppress(UserError):  # the chosen GPU is not connected
+            best = recommended(service.device(device).provider, await off_loop(service.budget_bytes, device))
         if best:
             self.best.show_offer(best)
         self.best.setVisible(best is not None and best.address != STARTER)

@@ -1,19 +1,16 @@
 """Measure the chosen model on each device, and chart the result."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
-from engine.base.errors import UserError
+from engine.base import UserError
+from engine.lab import Bench, Workload, bench_as_markdown, bench_figures, bench_method, run_bench
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.bar_chart import bar_chart
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, row
 
-if TYPE_CHECKING:
-    from engine.lab.bench import Bench
-
-_CHARTS = (  # a heading of engine.lab.bench.figures, its field, and what it means
+_CHARTS = (  # a heading of engine.lab.bench_figures, its field, and what it means
     ("Decode", "tokens_per_second", "Writing the reply. More is better."),
     ("Prefill", "prefill_tokens_per_second", "Reading the prompt. More is better."),
     ("First token", "first_token_seconds", "Less is better."),
@@ -49,19 +46,17 @@ class BenchPane(Page):
         self.start.setEnabled(True)
 
     async def _measure(self) -> None:
-        from engine.lab.bench import Workload, run_bench
-
         service, model, report = self._controller.service, self._controller.model, self.activity.show_progress
         if model is None:
             raise UserError("There is no model to measure. Get one under Models.")
-        await service.runner.eject()  # two copies of the model might not fit
+        await service.host.unload()  # two copies of the model might not fit
         self._show(
-            await run_bench(service.library, service.devices, model, None, Workload(), report, service.runner.runtime)
+            await run_bench(
+                service.library, service.devices, model, None, Workload(), report, service.host.options.runtime
+            )
         )
 
-    def _show(self, bench: "Bench") -> None:
-        from engine.lab.bench import bench_as_markdown, bench_figures, bench_method
-
+    def _show(self, bench: Bench) -> None:
         self._markdown = bench_as_markdown(bench)
         self.copy.show()
         clear(self._results)

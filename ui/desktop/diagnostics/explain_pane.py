@@ -5,8 +5,8 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QPlainTextEdit
 
-from engine.base.background import in_thread
-from engine.diagnostics.explain import explain_log, read_log
+from engine.base import in_thread
+from engine.diagnostics import explain_log, read_log
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file

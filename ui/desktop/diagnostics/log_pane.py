@@ -6,10 +6,9 @@ from PySide6.QtCore import QTimer
 from PySide6.QtGui import QColor, QShowEvent, QSyntaxHighlighter
 from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
 
-from engine.case import LogLine
+from engine.case import LogLine, Severity
 from engine.events import Event, Logged
-from engine.inference.worker_log import TAIL_LINES, Log
-from engine.worker.protocol import Severity
+from engine.inference import TAIL_LINES, WorkerLog
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
 from ui.desktop.widgets import PANE_MARGINS, CopyButton, Dropdown, Label, column, row
@@ -28,10 +27,10 @@ class _Highlighter(QSyntaxHighlighter):
 class LogPane(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
-        self._log = Log()
+        self._log = WorkerLog()
         self._unshown: list[LogLine] | None = None  # None when everything must be drawn again
         self.capture = QCheckBox("Keep capture on during chat")
-        self.capture.setChecked(controller.service.runner.capture)
+        self.capture.setChecked(controller.service.host.options.capture)
         self.source, self.severity = Dropdown("Source", characters=9), Dropdown("Lowest severity", characters=9)
         self.source.addItem("All sources")
         self.severity.addItems(["All levels", "Info and up", "Warnings and up", "Errors"])

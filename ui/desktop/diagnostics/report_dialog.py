@@ -9,12 +9,16 @@ from PySide6.QtCore import QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QCheckBox, QDialog, QListWidget, QPlainTextEdit, QWidget
 
-from engine.base.background import in_thread
-from engine.base.errors import UserError, describe
-from engine.base.units import format_bytes
-from engine.diagnostics import report_files
-from engine.diagnostics.last_run import Run
-from engine.diagnostics.report import Report, risk_of_repeating
+from engine.base import UserError, describe, format_bytes, in_thread
+from engine.diagnostics import (
+    Report,
+    Run,
+    render_report,
+    repeat_sentence,
+    report_headline,
+    risk_of_repeating,
+    write_report,
+)
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_target
@@ -88,7 +92,7 @@ class ReportDialog(QDialog):
         self._begin(gather())
 
     def _begin(self, work: Awaitable[None]) -> None:
-        async def guarded() -> None:
+        async def run_and_show() -> None:
             try:
                 await work
             except (UserError, OSError) as error:
@@ -100,17 +104,17 @@ class ReportDialog(QDialog):
             self._set_ready(bool(self.files))
 
         self._set_ready(False)
-        self._task = self._controller.spawn(guarded())
+        self._task = self._controller.spawn(run_and_show())
 
     async def _pack(self) -> None:
         report, include_prompts = self._report, self.prompts.isChecked()
         assert report
-        self.files = await in_thread(lambda _: report_files.render_report(report, include_prompts=include_prompts))
+        self.files = await in_thread(lambda _: render_report(report, include_prompts=include_prompts))
         selected = max(0, self.names.currentRow())
         self.names.clear()
         self.names.addItems(list(self.files))
         self.names.setCurrentRow(min(selected, len(self.files) - 1))
-        self.title.setText(report.findings[0].title if report.findings else report_files.report_headline(report))
+        self.title.setText(report.findings[0].title if report.findings else report_headline(report))
         self.minidump.setVisible(
             self.minidump.isChecked() or bool(report.rerun and report.rerun.crash and report.rerun.crash.code)
         )
@@ -118,11 +122,9 @@ class ReportDialog(QDialog):
 
     async def _write(self, path: Path) -> None:
         assert self._report
-        await in_thread(lambda _: report_files.write_report(self.files, path))
+        await in_thread(lambda _: write_report(self.files, path))
         size = format_bytes(path.stat().st_size)
-        self.status.setText(
-            f"{report_files.repeat_sentence(self._report)} Nothing was uploaded.\nSaved as {path} ({size})"
-        )
+        self.status.setText(f"{repeat_sentence(self._report)} Nothing was uploaded.\nSaved as {path} ({size})")
 
     def _save_as(self, path: Path) -> None:
         self._begin(self._write(path))

@@ -5,22 +5,18 @@ import contextlib
 import itertools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QGridLayout
 
-from engine.base.errors import UserError
-from engine.diagnostics import debug_layer
+from engine.base import UserError
+from engine.diagnostics import DEBUG_LAYER_PACKAGE, GRAPHICS_TOOLS_COMMAND, Checkup, configured_feed, debug_layer_status
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file, confirm
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
-
-if TYPE_CHECKING:
-    from engine.diagnostics.doctor import Checkup
 
 _ROLES = {"fine": "ok", "passed": "ok", "known bad": "danger", "failed": "danger", "unknown": "muted"}
 
@@ -52,7 +48,7 @@ class SystemPane(Page):
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
         with contextlib.suppress(UserError):  # no DirectML, no card
-            self.layer_status.setText(str(debug_layer.debug_layer_status()))
+            self.layer_status.setText(str(debug_layer_status()))
             self._layers.show()
 
     def _layers_card(self) -> QFrame:
@@ -66,7 +62,7 @@ class SystemPane(Page):
                         "Direct3D's layer comes with Graphics Tools. Install it in an elevated PowerShell.",
                         wrap=True,
                     ),
-                    CopyButton(lambda: debug_layer.GRAPHICS_TOOLS_COMMAND, "Copy the command", role=""),
+                    CopyButton(lambda: GRAPHICS_TOOLS_COMMAND, "Copy the command", role=""),
                 ),
                 margins=14,
             ),
@@ -81,11 +77,11 @@ class SystemPane(Page):
         self._begin(install)
 
     def _on_download_clicked(self) -> None:
-        feed = debug_layer.configured_feed()
+        feed = configured_feed()
         if feed is None:
             self.install(None)  # which downloads nothing, and says where to get the file
             return
-        question = f"Download {debug_layer.PACKAGE} (about 200 MB) from {feed}? Microsoft's licence for it applies."
+        question = f"Download {DEBUG_LAYER_PACKAGE} (about 200 MB) from {feed}? Microsoft's licence for it applies."
         confirm(self, "DirectML debug layer", question, "Download", lambda: self.install(None))
 
     def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -107,7 +103,7 @@ class SystemPane(Page):
     async def _check_up(self) -> None:
         self._show(await self._controller.service.check_up(self._activity.show_progress))
 
-    def _show(self, checkup: "Checkup") -> None:
+    def _show(self, checkup: Checkup) -> None:
         clear(self._results)
         widgets = [*finding_cards(checkup.findings)] or [Label("No problem was found.", "ok")]
         widgets.append(

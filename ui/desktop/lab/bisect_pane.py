@@ -3,11 +3,9 @@
 from PySide6.QtWidgets import QCheckBox
 
 from engine.case import Case, Outcome
-from engine.diagnostics.signature import signature_of
-from engine.lab.bisect import Bisection, Bisector
-from engine.lab.job import Job
-from engine.runtimes.releases import PACKAGE_VARIANTS, known_releases
-from engine.runtimes.store import own_runtime
+from engine.diagnostics import signature_of
+from engine.lab import Bisection, Bisector, Job
+from engine.runtimes import PACKAGE_VARIANTS, known_releases, own_runtime
 from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import CopyButton, Dropdown, field, row

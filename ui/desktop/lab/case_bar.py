@@ -1,12 +1,14 @@
 """The open Case, and what to use instead of its model, device and runtime."""
 
+import asyncio
+
 from msgspec.structs import asdict
 from PySide6.QtWidgets import QFrame, QSpinBox
 
+from engine.base import off_loop
 from engine.case import Case
-from engine.lab.locate import Choices
-from engine.lab.shrink import size_of
-from engine.runtimes.store import own_runtime
+from engine.lab import Choices, size_of
+from engine.runtimes import own_runtime
 from ui.desktop.diagnostics.findings import shortened
 from ui.desktop.dialogs import choose_file
 from ui.desktop.lab.workbench import Workbench
@@ -20,6 +22,7 @@ class CaseBar(QFrame):
         super().__init__()
         self.setProperty("role", "card")
         self._bench = bench
+        self._filling: asyncio.Task[None] | None = None
         self.title = Label("No Case is open", "strong", wrap=True)
         self.details = Label("Drop a report (.zip) or a Case (.json) here, or take the last run.", "small", wrap=True)
         self.models, self.devices, self.runtimes = (Dropdown(name, 7) for name in ("Model", "Device", "Runtime"))
@@ -48,14 +51,19 @@ class CaseBar(QFrame):
         self._fields.show()
 
     def _fill(self) -> None:
-        service, choices = self._bench.controller.service, self._bench.choices
+        self._filling = self._bench.controller.spawn_instead(self._filling, self._list_choices())
+
+    async def _list_choices(self) -> None:
+        service = self._bench.controller.service
+        runtimes = await off_loop(lambda: (own_runtime(), *service.runtimes.installed()))
+        choices = self._bench.choices
         for dropdown, chosen, entries in (
-            (self.models, choices.model, [(model.name, model.name) for model in service.library.models()]),
+            (self.models, choices.model, [(model.name, model.name) for model in self._bench.controller.models]),
             (self.devices, choices.device, [(d.name, d.id) for d in service.devices.usable()]),
             (
                 self.runtimes,
                 choices.runtime,
-                [(r.name, r.name) for r in (own_runtime(), *service.runtimes.installed())],
+                [(r.name, r.name) for r in runtimes],
             ),
         ):
             dropdown.clear()
@@ -70,7 +78,10 @@ class CaseBar(QFrame):
         self._bench.repeat = self.repeat.value()
 
     def _on_last_run_clicked(self) -> None:
-        if run := self._bench.controller.service.run_to_report():
+        self._bench.controller.spawn(self._open_last_run())
+
+    async def _open_last_run(self) -> None:
+        if run := await off_loop(self._bench.controller.service.run_to_report):
             self._bench.open_run(run)
         else:
             self._bench.noticed.emit("Nothing has run yet. Send a message in the chat, or open a file.")

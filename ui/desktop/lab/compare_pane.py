@@ -1,9 +1,8 @@
 """Compare the chosen model's results on the chosen GPU with the CPU's."""
 
-from engine.base.errors import UserError
-from engine.inference.plan import Choice
-from engine.lab.compare import Comparison, compare_with_cpu
-from engine.lab.job import Job
+from engine.base import UserError
+from engine.inference import Choice
+from engine.lab import Comparison, Job, compare_with_cpu
 from ui.desktop.lab.parts import Pane, result_card
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Label, row
@@ -29,7 +28,7 @@ class ComparePane(Pane):
             raise UserError("There is no model to compare. Get one in the Models view.")
         self.result = self.repair = None
         self.show_results()
-        choice = Choice(controller.model, controller.device, runtime=controller.service.runner.runtime)
+        choice = Choice(controller.model, controller.device, runtime=controller.service.host.options.runtime)
         self.result = result = await compare_with_cpu(job, choice)
         title, *lines = result.sentences()
         where = Label(f"{result.model} on {job.devices.resolve(result.device).name}", "small", wrap=True)

@@ -5,9 +5,8 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QTableWidget, QTableWidgetItem
 
 from engine.case import Case
-from engine.diagnostics.grid import Cell, arrange, matrix_as_markdown
-from engine.lab.job import Job
-from engine.lab.matrix import parse_variation, plan_cells, run_matrix, split_list
+from engine.diagnostics import Cell, arrange_matrix, matrix_as_markdown
+from engine.lab import Job, parse_variation, plan_cells, run_matrix, split_list
 from ui.desktop import dialogs
 from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane
 from ui.desktop.lab.workbench import Workbench
@@ -69,7 +68,7 @@ class MatrixPane(Pane):
         await run_matrix(job, case, self.cells, self.bench.repeat, self._render)
 
     def _render(self) -> None:
-        table, (rows, columns, places) = self.table, arrange(self.cells)
+        table, (rows, columns, places) = self.table, arrange_matrix(self.cells)
         table.setRowCount(len(rows))
         table.setColumnCount(len(columns))
         table.setVerticalHeaderLabels(rows)
@@ -89,7 +88,7 @@ class MatrixPane(Pane):
         table.setFixedHeight(len(rows) * height + around)
 
     def _on_cell_chosen(self, line: int, place: int) -> None:
-        rows, columns, places = arrange(self.cells)
+        rows, columns, places = arrange_matrix(self.cells)
         if self.findChild(OutcomeDialog):  # a double click is a click too
             return
         if outcome := (cell := places[rows[line], columns[place]]).outcome:

@@ -8,7 +8,7 @@ from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextEdit, QSizePolicy, QVBoxLayout, QWidget
 
 from engine.case import Outcome
-from engine.inference import outcome_text
+from engine.inference import outcome_facts, outcome_headline
 from ui.desktop import dialogs
 from ui.desktop.diagnostics.findings import facts_grid, finding_text, shortened
 from ui.desktop.lab.workbench import Workbench
@@ -104,8 +104,8 @@ def folder_button(folder: Path) -> Button:
     return Button("Show in folder", lambda: QDesktopServices.openUrl(QUrl.fromLocalFile(folder)), "folder-outline")
 
 
-def outcome_facts(outcome: Outcome) -> QLayout:
-    return facts_grid({"Runtime": outcome.runtime, **outcome_text.facts(outcome), "Reply": outcome.text})
+def outcome_grid(outcome: Outcome) -> QLayout:
+    return facts_grid({"Runtime": outcome.runtime, **outcome_facts(outcome), "Reply": outcome.text})
 
 
 def log_button(outcome: Outcome, text: str = "Show the log") -> Button:
@@ -122,7 +122,7 @@ class OutcomeDialog(QDialog):
         self.log = text_box("The worker's log", log)
         self.log.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         cause = [finding_text(finding) for finding in outcome.findings[:1]]
-        summary = result_card(outcome.status, outcome_text.headline(outcome), (), *cause, outcome_facts(outcome))
+        summary = result_card(outcome.status, outcome_headline(outcome), (), *cause, outcome_grid(outcome))
         buttons = row(CopyButton(lambda: log, "Copy the log", ""), None, Button("Close", self.reject))
         layout = column(summary, self.log, buttons, spacing=12, margins=20)
         layout.setStretchFactor(self.log, 1)

@@ -4,10 +4,8 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QLineEdit, QWidget
 
-from engine.base.errors import UserError
-from engine.lab.graphs.feeds import parse_sizes
-from engine.lab.job import Job
-from engine.lab.probe import Prober, Probing, Trial
+from engine.base import UserError
+from engine.lab import Job, Prober, Probing, Trial, parse_sizes
 from ui.desktop.dialogs import choose_file
 from ui.desktop.lab.parts import Pane, at_bottom, card, folder_button, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench

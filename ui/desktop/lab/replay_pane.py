@@ -3,12 +3,11 @@
 from PySide6.QtWidgets import QCheckBox, QFrame, QWidget
 
 from engine.case import Case
-from engine.diagnostics.grid import matrix_as_markdown
-from engine.inference import outcome_text
-from engine.lab.job import Job
-from engine.lab.replay import Difference, Replay, differences, replay_case
+from engine.diagnostics import matrix_as_markdown
+from engine.inference import outcome_headline
+from engine.lab import Difference, Job, Replay, differences, replay_case
 from ui.desktop.diagnostics.findings import finding_cards, finding_text
-from ui.desktop.lab.parts import Pane, card, grid_of, log_button, outcome_facts, result_card, text_box
+from ui.desktop.lab.parts import Pane, card, grid_of, log_button, outcome_grid, result_card, text_box
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import column, frame, row
 
@@ -50,8 +49,8 @@ class ReplayPane(Pane):
         assert subject
         if self.result:
             outcome = self.result.outcome
-            more = [*map(finding_text, outcome.findings[:1]), outcome_facts(outcome), row(log_button(outcome), None)]
-            lines = [f"{outcome_text.headline(outcome)}.", *outcome.notices]
+            more = [*map(finding_text, outcome.findings[:1]), outcome_grid(outcome), row(log_button(outcome), None)]
+            lines = [f"{outcome_headline(outcome)}.", *outcome.notices]
             cards.append(result_card(outcome.status, str(self.result), lines, *more))
         report = subject.report
         runs = (
@@ -59,8 +58,8 @@ class ReplayPane(Pane):
         )
         if subject.expected:
             logs = [log_button(outcome, f"Log of the {name}") for name, outcome in runs.items() if outcome]
-            title = f"{'In the report' if report else 'Before'}: {outcome_text.headline(subject.expected).lower()}"
-            cards.append(card(title, outcome_facts(subject.expected), row(*logs, None)))
+            title = f"{'In the report' if report else 'Before'}: {outcome_headline(subject.expected).lower()}"
+            cards.append(card(title, outcome_grid(subject.expected), row(*logs, None)))
         if report:
             cards += [_versions_card(self.differences)] if self.differences else []
             cards += finding_cards(report.findings[:_SHOWN_FINDINGS])

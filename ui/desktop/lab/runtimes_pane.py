@@ -1,12 +1,13 @@
 """The installed releases of the runtime, and the one that chat uses."""
 
+import asyncio
 from functools import partial
 
 from PySide6.QtWidgets import QFrame
 
-from engine.lab.job import Job
-from engine.runtimes.install import OLD_PYTHON, NeedsPythonError
-from engine.runtimes.store import Runtime, own_runtime
+from engine.base import off_loop
+from engine.lab import Job
+from engine.runtimes import OLD_PYTHON, NeedsPythonError, Runtime, own_runtime
 from ui.desktop.dialogs import confirm
 from ui.desktop.lab.bisect_pane import release_dropdown
 from ui.desktop.lab.parts import Pane, at_bottom
@@ -28,6 +29,7 @@ class RuntimesPane(Pane):
         controls.addLayout(at_bottom(self.start))
         controls.addStretch()
         self._service = bench.controller.service
+        self._rendering: asyncio.Task[None] | None = None
         bench.progressed.connect(lambda progress: None if progress else self._render())
         self._render()
 
@@ -49,7 +51,11 @@ class RuntimesPane(Pane):
         self.bench.begin(work)
 
     def _render(self) -> None:
-        self.show_results(*map(self._card, (own_runtime(), *self._service.runtimes.installed()[::-1])))
+        async def render() -> None:
+            found = await off_loop(lambda: (own_runtime(), *self._service.runtimes.installed()[::-1]))
+            self.show_results(*map(self._card, found))
+
+        self._rendering = self.bench.controller.spawn_instead(self._rendering, render())
 
     def _card(self, runtime: Runtime) -> QFrame:
         title = runtime.name + ("" if runtime.site else " (the app's own)")
@@ -57,7 +63,7 @@ class RuntimesPane(Pane):
         line = row(
             column(Label(title, "strong", wrap=True), Label(packages, "small", wrap=True), spacing=2), margins=12
         )
-        if runtime.name == (self._service.runner.runtime or own_runtime().name):
+        if runtime.name == (self._service.host.options.runtime or own_runtime().name):
             line.addLayout(row(Icon("check", "ok"), Label("Chat uses it", "ok"), spacing=4))
         else:
             line.addWidget(use := Button("Use in chat", partial(self.use, runtime.name)))

@@ -1,8 +1,7 @@
 """Cut the Case down, and show the script for an upstream bug report."""
 
 from engine.case import Case
-from engine.lab.job import Job
-from engine.lab.shrink import Shrinker, Shrunk
+from engine.lab import Job, Shrinker, Shrunk
 from ui.desktop.lab.case_bar import describe
 from ui.desktop.lab.parts import Pane, card, folder_button, result_card, text_box
 from ui.desktop.lab.workbench import Workbench

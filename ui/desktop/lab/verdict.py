@@ -1,19 +1,19 @@
 """In the side panel: whether the GPU's results match the CPU's. The check waits for a quiet moment, and gives way."""
 
+from __future__ import annotations  # so that the lab, with onnx, is imported only on a thread
+
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
-from engine.base.errors import UserError
+from engine import lab
+from engine.base import UserError, off_loop
 from engine.events import Event, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
+from engine.providers import provider_of
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Icon, Label, column, row, set_role
-
-if TYPE_CHECKING:
-    from engine.lab.spot_check import SpotCheck, SpotCheckResult
 
 QUIET_MS = 15_000
 
@@ -22,8 +22,9 @@ class VerdictRow(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
-        self._check: SpotCheck | None = None  # the one that is still to do
+        self._check: lab.SpotCheck | None = None  # the one that is still to do
         self._task: asyncio.Task[None] | None = None
+        self._looking_up: asyncio.Task[None] | None = None
         self._icon, self.title, self.detail = Icon("clock-outline"), Label(wrap=True), Label(role="small", wrap=True)
         self.why = Button("Find out why", controller.comparison_requested.emit, "flask-outline")
         self.setLayout(
@@ -36,9 +37,11 @@ class VerdictRow(QWidget):
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case ModelLoaded() if event.device.provider != "cpu":
-                self._on_loaded()
+            case ModelLoaded() if provider_of(event.device).is_gpu:
+                self._looking_up = self._controller.spawn_instead(self._looking_up, self._look_up())
             case ModelUnloaded():
+                if self._looking_up:
+                    self._looking_up.cancel()
                 self._give_way()
                 self._check = None
                 self.hide()
@@ -47,16 +50,18 @@ class VerdictRow(QWidget):
             case ProgressEnded() if self._check:
                 self._quiet.start()
 
-    def _on_loaded(self) -> None:
-        from engine.lab.spot_check import SpotCheck
-
+    async def _look_up(self) -> None:
+        """Show the result of an earlier comparison of this model and GPU, or else plan a new one."""
         service = self._controller.service
         with contextlib.suppress(UserError, OSError):
-            self._check = SpotCheck(service.library, service.devices, service.runner.choice)
-            if verdict := self._check.known():
+            check = await off_loop(lambda: lab.SpotCheck(service.library, service.devices, service.host.choice))
+            if verdict := await off_loop(check.known):
                 self._conclude(verdict)
-            else:
-                self._show_pending()
+                return
+            self._check = check
+            self._show_pending()
+            if not service.host.replies:
+                self._quiet.start()
 
     def _give_way(self) -> None:
         self._quiet.stop()
@@ -69,14 +74,14 @@ class VerdictRow(QWidget):
             self._show("Comparing with the CPU…", "", "progress-clock", "muted")
             self._task = self._controller.spawn(self._run(self._check))
 
-    async def _run(self, check: "SpotCheck") -> None:
+    async def _run(self, check: lab.SpotCheck) -> None:
         try:
             self._conclude(await check.run())
         except (UserError, OSError) as error:  # nobody asked for this, so it does not interrupt anyone
             self._check = None
             self._show("Not compared with the CPU", str(error), "help-circle-outline", "muted")
 
-    def _conclude(self, verdict: "SpotCheckResult") -> None:
+    def _conclude(self, verdict: lab.SpotCheckResult) -> None:
         self._check = None
         if verdict.status == "ok":
             self._show("Matches the CPU", verdict.summary, "check-circle-outline", "ok")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QTabWidget, QWidget
 
-from engine.diagnostics.last_run import Run
+from engine.diagnostics import Run
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import confirm

@@ -9,14 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, Signal
 
-from engine.base.background import in_thread
-from engine.base.errors import UserError, describe
+from engine.base import UserError, describe, in_thread
 from engine.case import Case
-from engine.diagnostics.last_run import Run
+from engine.diagnostics import Run
 from engine.events import Progress
-from engine.lab.job import Job
-from engine.lab.locate import Choices, ModelNotHereError, locate_case
-from engine.lab.received import Subject, as_it_ran, open_subject
+from engine.lab import Choices, Job, ModelNotHereError, Subject, as_it_ran, locate_case, open_subject
 from ui.desktop.controller import Controller
 
 Work = Callable[[Job], Awaitable[object]]
@@ -51,8 +48,9 @@ class Workbench(QObject):
         self.begin(show)
 
     def begin(self, work: Work) -> None:
-        async def guarded() -> None:
+        async def run() -> None:
             try:
+                await self.controller.service.host.refresh_devices()
                 with self.controller.service.lab_job(self.progressed.emit) as job:
                     await work(job)
             except (UserError, OSError) as error:
@@ -64,7 +62,7 @@ class Workbench(QObject):
         self.is_busy = True
         self.noticed.emit("")
         self.progressed.emit(Progress("Starting"))
-        self._task = self.controller.spawn(guarded())
+        self._task = self.controller.spawn(run())
         self._task.add_done_callback(self._on_done)
 
     def begin_with_case(

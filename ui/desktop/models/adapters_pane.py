@@ -1,8 +1,10 @@
 """The stored LoRA adapters, and the ways to add one."""
 
+import asyncio
+
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from engine.base.errors import UserError
+from engine.base import UserError, describe, off_loop
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, confirm
 from ui.desktop.models.cards import card
@@ -23,21 +25,28 @@ class AdaptersPane(Page):
         stored = column(Label("YOUR ADAPTERS", "caption"), self._list)
         super().__init__(column(frame(get, "card"), stored, None, spacing=18, margins=PANE_MARGINS))
         self._controller = controller
+        self._reading: asyncio.Task[None] | None = None
         self.source.returnPressed.connect(self._on_add)
         controller.adapters_changed.connect(self._refresh)
 
     def _refresh(self) -> None:
-        clear(self._list)
-        for widget in [*map(self._card, self._controller.service.adapters.names())] or [Label("None yet.", "muted")]:
-            self._list.addWidget(widget)
+        async def read() -> None:
+            described = await off_loop(lambda: {name: self._facts(name) for name in self._controller.stored_adapters})
+            clear(self._list)
+            for widget in [self._card(*each) for each in described.items()] or [Label("None yet.", "muted")]:
+                self._list.addWidget(widget)
 
-    def _card(self, name: str) -> QFrame:
-        controller = self._controller
+        self._reading = self._controller.spawn_instead(self._reading, read())
+
+    def _facts(self, name: str) -> list[str | None]:
         try:
-            entry = controller.service.adapters.entry(name)
-            facts = [f"rank {entry.rank}", ", ".join(entry.modules), entry.base_model and f"for {entry.base_model}"]
-        except UserError as error:
-            facts = [str(error)]
+            entry = self._controller.service.adapters.entry(name)
+        except (UserError, OSError) as error:
+            return [describe(error)]
+        return [f"rank {entry.rank}", ", ".join(entry.modules), entry.base_model and f"for {entry.base_model}"]
+
+    def _card(self, name: str, facts: list[str | None]) -> QFrame:
+        controller = self._controller
         selected, question = name == controller.adapter, f"Remove {name}? Your own files stay."
         use = Button("Use", lambda: controller.select_adapter(name))
         return card(

@@ -1,12 +1,12 @@
 """Models to download, and whether each fits the chosen device at the chosen context."""
 
+import asyncio
+
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame
 
-from engine.base.errors import UserError
-from engine.base.units import format_bytes
-from engine.models.catalog import Offer, offers
-from engine.models.names import DEFAULT_CONTEXT
+from engine.base import UserError, format_bytes, off_loop
+from engine.models import DEFAULT_CONTEXT, Offer, offers
 from ui.desktop.controller import Controller
 from ui.desktop.models.cards import card
 from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row
@@ -23,6 +23,7 @@ class CatalogPane(Page):
         header = row(self._budget, Label("Context for chat", "caption"), self.context)
         super().__init__(column(header, self._list, None, spacing=12, margins=PANE_MARGINS))
         self._controller = controller
+        self._reading: asyncio.Task[None] | None = None
         self.context.activated.connect(lambda: controller.set_context(self.context.currentData()))
         controller.selection_changed.connect(self._refresh)
 
@@ -31,18 +32,22 @@ class CatalogPane(Page):
         self._refresh()
 
     def _refresh(self) -> None:
-        if not self.isVisible():  # a hidden list must not wake the GPU for its budget
-            return
+        if self.isVisible():  # a hidden list must not wake the GPU for its budget
+            self._reading = self._controller.spawn_instead(self._reading, self._read())
+
+    async def _read(self) -> None:
         controller, service = self._controller, self._controller.service
         self.context.setCurrentIndex(self.context.findData(controller.context or DEFAULT_CONTEXT))
-        clear(self._list)
         try:
-            device, budget = service.device(controller.device), service.budget_bytes(controller.device)
+            device, budget = service.device(controller.device), await off_loop(service.budget_bytes, controller.device)
         except UserError as error:
+            clear(self._list)
             self._budget.setText(str(error))
             return
-        self._budget.setText(f"{device.name} has {format_bytes(budget)} to give." if budget else device.name)
-        owned = {model.entry.source for model in service.library.models()}
+        clear(self._list)
+        available = f"{format_bytes(budget)} of memory is available on {device.name}." if budget else device.name
+        self._budget.setText(available)
+        owned = {model.entry.source for model in controller.models}
         for offer in offers(device.provider, controller.context, budget):
             self._list.addWidget(self._card(offer, offer.address in owned))
 

@@ -1,15 +1,13 @@
 """The user's models, the ways to add one, and those that other programs have downloaded."""
 
+import asyncio
 from typing import get_args
 
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QLineEdit
 
-from engine.base.background import in_thread
-from engine.base.units import format_bytes
-from engine.models.discovery import Found, discover
-from engine.models.library import Model
-from engine.models.names import DEFAULT_PRECISION, STARTER, Precision
+from engine.base import format_bytes, off_loop
+from engine.models import DEFAULT_PRECISION, STARTER, Found, Model, Precision, discover
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_folder, confirm
 from ui.desktop.models.cards import card
@@ -36,6 +34,7 @@ class LibraryPane(Page):
         library = column(Label("YOUR LIBRARY", "caption"), self._list, row(self._place, move))
         super().__init__(column(frame(get, "card"), library, self._found, None, spacing=18, margins=PANE_MARGINS))
         self._controller = controller
+        self._reading: asyncio.Task[None] | None = None
         self.address.returnPressed.connect(self._on_download)
         controller.selection_changed.connect(self._refresh)
 
@@ -44,27 +43,28 @@ class LibraryPane(Page):
         self._refresh()
 
     def _refresh(self) -> None:
-        if not self.isVisible():
-            return
+        if self.isVisible():
+            self._reading = self._controller.spawn_instead(self._reading, self._read())
+
+    async def _read(self) -> None:
+        """Show the library's models, and then those that other programs have downloaded."""
         library = self._controller.service.library
+        sized = await off_loop(lambda: [(model, model.size_bytes) for model in library.models()])
         clear(self._list)
-        for widget in [*map(self._card, library.models())] or [Label("No models yet. See the catalog.", "muted")]:
+        for widget in [self._card(*each) for each in sized] or [Label("No models yet. See the catalog.", "muted")]:
             self._list.addWidget(widget)
         self._place.setText(f"Kept in {library.root}")
-        self._controller.spawn(self._look_in_caches())
-
-    async def _look_in_caches(self) -> None:
-        found = await in_thread(lambda _: discover(self._controller.service.library))
+        found = await off_loop(discover, library)
         clear(self._found)
         for widget in [Label("ALREADY ON THIS COMPUTER", "caption"), *map(self._found_card, found)] if found else []:
             self._found.addWidget(widget)
 
-    def _card(self, model: Model) -> QFrame:
+    def _card(self, model: Model, size_bytes: int) -> QFrame:
         entry, selected = model.entry, model.name == self._controller.model
         return card(
             Icon("cube-outline", "accent" if selected else "muted", 24),
             model.name,
-            [entry.precision, format_bytes(model.size_bytes), entry.source or entry.checkpoint or str(model.path)],
+            [entry.precision, format_bytes(size_bytes), entry.source or entry.checkpoint or str(model.path)],
             Label("Selected", "ok") if selected else Button("Use", lambda: self._controller.select(model=model.name)),
             Button("Remove", lambda: self._ask_to_remove(model), "trash-can-outline", "flat"),
         )

@@ -1,0 +1,43 @@
+"""The tables of the history, as the numbered migrations that build them.
+
+To change the format, add a function to the end of MIGRATIONS. Never edit one that has been released.
+"""
+
+import sqlite3
+
+TABLES = {"chats", "turns", "notes", "title_words", "turn_words"}
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    """Format 1."""
+    for statement in (
+        """CREATE TABLE IF NOT EXISTS chats (
+            number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, title TEXT NOT NULL, created REAL NOT NULL,
+            updated REAL NOT NULL, pinned INTEGER NOT NULL, settings TEXT NOT NULL, leaf TEXT)""",
+        "CREATE INDEX IF NOT EXISTS chats_in_order ON chats (pinned, updated)",
+        # `writer` names the process that has yet to finish the turn.
+        """CREATE TABLE IF NOT EXISTS turns (
+            number INTEGER PRIMARY KEY, chat TEXT NOT NULL, id TEXT NOT NULL, writer TEXT, json TEXT NOT NULL,
+            UNIQUE (chat, id))""",
+        "CREATE INDEX IF NOT EXISTS unfinished_turns ON turns (writer) WHERE writer IS NOT NULL",
+        """CREATE TABLE IF NOT EXISTS notes (
+            kind TEXT NOT NULL, name TEXT NOT NULL, json TEXT NOT NULL, PRIMARY KEY (kind, name))""",
+        # The search indexes. Each row has the number of its chat or its turn.
+        "CREATE VIRTUAL TABLE IF NOT EXISTS title_words USING fts5 (words, tokenize = ascii, columnsize = 0)",
+        """CREATE VIRTUAL TABLE IF NOT EXISTS turn_words
+            USING fts5 (words, tokenize = ascii, columnsize = 0, prefix = '1 2 3')""",
+    ):
+        db.execute(statement)
+
+
+def purge_deleted_words(db: sqlite3.Connection) -> None:
+    """Format 2, in which the search indexes hold no word of a deleted chat. FTS5 keeps those until it merges an index.
+
+    The new number also keeps the first release out, which would take a later release's option for damage.
+    """
+    for index in "title_words", "turn_words":
+        db.execute(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
+
+
+MIGRATIONS = (_create_tables, purge_deleted_words)
+HISTORY_VERSION = len(MIGRATIONS)

@@ -1,0 +1,62 @@
+"""Make a report of a run from start to end: choose what to repeat and on which release, and gather the result."""
+
+import contextlib
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from engine.base.background import off_loop
+from engine.diagnostics import self_test
+from engine.diagnostics.last_run import LastRun, Run
+from engine.diagnostics.report import Report, gather_report, risk_of_repeating
+from engine.events import DevicesChanged, Event, Listener, Logged, Progress, ReplyGrew, Reporter
+from engine.inference.host import ModelHost
+from engine.models.library import Library
+from engine.providers.device_list import DeviceList
+from engine.runtimes.install import ensure_runtime
+from engine.runtimes.store import RuntimeStore
+
+
+@dataclass(frozen=True)
+class ReportMaker:
+    """`host` is chat's, whose model is unloaded first. `listener` gets the log of the repeated run."""
+
+    host: ModelHost
+    library: Library
+    devices: DeviceList
+    runtimes: RuntimeStore
+    last_run: LastRun
+    listener: Listener
+
+    async def make(
+        self, run: Run | None, report: Reporter, *, device: str, repeat: bool, minidump: bool, runtime: str | None
+    ) -> Report:
+        """Without a `run`, the self-test runs on `device`. A `runtime` is installed, and replaces the Case's."""
+
+        def relay(event: Event) -> None:
+            if isinstance(event, Progress):
+                report(event)
+            elif isinstance(event, ReplyGrew):
+                report(Progress("Writing the reply"))
+            elif isinstance(event, Logged | DevicesChanged):
+                self.listener(event)
+
+        await self.host.unload()  # two copies of the model might not fit
+        await self.host.refresh_devices()
+        is_self_test = run is None
+        run = run or Run(case=replace(self_test.self_test_case(device), runtime=self.host.options.runtime))
+        wanted = (await ensure_runtime(self.runtimes, runtime, report)).name if runtime else run.case.runtime
+        is_installed = await off_loop(self.runtimes.has, wanted)
+        run = replace(run, case=replace(run.case, runtime=wanted if is_installed else None))
+        with contextlib.ExitStack() as cleanup:
+            library = self.library
+            if is_self_test or (run.case.model.name == self_test.NAME and not library.get(self_test.NAME)):
+                library = cleanup.enter_context(contextlib.closing(await off_loop(self_test.SelfTestLibrary)))
+            gathered = await gather_report(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
+        if not is_installed and (rerun := gathered.rerun):
+            notice = f"The runtime {wanted} is not installed, so the app's own was used."
+            gathered = replace(gathered, rerun=replace(rerun, notices=[*rerun.notices, notice]))
+        repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
+        if risk_of_repeating(repeated):  # so that the next report asks before it repeats this
+            await off_loop(self.last_run.save, repeated)
+        return gathered

@@ -1,0 +1,14 @@
+from .host import ModelHost as ModelHost
+from .outcome_builder import refused_outcome as refused_outcome
+from .outcome_text import outcome_facts as outcome_facts
+from .outcome_text import outcome_headline as outcome_headline
+from .outcome_text import outcome_summary as outcome_summary
+from .plan import Choice as Choice
+from .preflight import Clearance as Clearance
+from .preflight import Preflight as Preflight
+from .released_runner import ReleasedRunner as ReleasedRunner
+from .reply import Delta as Delta
+from .reply import Reply as Reply
+from .reply import TextDelta as TextDelta
+from .worker_log import TAIL_LINES as TAIL_LINES
+from .worker_log import WorkerLog as WorkerLog

@@ -1,0 +1,181 @@
+"""Carry one Case through its steps: plan, check, load, activate the adapter, and generate.
+
+Whatever the model or the worker does, however badly it ends, is recorded for the Outcome. What is wrong with the
+request itself is raised as a UserError.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine.base.background import off_loop
+from engine.case import Case
+from engine.events import AdapterInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.inference.outcome_builder import OutcomeBuilder
+from engine.inference.plan import Choice, Plan, Planner
+from engine.inference.supervisor import Placement, Supervisor
+from engine.inference.worker_client import WorkerError
+from engine.prompt.stops import StopFilter
+from engine.providers.device_list import DeviceList
+from engine.providers.evidence import WrongDeviceError
+from engine.worker import protocol
+
+_LOADING = Progress("Loading the model", task="load")
+
+
+@dataclass
+class HostOptions:
+    """What applies to every run of a host. A change takes effect with the next run."""
+
+    runtime: str | None = None  # the release for a Case that names none; None is the app's own
+    capture: bool = False  # switch the debug layers and the verbose logs on
+    minidump: Path | None = None  # where to write one, if the worker crashes with capture on
+    adjust: Callable[[protocol.Generate], protocol.Generate] = field(default=lambda request: request)  # for benchmarks
+
+
+@dataclass(frozen=True)
+class HostParts:
+    """What all the executions of one host share."""
+
+    devices: DeviceList
+    planner: Planner
+    supervisor: Supervisor
+    options: HostOptions
+    listener: Listener
+
+
+class Execution:
+    """The run of one Case, or without a Case only the loading of its model. A host runs one at a time.
+
+    With `safety_checks`, as in chat, a model that would fail is not loaded, options that would kill the runtime are
+    corrected, and a failure that a second attempt can avoid gets one. Without them, the Case runs exactly as written.
+    """
+
+    def __init__(self, parts: HostParts, choice: Choice, case: Case | None, *, safety_checks: bool = True) -> None:
+        self.choice, self.builder = choice, OutcomeBuilder(choice.model)
+        self._parts, self._case, self._safety_checks = parts, case, safety_checks
+        self._planner, self._supervisor, self._tell = parts.planner, parts.supervisor, parts.listener
+
+    async def run(self) -> None:
+        try:
+            plan = await self._attempt()
+            if not (self._safety_checks and plan and (failure := self.builder.failure)):
+                return
+            if failure.device_lost and self.builder.observations.stage == "generator":  # lost while idle, as in sleep
+                await self._attempt_again("The GPU had been reset, so the model was loaded again.")
+            elif self._may_be_the_adapters_fault(plan, failure):
+                await self._attempt_with_constants(plan)
+        finally:
+            self._tell(ProgressEnded())
+
+    async def _attempt_again(self, why: str) -> None:
+        self.builder = OutcomeBuilder(self.choice.model, first_notice=why)
+        await self._attempt()
+
+    def _may_be_the_adapters_fault(self, plan: Plan, failure: WorkerError) -> bool:
+        """Switching adapters on a GPU is untested upstream, so it may cause any failure before the first token."""
+        if not (plan.mount.switchable and plan.device.is_gpu) or failure.device_lost or self.builder.output_tokens:
+            return False
+        stage = self.builder.observations.stage
+        return failure.status == "error" or (failure.status == "crash" and stage in ("load", "adapter"))
+
+    async def _attempt_with_constants(self, plan: Plan) -> None:
+        """Try again with the adapter built into the graph, and remember to do so if that helps."""
+        pairing = (plan.model, plan.device.key)
+        self._planner.needs_constants.add(pairing)
+        await self._attempt_again(
+            "This GPU did not take a switchable adapter, so each change of adapter loads the model again."
+        )
+        if self.builder.build().status != "ok":  # so the adapter was not to blame
+            self._planner.needs_constants.discard(pairing)
+            self.builder.first_notice = None
+
+    async def _attempt(self) -> Plan | None:
+        """Return the plan that was tried, or None if the check refused the model."""
+        builder, supervisor = self.builder, self._supervisor
+        supervisor.cancel_reload()
+        await refresh_devices(self._parts.devices, self._tell)
+        builder.target = target = await self._planner.find(self.choice)
+        await self._planner.convert(target, self._tell)
+        if supervisor.worker_pid is None:
+            self._tell(_LOADING)
+        builder.clearance = clearance = await self._planner.check(target, self.choice, supervisor.worker_pid)
+        if self._safety_checks and clearance.blocks(self.choice.force):
+            builder.is_blocked = True
+            await supervisor.unload()  # otherwise the model in use would no longer be the chosen one
+            return None
+        plan = await self._planner.plan(
+            target, self.choice, clearance, safety_checks=self._safety_checks, capture=self._parts.options.capture
+        )
+        if self._case:
+            builder.prompt = await plan.prepare(self._case)
+        await self._use_worker(plan)
+        return plan
+
+    async def _use_worker(self, plan: Plan) -> None:
+        builder, supervisor = self.builder, self._supervisor
+        try:
+            placement = Placement(plan.model, plan.device, plan.runtime, plan.load, self._parts.options.minidump)
+            if not supervisor.holds(placement):
+                self._tell(_LOADING)
+                await supervisor.load(placement, self._parts.devices.devices)
+            builder.device = supervisor.in_use
+            await supervisor.activate(plan.activation)
+            builder.adapter = plan.mount.adapter
+            self._tell(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
+            if self._case and builder.prompt:
+                await self._generate(self._parts.options.adjust(builder.prompt.request), plan, self._case)
+        except WorkerError as error:
+            builder.failure = error
+            if supervisor.worker:
+                await supervisor.worker.wait_for_exit()  # its last lines of log come through another pipe
+            if error.device_lost:
+                await refresh_devices(self._parts.devices, self._tell, force=True)
+        except WrongDeviceError as error:
+            builder.refusal, builder.device = str(error), error.seen
+        finally:
+            if supervisor.worker:
+                builder.observations = supervisor.worker.observations(builder.failure)
+
+    async def _generate(self, request: protocol.Generate, plan: Plan, case: Case) -> None:
+        builder, total = self.builder, len(request.tokens)
+        is_continued = bool(case.messages) and case.messages[-1].role == "assistant"
+        stream = plan.prompter.text_stream(after=request.tokens[-1:] if is_continued else [])
+        stops = StopFilter(case.options.stop)
+
+        def grow(text: str) -> None:
+            builder.text += text
+            self._tell(ReplyGrew(text, builder.build()))
+
+        def on_response(response: protocol.Response) -> None:
+            match response:
+                case protocol.Reused(_, tokens):
+                    builder.reused_tokens = tokens
+                case protocol.Prefilled(_, done):
+                    self._tell(_reading(done, total))
+                case protocol.Token(_, token, seconds) if not stops.reached:
+                    builder.count_token(seconds)
+                    if builder.output_tokens == 1:
+                        self._tell(ProgressEnded())
+                    grow(stops.push(stream.push(token)))
+                    if stops.reached and self._supervisor.worker:
+                        self._supervisor.worker.finish_early(response.id)
+
+        self._tell(_reading(0, total if request.chunk_tokens else 0))
+        try:
+            reason = (await self._supervisor.generate(request, on_response)).reason
+            builder.finish_reason = "stop_string" if stops.reached else reason
+        finally:
+            # A reply that was cut short drops its incomplete last character.
+            if rest := stops.push(stream.finish() if builder.finish_reason == "end" else "") + stops.finish():
+                grow(rest)
+
+
+async def refresh_devices(devices: DeviceList, listener: Listener, *, force: bool = False) -> None:
+    """List the devices again if they may have changed, and tell the listener if they did."""
+    if await off_loop(devices.refresh, force=force):
+        listener(DevicesChanged())
+
+
+def _reading(done: int, total: int) -> Progress:
+    return Progress("Reading the prompt", done, total, "tokens", task="prefill")

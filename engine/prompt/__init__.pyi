@@ -1,0 +1,13 @@
+from .attachments import Attachment as Attachment
+from .attachments import read_attachment as read_attachment
+from .attachments import require_few as require_few
+from .attachments import with_attachments as with_attachments
+from .budget import prompt_for as prompt_for
+from .meter import ContextUsage as ContextUsage
+from .meter import TokenMeter as TokenMeter
+from .options import OptionError as OptionError
+from .options import search_options as search_options
+from .options import validate as validate
+from .prompter import Prompter as Prompter
+from .thinking import answer_of as answer_of
+from .thinking import split_thinking as split_thinking

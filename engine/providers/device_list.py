@@ -1,0 +1,73 @@
+"""This computer's devices, and which of them a choice such as "auto" or "gpu:1" means."""
+
+import re
+import sys
+import threading
+
+from engine.base.errors import UsageError, UserError
+from engine.case import DeviceInUse
+from engine.providers.devices import CPU, Device
+from engine.providers.provider import Listing
+from engine.providers.table import PROVIDERS, provider_of
+
+_BEST_FIRST = ("discrete", "integrated", "cpu", "software")
+
+
+class DeviceList:
+    """Lists the devices again only when the system says that they changed, so that a sleeping GPU stays asleep."""
+
+    expects_gpu = sys.platform == "win32"  # so a run that falls to the CPU is worth a notice
+
+    def __init__(self) -> None:
+        self._listings: list[Listing] = []
+        self._lock = threading.Lock()
+        self.problem: str | None = None  # why no GPU could be listed
+        self.devices = self._list()
+
+    @property
+    def cpu(self) -> Device:
+        return self.resolve(CPU)
+
+    def refresh(self, *, force: bool = False) -> bool:
+        """List the devices again if they may have changed, and return whether they did. This can wait for a driver."""
+        with self._lock:
+            if not force and all(listing.is_current() for listing in self._listings):
+                return False
+            before, self.devices = self.devices, self._list()
+            return self.devices != before
+
+    def usable(self, *, plugins: bool = True) -> list[Device]:
+        """Return the devices that can run a model. Only the app's own release of the runtime has `plugins`."""
+        return [device for device in self.devices if device.usable and (plugins or not provider_of(device).is_plugin)]
+
+    def resolve(self, choice: str, *, plugins: bool = True) -> Device:
+        """Return the device that "auto", an id or a key means. Without `plugins`, "auto" skips GPUs that need one."""
+        if choice == "auto":
+            return min(self.usable(plugins=plugins), key=lambda device: _BEST_FIRST.index(device.kind))
+        device = next((d for d in self.devices if choice in (d.id, d.key)), None)
+        offered = ", ".join(f"{d.id} ({d.name})" for d in self.usable())
+        if device is None and not re.fullmatch(r"gpu:\d+|pci:.+", choice):
+            raise UsageError(f"'{choice}' is not a device. Choose auto, {offered}.")
+        if device is None:
+            raise UserError(f"The GPU {choice} is not present. Choose auto, {offered}.")
+        if not device.usable:
+            skipper = provider_of(device).title
+            raise UserError(f"{device.name} is a software GPU, which {skipper} skips. Choose auto, {offered}.")
+        return device
+
+    def layout_of(self, used: DeviceInUse | None) -> str:
+        """Return whose conversion of the model a run used. A GPU that was lost may no longer be listed."""
+        if used is None:
+            return CPU
+        return next((device.layout for device in self.devices if device.id == used.id), used.provider)
+
+    def _list(self) -> list[Device]:
+        while self._listings:
+            self._listings.pop().close()
+        self.problem = None
+        for provider in PROVIDERS:
+            try:
+                self._listings.append(provider.list_devices())
+            except OSError as error:
+                self.problem = f"No GPU could be listed: {error}."
+        return [device for listing in self._listings for device in listing.devices]

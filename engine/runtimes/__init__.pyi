@@ -1,0 +1,9 @@
+from .install import OLD_PYTHON as OLD_PYTHON
+from .install import NeedsPythonError as NeedsPythonError
+from .install import ensure_runtime as ensure_runtime
+from .releases import PACKAGE_VARIANTS as PACKAGE_VARIANTS
+from .releases import known_releases as known_releases
+from .store import Runtime as Runtime
+from .store import RuntimeStore as RuntimeStore
+from .store import is_own as is_own
+from .store import own_runtime as own_runtime

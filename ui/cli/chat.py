@@ -1,0 +1,114 @@
+"""dmlchat chat"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import signal
+import stat
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec.structs import replace
+
+from engine import base, chats, inference
+from engine.base import Reporter, UserError, read_text
+from ui.cli import ask
+from ui.cli.output import device_option, print_json, warn, write
+from ui.cli.running import on_ctrl_c, with_service
+
+if TYPE_CHECKING:
+    from engine.service import Service
+
+
+@click.command()
+@ask.model_option
+@device_option
+@ask.reply_options
+@click.option("--resume", metavar="ID", help="Go on with a saved chat, and its settings: see 'dmlchat chats'.")
+@ask.force_option
+@click.option("--json", "as_json", is_flag=True, help="Print the Outcome of each message as one line of JSON.")
+def chat(
+    model: str | None, device: str, adapter: str | None, resume: str | None, force: bool, as_json: bool, **given: Any
+) -> int:
+    """Talk with a model, one message a line, until standard input ends. The chat is saved in the window's history.
+
+    Ctrl+C stops a reply, and at the prompt it ends the chat.
+    """
+
+    async def work(service: Service, report: Reporter) -> int:
+        with contextlib.closing(service.open_history(warn)) as history:
+            await base.off_loop(history.recover)
+            conversation = await chats.Conversation.open(history, resume)
+            await conversation.configure(replace(conversation.chat.settings, **ask.chosen(given)))
+            name = model if model is not None else service.default_model()
+            name = name if name is not None else await ask.fetch_starter(service, device, report)
+            service.library.find(name)  # a wrong name is refused before anything is typed
+            service.devices.resolve(device)
+            all_went_well = True
+            for line in _lines():
+                request = conversation.request(name, device, adapter, service.settings.values.context)
+                all_went_well &= await _reply(service.host, conversation, line, request, force=force, as_json=as_json)
+            if conversation.turns:
+                warn(f"Saved. To go on with it: dmlchat chat --resume {conversation.chat.id}")
+            return 0 if all_went_well else 1
+
+    return with_service(work)
+
+
+async def _reply(
+    host: inference.ModelHost,
+    conversation: chats.Conversation,
+    line: str,
+    request: chats.TurnRequest,
+    *,
+    force: bool,
+    as_json: bool,
+) -> bool:
+    """Send one message, print its reply, and return whether it went well. A refusal does not end the chat."""
+    responder = chats.Responder(host, conversation, await conversation.send(line, (), request), force=force)
+    try:
+        with on_ctrl_c(responder.cancel):
+            outcome = await (responder.run() if as_json else responder.run(ask.write_text))
+    except UserError as error:
+        warn(f"Error: {error}")
+        if as_json:
+            print_json(inference.refused_outcome(str(error), request.model), one_line=True)
+        return False
+    if as_json:
+        print_json(outcome, one_line=True)
+    else:
+        write("\n")
+        ask.print_outcome(outcome, with_evidence=len(conversation.turns) == 1)
+    if responder.problem:
+        raise UserError(responder.problem)
+    return outcome.status == "ok"
+
+
+def _lines() -> Iterator[str]:
+    """Yield the messages on standard input.
+
+    This waits on the event loop's own thread, which has nothing to do between replies. On Windows, another thread that
+    waits for input can hang an import.
+    """
+    stream, is_typed = sys.stdin.buffer, sys.stdin.isatty()
+    if is_typed:
+        warn(f"Type a message. {'Ctrl+Z and Enter' if sys.platform == 'win32' else 'Ctrl+D'} ends the chat.")
+    is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)  # which is read whole, as it may be UTF-16
+    while True:
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            write("\n> " if is_typed else "", sys.stderr)
+            data = stream.read(ask.PROMPT_LIMIT_BYTES + 1) if is_file else stream.readline(ask.PROMPT_LIMIT_BYTES + 1)
+        except KeyboardInterrupt:
+            data = b""
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        if not data:
+            write("\n" if is_typed else "", sys.stderr)
+            return
+        text = read_text(io.BytesIO(data), ask.PROMPT_LIMIT_BYTES, "Standard input")
+        yield from filter(None, map(str.rstrip, text.split("\n")))
