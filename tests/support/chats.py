@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 from engine.chats.conversation import Conversation
@@ -71,3 +72,16 @@ def write_pdf(path, *pages, password=None):
         writer.encrypt(password, "owner")
     writer.write(path)
     return path
+
+
+def files_holding(folder, text):
+    """Return the files below a folder whose bytes hold `text`, also inside a zip file."""
+
+    def contents(path):
+        if not zipfile.is_zipfile(path):
+            return [path.read_bytes()]
+        with zipfile.ZipFile(path) as archive:
+            return [archive.read(name) for name in archive.namelist()]
+
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.endswith("-shm"))
+    return [path for path in files if any(text.encode() in content for content in contents(path))]
