@@ -63,6 +63,11 @@ class Database:
             with connection:
                 yield connection
 
+    def rebuild(self) -> None:
+        """Write the file anew from its rows. SQLite leaves old copies of rows in the gaps of its pages."""
+        with self.lock, self._explaining():
+            self._connect().execute("VACUUM")
+
     def empty_log(self) -> None:
         """Move the write-ahead log into the file and empty it, as it still holds the pages of what was deleted."""
         with self.lock, self._explaining():

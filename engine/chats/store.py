@@ -18,7 +18,7 @@ from engine.base import paths
 from engine.base.errors import UsageError, UserError
 from engine.base.migrations import backups_of
 from engine.chats import search_words
-from engine.chats.database import BusyError, DamagedError, Database, while_busy
+from engine.chats.database import DamagedError, Database, while_busy
 from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn, decode_record
 from engine.chats.salvage import salvage
 from engine.chats.schema import purge_deleted_words
@@ -132,20 +132,31 @@ class History:
 
         self._write(work)
 
-    def delete(self, chat_id: str) -> list[Path]:
+    def delete(self, chat_id: str) -> list[str]:
         """Delete a chat for good: from the history, its search indexes, its backups, and the runs kept for reports.
 
-        The copies go first, so that after an interruption the chat is still listed and can be deleted again. Returns
-        the damaged files that were set aside earlier: they cannot be edited, and may still hold its text.
+        The copies go first, so that after an interruption the chat is still listed and can be deleted again. Returns a
+        warning for each file that may still hold some of its text.
         """
+        path, warnings = self._database.path, []
         with contextlib.suppress(UnknownChatError):
             self._erase_copies(self.load(chat_id))
-        for backup in backups_of(self._database.path) if self._database.path else []:
-            _erase_from_backup(backup, chat_id)
+        for backup in backups_of(path) if path else []:
+            try:
+                _erase_from_backup(backup, chat_id)
+            except sqlite3.DatabaseError as error:
+                warnings.append(f"The backup {backup} may still hold this chat ({error}). You can delete that file.")
         self._write(lambda db: _erase(db, chat_id))
-        with contextlib.suppress(BusyError):  # then the log is emptied when that program closes the file
+        try:  # apart from the deletion itself, which has to work on a full disk too
+            self._write(purge_deleted_words)
+            while_busy(self._database.rebuild)
             while_busy(self._database.empty_log)
-        return self._database.damaged_copies()
+        except UserError as error:
+            warnings.append(f"Traces of this chat stay in the history's file until you delete another. {error}")
+        return warnings + [
+            f"{copy}, a damaged copy of the history, may still hold this chat. Delete it if you no longer need it."
+            for copy in self._database.damaged_copies()
+        ]
 
     def note(self, kind: NoteKind, name: str, shape: type[T]) -> T | None:
         """Return a note: a draft, a preset, or the chat that the window had open. None means that there is none."""
@@ -228,21 +239,16 @@ def _erase(db: sqlite3.Connection, chat_id: str) -> None:
     _delete(db, "turns", "turn_words", "chat = ?", chat_id)
     _delete(db, "chats", "title_words", "id = ?", chat_id)
     db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
-    purge_deleted_words(db)
 
 
 def _erase_from_backup(backup: Path, chat_id: str) -> None:
     """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables."""
-    try:
-        with contextlib.closing(sqlite3.connect(backup)) as db:
-            if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
-                with db:
-                    _erase(db, chat_id)
-                db.execute("VACUUM")
-    except sqlite3.DatabaseError as error:
-        raise UserError(
-            f"The chat could not be removed from the backup {backup}: {error}. Delete that file, then try again."
-        ) from error
+    with contextlib.closing(sqlite3.connect(backup)) as db:
+        if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
+            with db:
+                _erase(db, chat_id)
+                purge_deleted_words(db)
+            db.execute("VACUUM")
 
 
 def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:

@@ -57,14 +57,12 @@ class ChatActions(QObject):
                 await state.open_now(None)
             await state.notes.flush()  # so that no later save brings its draft back
             chat, draft = await off_loop(state.history.load, chat_id), await state.notes.get("draft", chat_id, Draft)
-            damaged_copies = await off_loop(state.history.delete, chat_id)
+            warnings = await off_loop(state.history.delete, chat_id)
             self._deleted.append((chat, draft))
             state.listing_changed.emit()
             self.said.emit(f"Deleted “{chat.title}”", True)
-            if names := ", ".join(map(str, damaged_copies)):
-                self._controller.problem.emit(
-                    f"A damaged copy of the history may still hold this chat. If you no longer need it, delete {names}."
-                )
+            if warnings:
+                self._controller.problem.emit("\n".join(warnings))
 
         state.in_order(work)
 
