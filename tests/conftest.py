@@ -1,13 +1,19 @@
 import os
+import sys
+from pathlib import Path
 
+import msgspec
+import numpy as np
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from safetensors.numpy import load_file, save_file
 
+from engine.case import Outcome
 from engine.models.convert import convert
-from engine.models.tiny import write_tiny_checkpoint
+from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
 from engine.service import Service
-from tests.support import Events, is_gone
+from tests.support import ROOT, Events, is_gone
 from tests.support.chats import stored
 from tests.support.hub import Hub
 
@@ -34,6 +40,18 @@ def home(tmp_path, monkeypatch):
         assert not stray
 
 
+@pytest.fixture(autouse=True)
+def outcomes_are_final(monkeypatch):
+    """Programs may change an Outcome, as the first release let them. Our own code must never do so."""
+
+    def assign(outcome, name, value):
+        caller = Path(sys._getframe(1).f_code.co_filename)
+        assert not caller.is_relative_to(ROOT / "engine") and not caller.is_relative_to(ROOT / "ui"), name
+        msgspec.structs.force_setattr(outcome, name, value)
+
+    monkeypatch.setattr(Outcome, "__setattr__", assign, raising=False)
+
+
 @pytest.fixture
 def hub(home, monkeypatch):
     with Hub() as server:
@@ -53,6 +71,20 @@ def tiny(checkpoint, tmp_path_factory):
     """A GenAI folder for the CPU. It never ends a reply by itself, and claims a context of 128k."""
     folder = tmp_path_factory.mktemp("models") / "tiny"
     convert(checkpoint, folder, "cpu", "fp32")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quantised(tmp_path_factory):
+    """A GenAI folder whose arithmetic magnifies any difference in rounding. It seldom ends a reply by itself."""
+    folder, source = (tmp_path_factory.mktemp("reuse") / name for name in ("model", "source"))
+    write_tiny_checkpoint(source, max_position_embeddings=131072)
+    weights = load_file(source / "model.safetensors")
+    head = weights["lm_head.weight"]
+    head += np.random.default_rng(0).normal(0, 0.1, head.shape)  # near ties would be sorted by their last bit
+    head[END_TOKEN] = 0
+    save_file(weights, source / "model.safetensors")
+    convert(source, folder, "cpu", "int8")
     return folder
 
 

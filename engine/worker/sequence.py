@@ -8,7 +8,7 @@ from typing import Any
 from engine.worker import protocol, sampling
 from engine.worker.backends.interface import Backend
 
-_SHORTEST_CHUNK_TOKENS = 32  # from this size on, what is computed for a token does not depend on its chunk
+_SHORTEST_CHUNK_TOKENS = 32  # from this size on, a token's chunk changes at most the last bits of its result
 
 
 class Sequence:

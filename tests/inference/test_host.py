@@ -15,7 +15,7 @@ from engine.inference import supervisor, worker_client
 from engine.inference.plan import Choice
 from engine.models.convert import convert
 from engine.providers.cpu import Cpu
-from tests.support import case, is_gone, posix_only, until
+from tests.support import case, is_gone, posix_only, stop_and_keep_the_worker, until
 from tests.support.models import edit_json, make_too_new, write_scripted_checkpoint
 
 
@@ -107,16 +107,28 @@ async def test_reading_a_long_prompt_shows_progress_and_gives_the_same_reply(ser
     assert chunked.text == (await service.ask(case(tiny, "long " * 80, max_tokens=20))).text
 
 
-async def test_stop_keeps_the_partial_reply_and_the_worker(service, events, tiny, monkeypatch):
-    monkeypatch.setattr(worker_client, "STOP_GRACE_S", 30)
-    turn, _ = await start_reply(service, events, tiny)
+async def test_stop_keeps_the_partial_reply_and_the_worker(service, tiny):
+    outcome, pid = await stop_and_keep_the_worker(service.host, endless(tiny)), service.host.worker_pid
 
+    assert (outcome.status, outcome.finish_reason) == ("ok", "stopped") and outcome.text
+    assert (await service.ask(case(tiny))).output_tokens == 8 and service.host.worker_pid == pid
+
+
+@posix_only
+async def test_stop_ends_a_worker_that_does_not_answer_long_before_it_counts_as_hung(
+    service, events, tiny, monkeypatch
+):
+    turn, process = await start_reply(service, events, tiny)
+    monkeypatch.setenv("DMLCHAT_HANG_SECONDS", "2")
+
+    process.suspend()
     service.runner.stop()
     outcome = await turn
 
     assert (outcome.status, outcome.finish_reason) == ("ok", "stopped") and outcome.text
-    assert (await service.ask(case(tiny))).output_tokens == 8
-    assert len(events.of(ModelLoaded)) == 1
+    assert [line.text for line in outcome.log[-1:]] == ["The worker did not answer Stop in time, so it was ended"]
+    assert not [line for line in outcome.log if line.severity == "error"]
+    await until(lambda: is_gone(process.pid))
 
 
 async def test_stop_ends_a_worker_that_is_deep_in_one_long_prefill(service, events, tiny, monkeypatch):

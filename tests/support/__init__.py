@@ -30,6 +30,21 @@ async def until(condition, timeout_s=60):
     return result
 
 
+async def stop_and_keep_the_worker(host, question):
+    """Stop a reply with the app's own short grace, and return its Outcome.
+
+    A busy machine can make a sound worker miss the grace once, so it gets three tries. One that is slow to heed Stop
+    misses them all.
+    """
+    for _ in range(3):
+        async with host.submit(question) as reply:
+            await until(lambda: reply.so_far().text)
+            pid = host.worker_pid
+        if host.worker_pid == pid:
+            return await reply.outcome
+    raise AssertionError("the worker never answered Stop in time")
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
