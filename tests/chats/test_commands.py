@@ -21,6 +21,19 @@ def test_a_chat_in_the_terminal_is_saved_and_can_be_resumed(history, tiny, tmp_p
     assert turns[1].outcome.prompt_tokens > turns[0].outcome.prompt_tokens + 4
 
 
+def test_chat_prints_one_outcome_a_line_also_for_a_message_that_is_refused(history, tiny):
+    chat = "chat", "--model", tiny, "--device", "cpu", "--max-tokens", 4, "--context", 200, "--json"
+
+    done = dmlchat(*chat, stdin=f"{'One ' * 20}\n{'x' * 300}\nTwo\n".encode())
+
+    first, refused, second = map(json.loads, done.stdout.splitlines())
+    assert done.returncode == 1 and (refused["status"], refused.keys()) == ("error", first.keys())
+    assert [turn.reply for turn in history.load(history.entries()[0].id).turns] == [first["text"], second["text"]]
+    assert "context holds 200" in refused["error"] and second["reused_tokens"] > first["reused_tokens"] == 0
+    (line,) = dmlchat(*chat, "--resume", "nope").stdout.splitlines()
+    assert "no chat" in json.loads(line)["error"]
+
+
 def test_chats_are_searched_exported_and_imported(history, tmp_path, monkeypatch):
     chat = talk(history, "Use --force?", "[bold]Yes").chat
     talk(history, "Other", "No")

@@ -69,12 +69,13 @@ async def open_window(monkeypatch, caplog):
     watch(Database, "transaction")
     watch(os, "fsync")
 
-    async def open_():
+    async def open_(wait=True):
         windows.append(window := Window())
         window.resize(USUAL_SIZE)  # whatever the screen's size is
         window.show()
         window.activateWindow()
-        await settled(window)
+        if wait:
+            await settled(window)
         return window
 
     yield open_

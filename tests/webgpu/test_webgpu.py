@@ -21,6 +21,7 @@ from engine.worker import protocol
 from tests.reference import cases
 from tests.support import case, dmlchat_json
 from tests.support.reuse import ask_both_ways, chat_of
+from ui.cli import run_command
 
 
 async def add(service, source, precision="fp32"):
@@ -129,6 +130,19 @@ async def test_bench_and_the_conversions_leave_out_a_gpu_that_chats_runtime_cann
     bench = await run_bench(service.library, service.devices, model.name, None, Workload(), lambda _: None, "0.13.1")
 
     assert model.path.name == "cpu" and [result.device.id for result in bench.results] == ["cpu"]
+
+
+def test_devices_marks_the_auto_of_the_release_that_chat_uses(service, monkeypatch, capsys):
+    gpu = replace(service.devices.devices[0], kind="discrete")
+    monkeypatch.setattr(DeviceList, "_list", lambda _: [gpu, service.devices.devices[-1]])
+
+    def auto():
+        assert run_command(["devices", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["auto"]
+
+    assert auto() == "gpu:0"
+    service.settings.update(runtime="0.13.1")  # which has no WebGPU plug-in
+    assert auto() == "cpu"
 
 
 async def test_one_worker_runs_graph_after_graph_for_the_lab(tmp_path):
