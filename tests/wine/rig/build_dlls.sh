@@ -6,7 +6,7 @@ cc=x86_64-w64-mingw32-gcc
 mapfile -t flags <obj/flags
 (cd obj && $cc "${flags[@]}" -shared -static -s -o ../d3d12.dll ../d3d12_entry.c ./*.o ../d3d12.def)
 
-# Wine's own dxgi.dll stays behind the double, under another name. Without its "builtin" mark, Wine
+# Wine's own dxgi.dll stays behind the fake, under another name. Without its "builtin" mark, Wine
 # loads it like any other file.
 wine_dxgi=$(find /usr/lib -path '*x86_64-windows/dxgi.dll')
 LC_ALL=C sed 's/Wine builtin DLL/Wine renamed DLL/' "$wine_dxgi" >dxgi_wine.dll
@@ -16,10 +16,10 @@ LC_ALL=C sed 's/Wine builtin DLL/Wine renamed DLL/' "$wine_dxgi" >dxgi_wine.dll
         echo "$name = dxgi_wine.$name"
     done
 } >dxgi.def
-$cc -shared -static -s -Wall -o dxgi.dll dxgi_double.c dxgi.def
-$cc -shared -static -s -Wall -o dxcore.dll dxcore_double.c
+$cc -shared -static -s -Wall -o dxgi.dll dxgi_fake.c dxgi.def
+$cc -shared -static -s -Wall -o dxcore.dll dxcore_fake.c
 printf '1 VERSIONINFO\nFILEVERSION 1,15,4,0\nBEGIN\nEND\n' | x86_64-w64-mingw32-windres -J rc -o version.o
-$cc -shared -static -s -Wall -o DirectML.Debug.dll directml_debug_double.c version.o
+$cc -shared -static -s -Wall -o DirectML.Debug.dll directml_debug_fake.c version.o
 
 # Qt imports Windows' own ICU, whose names have no version suffix. Wine 10 has none, so forward
 # each name to conda-forge's ICU 78.

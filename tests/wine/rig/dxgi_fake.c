@@ -1,9 +1,9 @@
-/* A dxgi.dll that lists the GPUs of RIG_GPUS (see doubles.h), and without that setting is Wine's own.
+/* A dxgi.dll that lists the GPUs of RIG_GPUS (see fakes.h), and without that setting is Wine's own.
  * The work is done by the same software GPU either way: d3d12.dll takes only the LUID from an adapter.
  * The method tables come from MinGW's headers, so they check the slot numbers in engine/windows. */
 #define INITGUID
 #include <dxgi1_6.h>
-#include "doubles.h"
+#include "fakes.h"
 
 struct adapter { IDXGIAdapter3Vtbl *table; struct gpu gpu; };
 struct factory { IDXGIFactory6Vtbl *table; struct machine machine; };

@@ -1,4 +1,4 @@
-/* Shared by the doubles. Their objects are never freed, so references are not counted. */
+/* Shared by the fakes. Their objects are never freed, so references are not counted. */
 #include <windows.h>
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
-/* Stands in for DirectML.Debug.dll. The real DirectML.dll loads it and asks it to wrap its device; this one
+/* A fake DirectML.Debug.dll. The real DirectML.dll loads it and asks it to wrap its device; this one
  * hands the device back as it is, and writes RIG_DML_MESSAGE as debug output. */
 #include <unknwn.h>
-#include "doubles.h"
+#include "fakes.h"
 
 __declspec(dllexport) HRESULT WINAPI DMLCreateDebugDevice(IUnknown *device, REFIID iid, void **out)
 {

@@ -1,11 +1,11 @@
-/* Stand-ins for what only Windows has, included by d3d12_entry.c. As on Windows, the debug layer and DRED
+/* Fakes of what only Windows has, included by d3d12_entry.c. As on Windows, the debug layer and DRED
  * reach a device only if they were switched on before it was made.
  *
  *   RIG_D3D12_LAYER    if set, the debug layer counts as installed
  *   RIG_D3D12_MESSAGE  an error that the layer puts in the info queue of each device
  *   RIG_REMOVALS       a file; a device is removed once it has grown since the device was made */
 #include <d3d12sdklayers.h>
-#include "doubles.h"
+#include "fakes.h"
 
 static BOOL layer_on, breadcrumbs_on, faults_on, device_has_layer, device_has_breadcrumbs, device_has_faults;
 static char message[MAX_PATH];
@@ -99,7 +99,7 @@ static HRESULT WINAPI query_device(ID3D12Device *self, REFIID iid, void **out)
 }
 
 /* vkd3d recognises its own objects by their table's address, so the table is changed in place. */
-static void add_doubles(ID3D12Device *device)
+static void add_fakes(ID3D12Device *device)
 {
     ID3D12DeviceVtbl *table = (void *)device->lpVtbl;
     DWORD protection;

@@ -1,6 +1,6 @@
 /* A dxcore.dll, which Wine 10 lacks, that answers one question: is this GPU of RIG_GPUS integrated?
  * MinGW has no header for it, so the slots follow dxcore_interface.h in Microsoft's DirectX-Headers. */
-#include "doubles.h"
+#include "fakes.h"
 
 enum { GET_ADAPTER_BY_LUID = 4, GET_PROPERTY = 6, SLOTS = 16, IS_INTEGRATED = 12 };
 struct adapter { void **table; int integrated; };
