@@ -1,4 +1,7 @@
-"""Match a log, and what is known of the machine, against resources/known_issues.toml."""
+"""Find the known issues that explain a failure, by matching its log and facts about the computer and the model.
+
+The issues are in resources/known_issues.toml, whose header describes the match rules.
+"""
 
 import bisect
 import functools
@@ -16,17 +19,21 @@ Facts = Mapping[str, str]  # the name of each fact that is true, and its evidenc
 
 _NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|(?<![0-9A-Fa-f])0000[0-9A-Fa-f]{12}(?![0-9A-Fa-f])")  # colours, addresses
 _DECIMAL_CODE = re.compile(r"(?<![\w.])(-[12]\d{9}|[234]\d{9})(?!\w|\.\d)")
-_GUESS_BELOW = 30
+_GUESS_BELOW = 30  # a match with a lower weight is reported only if it is the best one
 _GAP = ".{0,700}?"
 
 
 class MatchRule(msgspec.Struct, forbid_unknown_fields=True):
+    """One way to recognise an issue. It holds if every pattern in `all` is found and every one of `facts` is true."""
+
     weight: int
     all: list[str] = []
     facts: list[str] = []
 
 
 class Issue(msgspec.Struct, forbid_unknown_fields=True):
+    """A known failure: its cause, its fix, and the match rules, any one of which identifies it."""
+
     id: str
     title: str
     cause: str
@@ -57,18 +64,24 @@ def issues() -> list[Issue]:
 
 
 def general_issue(issue_id: str) -> Issue:
-    """Of the issues with this id, the last is the one that assumes least."""
+    """Return the most general of the issues that share this id, which the file lists last."""
     return [issue for issue in issues() if issue.id == issue_id][-1]
 
 
 def normalise(text: str) -> str:
-    """Without colours and addresses, and with decimal status codes in hex. Lines keep their numbers."""
+    """Remove colour codes and memory addresses from a log, and rewrite decimal status codes in hex.
+
+    Every line keeps its number, so that a finding can point to a line of the original.
+    """
     text = _NOISE.sub("", re.sub(r"\r+\n?", "\n", text.replace("\0", "")))
     return _DECIMAL_CODE.sub(lambda match: f"0x{int(match[0]) & 0xFFFFFFFF:08X}", text)
 
 
 def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]:
-    """Likeliest first, one for each id."""
+    """Return a finding for each issue that the log `text` and the `facts` match, likeliest first, one for each id.
+
+    With `name_lines`, a finding's evidence includes the number of the line that matched.
+    """
     lines = ["".join(line.split()).lower() for line in normalise(text).split("\n")]
     squeezed, line_ends = "".join(lines), list(itertools.accumulate(map(len, lines)))
     search = functools.cache(lambda source: _compile(source).search(squeezed))
@@ -85,7 +98,7 @@ def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]
 
 
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """One for each id."""
+    """Return the first finding with each id, in their original order."""
     first: dict[str, Finding] = {}
     for finding in findings:
         first.setdefault(finding.id, finding)
@@ -94,6 +107,7 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
 
 @functools.cache
 def _compile(source: str) -> re.Pattern[str]:
+    """Compile a rule's pattern, to be searched for in text that is in lower case and has no white space."""
     source = re.sub(r"<(\w+)>", lambda name: f"({_table().phrases[name[1]]})", source).replace("~", _GAP)
     # Lower-casing both sides is several times quicker than re.IGNORECASE. Escapes such as \W keep their case.
     return re.compile(re.sub(r"\\.|[A-Z ]", lambda m: m[0] if len(m[0]) == 2 else m[0].lower().strip(), source))

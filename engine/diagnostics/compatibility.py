@@ -1,4 +1,4 @@
-"""Judge a version against resources/compatibility.toml."""
+"""Look up a version in resources/compatibility.toml, which lists those that are known to work or to fail."""
 
 import functools
 import tomllib
@@ -14,6 +14,8 @@ VersionVerdict = Literal["fine", "known bad", "unknown"]
 
 
 class Judgement(msgspec.Struct, frozen=True):
+    """What is known about one version: whether it works and, if it does not, why."""
+
     verdict: VersionVerdict = "unknown"
     reason: str = ""
     finding: str | None = None  # the id of the known issue behind a bad verdict
@@ -31,19 +33,22 @@ class _Bad(msgspec.Struct, forbid_unknown_fields=True):
 class _Subject(msgspec.Struct, forbid_unknown_fields=True):
     fine: str
     bad: list[_Bad] = []
-    needs: dict[str, str] = {}
+    needs: dict[str, str] = {}  # the oldest ONNX Runtime that each GenAI release accepts, newest release first
 
 
 @functools.cache
 def subjects() -> dict[str, _Subject]:
+    """Return the compatibility table, keyed by what it judges: a package, a DLL, or a property of the system."""
     return msgspec.convert(tomllib.loads(resources.read_text("compatibility.toml")), dict[str, _Subject])
 
 
 def bad(reason: str, finding: str | None = None) -> Judgement:
+    """Return a "known bad" judgement. `finding` is the id of the known issue that explains it, if there is one."""
     return Judgement("known bad", reason, finding)
 
 
 def judge(subject: str, version: str | None) -> Judgement:
+    """Judge a version of `subject`. The result is UNKNOWN if the table does not cover it or it cannot be parsed."""
     known, parsed = subjects().get(subject.lower()), _parse(version)
     if known is None or parsed is None:
         return UNKNOWN
@@ -54,7 +59,7 @@ def judge(subject: str, version: str | None) -> Judgement:
 
 
 def judge_pair(genai: str, genai_version: str, runtime_version: str) -> Judgement | None:
-    """A bad verdict if ONNX Runtime is too old for this GenAI release."""
+    """Return a bad judgement if ONNX Runtime is too old for this release of the package `genai`, or else None."""
     known, ours, theirs = subjects().get(genai), _parse(genai_version), _parse(runtime_version)
     if known and ours and theirs:
         oldest = next((needed for since, needed in known.needs.items() if ours >= Version(since)), None)

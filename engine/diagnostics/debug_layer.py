@@ -1,6 +1,7 @@
-"""Get DirectML.Debug.dll. No wheel has it, and its licence forbids passing it on by itself.
+"""Download and install DirectML's debug layer, DirectML.Debug.dll, which explains why DirectML rejects a call.
 
-DirectML looks in one place only, beside the loaded DirectML.dll, which is inside the app's own environment.
+No wheel contains the DLL, and its licence forbids distributing it by itself, so it comes from Microsoft's NuGet
+package. DirectML looks for it only beside the loaded DirectML.dll, which is inside the app's own environment.
 """
 
 import importlib.util
@@ -40,6 +41,8 @@ _STEPS = {
 
 @dataclass(frozen=True)
 class DebugLayerStatus:
+    """Which version of the debug layer is installed, if any. It works only if it matches DirectML's version."""
+
     directml_version: str
     path: Path  # where the layer belongs
     installed_version: str | None
@@ -56,10 +59,12 @@ class DebugLayerStatus:
 
 
 def steps(layers: list[Layer]) -> dict[str, str]:
+    """Return instructions for getting each debug layer that a run found to be unavailable, by the layer's name."""
     return {layer.name: _STEPS[layer.source] for layer in layers if layer.state == "not available"}
 
 
 def debug_layer_status() -> DebugLayerStatus:
+    """Compare the installed debug layer with the app's DirectML. Raise a UserError if there is no DirectML."""
     spec = importlib.util.find_spec("onnxruntime")
     folder = Path(spec.origin).parent / "capi" if spec and spec.origin else None
     version = folder and _release(folder / "DirectML.dll")
@@ -69,7 +74,7 @@ def debug_layer_status() -> DebugLayerStatus:
 
 
 def install_debug_layer(source: Path) -> DebugLayerStatus:
-    """From the DLL itself, or from the package that holds it."""
+    """Install the debug layer from `source`, which is the DLL itself or the NuGet package that contains it."""
     wanted = debug_layer_status()
     try:
         with replacing(wanted.path) as scratch:
@@ -85,7 +90,10 @@ def install_debug_layer(source: Path) -> DebugLayerStatus:
 
 
 def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> DebugLayerStatus:
-    """From a NuGet feed: `feed`, or else the one that this user's NuGet is set up with."""
+    """Download the NuGet package into `folder`, install the debug layer from it, and delete the package.
+
+    `feed` is the address of a NuGet v3 feed. Without one, the feed in the user's own NuGet settings is used.
+    """
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
     if not known or not feed:
@@ -114,10 +122,12 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
 
 
 def packages() -> dict[str, dict[str, int | str]]:
+    """Return the size and SHA-256 hash of Microsoft's NuGet package for each DirectML version that we know."""
     return tomllib.loads(resources.read_text("debug_layer.toml"))
 
 
 def configured_feed() -> str | None:
+    """Return the first NuGet v3 feed in the user's NuGet.Config, or None if there is none."""
     try:
         config = ElementTree.parse(Path(os.environ.get("APPDATA", ""), "NuGet", "NuGet.Config"))
     except (OSError, ElementTree.ParseError):
@@ -140,7 +150,10 @@ def _extract(source: Path, target: Path) -> None:
 
 
 def _release(path: Path) -> str | None:
-    """The wheel's DirectML.dll is not byte for byte the package's, so versions are compared, not hashes."""
+    """Return the first three parts of a DLL's file version, or None if it has none or this is not Windows.
+
+    Versions are compared instead of hashes, because the wheel's DirectML.dll is not byte for byte the NuGet package's.
+    """
     version = None
     if sys.platform == "win32":
         version = file_version(str(path))

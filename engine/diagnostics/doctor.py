@@ -1,4 +1,4 @@
-"""Check the installation, and run the self-test on each device against the CPU's result."""
+"""The `doctor` command's checks: inspect the installation, and run the self-test model on every device."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ from engine.providers.devices import Device
 
 
 class SelfTest(msgspec.Struct, frozen=True):
+    """The result of running the self-test model on one device. `result` is a sentence for the user."""
+
     device: str
     name: str
     passed: bool
@@ -27,12 +29,15 @@ class SelfTest(msgspec.Struct, frozen=True):
 
 
 class Checkup(msgspec.Struct, frozen=True):
+    """All that `check_up` found: the problems, the version matrix, and each device's self-test."""
+
     findings: list[Finding]
     versions: list[Row]
     self_tests: list[SelfTest]
 
 
 async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
+    """Gather the version matrix and run the self-test on each device. The CPU goes first, as the reference."""
     report(Progress("Checking the installation"))
     rows, machine = await asyncio.gather(
         in_thread(lambda _: versions.installation_rows()), query_machine(devices.devices)
@@ -54,6 +59,7 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
 
 
 def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:
+    """Return a sentence about one device's self-test, and its findings. There are none if it passed."""
     if outcome.status != "ok":
         detail = f"{outcome_text.outcome_headline(outcome)}: {outcome.exit or outcome.error}"
         unknown = Finding(

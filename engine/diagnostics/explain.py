@@ -1,4 +1,4 @@
-"""Name the cause of a failure: from anyone's log, or from our own Outcome with the facts that we have."""
+"""Find the known causes of a failure, either in a log from any program or in the Outcome of one of our runs."""
 
 import re
 from typing import BinaryIO
@@ -28,17 +28,25 @@ _SIGNAL = re.compile(r"\bSIG(?:ABRT|BUS|FPE|ILL|KILL|SEGV|TERM|TRAP)\b")
 
 
 class Code(msgspec.Struct, frozen=True):
+    """A Windows status code or a POSIX signal that a log mentions, with its meaning in plain words."""
+
     name: str
     meaning: str
 
 
 class Explanation(msgspec.Struct, frozen=True):
+    """What a log reveals: the known issues that match it, likeliest first, and the status codes in it."""
+
     findings: list[Finding]
     codes: list[Code]
 
 
 def read_log(stream: BinaryIO, name: object) -> str:
-    """All that we match is ASCII, so dropping NULs reads UTF-16, any code page, and the runtime's mix of them."""
+    """Read a log in any encoding. `name` is what error messages call it.
+
+    Every pattern that we match is ASCII, so dropping NULs and undecodable bytes is enough to read UTF-16, any code
+    page, and the mixture of them that the runtime writes.
+    """
     data = read_limited(stream, LOG_LIMIT_BYTES, name)
     if data.startswith(b"PK\x03\x04"):
         raise UserError(f"{name} is a zip file, not a log. Unpack it, and give one of the logs inside.")
@@ -46,6 +54,7 @@ def read_log(stream: BinaryIO, name: object) -> str:
 
 
 def explain_log(text: str) -> Explanation:
+    """Match a log against the known issues, and decode its status codes. A package list in it is used too."""
     if len(text) > LOG_LIMIT_BYTES:
         raise UserError(f"The log has more than {LOG_LIMIT_BYTES:,} characters. Paste only the part around the error.")
     plain = known_issues.normalise(text)
@@ -57,7 +66,10 @@ def explain_log(text: str) -> Explanation:
 
 
 def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> list[Finding]:
-    """Reads the model's graph, so it belongs on a thread."""
+    """Return the known causes of a failed run, from its errors and from facts about the packages and the model.
+
+    This reads the model's graph, which is slow, so call it on a thread.
+    """
     if outcome.status == "ok" or outcome.blocked:
         return outcome.findings
     runtime = RuntimeStore(paths.runtimes()).get(outcome.runtime)
@@ -67,19 +79,21 @@ def explain_outcome(case: Case, outcome: Outcome, library: Library, devices: Dev
         facts["on-directml"] = ""
     if outcome.status == "hang":
         facts["hung"] = ""
-    if outcome.exit and outcome.exit.code in _KILL_CODES and outcome.stage != "start":  # there, 1 is Python failing
+    # While the worker is starting, exit code 1 means that Python itself failed, not that it was killed.
+    if outcome.exit and outcome.exit.code in _KILL_CODES and outcome.stage != "start":
         facts["killed"] = ""
-    # Python's lines repeat the error, and on Windows also tell of exceptions that a driver went on to handle.
+    # Skip Python's own lines. They repeat the error, and on Windows also report exceptions that a driver handled.
     errors = [line.text for line in outcome.log if line.severity == "error" and line.source != "python"]
     return known_issues.match("\n".join([outcome.error or "", str(outcome.exit or ""), *errors]), facts)
 
 
 def _model_facts(case: Case, outcome: Outcome, library: Library, devices: DeviceList) -> dict[str, str]:
+    """Return the facts about the Case's model that match rules can require, each with its evidence."""
     try:
         folder = open_folder(library.find(case.model.name).path_for(devices.layout_of(outcome.device)))
         facts = models.read_graph_facts(folder).facts(provider_of(outcome.device or devices.cpu))
     except (UserError, OSError):
-        return {}  # the runtime's own words then say what is wrong with the files
+        return {}  # the runtime's error message already says what is wrong with the files
     top_k, vocabulary = outcome.search.get("top_k", 0), folder.config.model.vocab_size
     if top_k > vocabulary:
         facts["top-k-above-vocabulary"] = f"top_k is {top_k:,}, and the vocabulary has {vocabulary:,} tokens."

@@ -1,4 +1,4 @@
-"""Turn a finding's actions into changes that can be made here and now."""
+"""Turn the actions that a finding suggests into fixes that the user can apply on this computer with one click."""
 
 import contextlib
 from dataclasses import dataclass
@@ -16,16 +16,18 @@ _SHORTEST_CONTEXT = 256
 
 @dataclass(frozen=True)
 class Fix:
+    """A change to make before running a failed Case again. A field that has its default changes nothing."""
+
     label: str
     device: str | None = None
     context: int | None = None
-    force: bool = False
-    pull: str | None = None  # a repository, whose variant for the device is fetched
-    add: Path | None = None  # a variant that is on the disk already
+    force: bool = False  # load in spite of the check's warnings
+    pull: str | None = None  # a Hugging Face repository from which to download the variant for the device
+    add: Path | None = None  # the folder of a variant that is already on disk, to add to the library
 
 
 def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list[Fix]:
-    """Where the cause is unknown, another device is still worth a try."""
+    """Return the fixes for a failed run's likeliest cause. If no cause is known, suggest another device."""
     if outcome.device is None:
         return []
     current, fixes = outcome.device, []
@@ -46,9 +48,10 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
 
 
 def _variant(model: Model, provider: str) -> list[Fix]:
+    """Return a fix that switches to the model's variant for `provider`, if one can be downloaded or is on disk."""
     kind = provider_named(provider).title
     if model.entry.checkpoint:
-        return []  # we convert those for each device ourselves
+        return []  # the app converts a checkpoint for each device itself, so it has no variants
     if model.entry.source:
         owner, name, *subfolder = model.entry.source.split("/")
         is_another_kind = subfolder and choose_variant(["/".join(subfolder)], provider) is None

@@ -1,4 +1,7 @@
-"""The results of a matrix, as the lab shows them and a report carries them."""
+"""Store and lay out the results of the lab's matrix, which runs one Case on several runtimes, devices and options.
+
+This module is separate from engine.lab.matrix because a report includes the results too.
+"""
 
 import contextlib
 from pathlib import Path
@@ -17,9 +20,11 @@ MATRIX_FILE = "last-matrix.json"
 
 
 class Cell(msgspec.Struct, kw_only=True):
+    """One combination of runtime, device and options in a matrix, and the result of running it."""
+
     runtime: str
     device: str
-    options: dict[str, str] = {}  # those that vary, as the user spelled their values
+    options: dict[str, str] = {}  # only the options that the matrix varies, with values as the user typed them
     status: Status | Literal["waiting", "running", "skipped"] = "waiting"
     summary: str = ""
     outcome: Outcome | None = None
@@ -39,7 +44,10 @@ _FORMAT = JsonFormat(_Saved, GRID_VERSION)
 
 
 def arrange_matrix(cells: list[Cell]) -> tuple[list[str], list[str], dict[tuple[str, str], Cell]]:
-    """A row for each runtime, and a column for each device and choice of options."""
+    """Return the row headings, the column headings, and the cells keyed by (row, column).
+
+    There is a row for each runtime, and a column for each combination of device and options.
+    """
     places = {(cell.runtime, cell.column): cell for cell in cells}
     return [*dict.fromkeys(row for row, _ in places)], [*dict.fromkeys(column for _, column in places)], places
 
@@ -55,13 +63,13 @@ def _summary(cell: Cell | None) -> str:
 
 
 def save_grid(home: Path, case: Case, cells: list[Cell]) -> None:
-    """Keep a matrix for a later report, unless a newer release's is in its place."""
+    """Save a matrix, without its Outcomes, for a later report. A file from a newer DML Chat is left alone."""
     with contextlib.suppress(TooNewError):
         _FORMAT.write(home / MATRIX_FILE, _Saved(case=case, cells=[replace(cell, outcome=None) for cell in cells]))
 
 
 def grid_for(home: Path, case: Case) -> list[Cell]:
-    """Return the last matrix if it was of this Case, on whichever runtime and device."""
+    """Return the saved matrix if it ran this Case, on whichever runtimes and devices, or else an empty list."""
 
     def essence(case: Case) -> object:
         return Path(case.model.name).name.casefold(), case.options, case.messages, case.prompt_tokens
@@ -71,6 +79,7 @@ def grid_for(home: Path, case: Case) -> list[Cell]:
 
 
 def saved_matrix_case(home: Path) -> Case | None:
+    """Return the Case that the saved matrix ran, or None if there is no readable one."""
     saved = _read(home)
     return saved.case if saved else None
 

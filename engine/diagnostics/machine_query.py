@@ -1,4 +1,4 @@
-"""Ask a short-lived worker what the app must not find out itself, because the runtime or a driver may crash."""
+"""Ask a short-lived worker about the runtime and the GPUs. The app must not look itself, as either may crash it."""
 
 from dataclasses import dataclass, field
 
@@ -10,13 +10,16 @@ from engine.worker import protocol
 
 @dataclass
 class MachineFacts:
+    """What the worker found: the runtime's version or why it failed, the loaded libraries, and feature levels."""
+
     runtime: str | None = None
     error: str | None = None
-    libraries: dict[str, str | None] = field(default_factory=dict)
-    feature_levels: dict[str, str] = field(default_factory=dict)  # by device id
+    libraries: dict[str, str | None] = field(default_factory=dict)  # the version of each, by its path
+    feature_levels: dict[str, str] = field(default_factory=dict)  # each GPU's Direct3D feature level, by device id
 
 
 async def query_machine(devices: list[Device], runtime: Runtime | None = None) -> MachineFacts:
+    """Start a worker on `runtime`, query it, and end it. If it fails, the result's `error` says how."""
     luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
     worker = WorkerClient(lambda _: None, runtime)
     try:

@@ -1,4 +1,4 @@
-"""The runtime's packages, installed here or listed in a log, and whether they clash."""
+"""Find the runtime's Python packages, installed here or listed in a log, and tell whether they conflict."""
 
 import base64
 import hashlib
@@ -19,39 +19,43 @@ _NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
 
 
 def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
-    """In the app's own environment, or in the folder of a release beside it."""
+    """Return the runtime's packages by name: those in the folder `site`, or else those in the app's environment."""
     distributions = metadata.distributions(path=[str(site)]) if site else metadata.distributions()
     found = (
         (canonicalize_name(distribution.name or ""), distribution) for distribution in reversed(list(distributions))
     )
-    # Reversed, so that of two with one name, the one that Python imports remains.
+    # The list is reversed so that, if two packages have the same name, the dict keeps the one that Python imports.
     return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
 
 
 def listed_in(text: str) -> dict[str, str]:
+    """Return the version of each runtime package that `text` lists, as in the output of `pip list`."""
     return {canonicalize_name(name): version for name, version in _LISTED.findall(text)}
 
 
 def family(name: str) -> str | None:
-    """Packages of one family unpack into the same folder."""
+    """Return "genai" or "runtime" for a package, or None for an add-on.
+
+    The packages of one family unpack into the same folder, so installing two of them overwrites files.
+    """
     if _ADD_ONS.fullmatch(name):
         return None
     return "genai" if name.startswith("onnxruntime-genai") else "runtime"
 
 
 def clashes(versions: dict[str, str]) -> list[str]:
-    """The names of the packages that cannot be installed together."""
+    """Given packages and their versions, return the names of those that cannot be installed together."""
     families = {kind: [name for name in versions if family(name) == kind] for kind in ("genai", "runtime")}
     names = [name for members in families.values() if len(members) > 1 for name in members]
     directml, others = "onnxruntime-genai-directml", [name for name in families["runtime"] if "directml" not in name]
-    # From 0.4.0 it no longer brings its own ONNX Runtime, and loads whichever is there.
+    # From 0.4.0 on, GenAI's DirectML package has no ONNX Runtime of its own, and loads whichever one is installed.
     if not names and others and directml in versions and not re.match(r"0\.[0-3]\.", versions[directml]):
         return [directml, *others]
     return names
 
 
 def facts(versions: dict[str, str]) -> dict[str, str]:
-    """For engine.known_issues."""
+    """Return the facts about these packages that the match rules of engine.known_issues can require."""
     found = {f"{name} {version}": f"{name} {version} is installed." for name, version in versions.items()}
     if names := clashes(versions):
         found["mixed-flavours"] = f"Installed together: {', '.join(f'{name} {versions[name]}' for name in names)}."
@@ -59,7 +63,7 @@ def facts(versions: dict[str, str]) -> dict[str, str]:
 
 
 def altered_files(distribution: metadata.Distribution) -> list[str]:
-    """Its native libraries that are gone, or are no longer the ones it installed."""
+    """Return the package's native libraries that are missing, or whose hash differs from the one in its RECORD."""
     altered = []
     for row in (distribution.read_text("RECORD") or "").splitlines():  # .files would hide the missing ones
         name, _, rest = row.partition(",")

@@ -1,4 +1,4 @@
-"""Make a Case say exactly which files and which runtime it ran on."""
+"""Record in a Case exactly which model files and which runtime it runs on, so that it can be repeated elsewhere."""
 
 import contextlib
 
@@ -13,7 +13,10 @@ from engine.runtimes.store import is_own, own_runtime
 
 
 async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
-    """The options stay as they were given. A Case that cannot run here is returned with what is known."""
+    """Return the Case with its model's file hashes and its runtime's version filled in. The options are unchanged.
+
+    If its model or its device is not on this computer, only the runtime is filled in.
+    """
     with contextlib.suppress(UserError, OSError):
         device = devices.resolve(case.device, plugins=is_own(case.runtime))
         model = library.find(case.model.name)

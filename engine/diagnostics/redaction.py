@@ -1,4 +1,4 @@
-"""Remove what identifies a person or a machine, or grants access, from everything in a report."""
+"""Remove from a report whatever identifies a person or a computer, or grants access to something."""
 
 import contextlib
 import getpass
@@ -11,16 +11,16 @@ from typing import Any
 
 _SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|API_?KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
-_SHORTEST_PHRASE = 12  # shorter messages, such as "Hello", would match our own words
+_SHORTEST_PHRASE = 12  # a shorter message, such as "Hello", would also match the report's own text
 _DISTINCTIVE_NAME = 6  # a shorter name is removed only as a whole word
 _ALWAYS = (
     (r"\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )[\w.~+/=-]{8,}", "[token]"),
     (r"(?<=://)[^/\s@]{1,200}@", "[credentials]@"),
-    # Also other people's folders, and Windows' short form of ours.
+    # Any home folder: this also catches other people's, and the 8.3 short form of the user's own on Windows.
     (r"(?:\b[A-Z]:)?[\\/]+(?:Users|home)[\\/]+(?:[^\\/\n\"':*?<>|]{1,64}(?=[\\/])|[^\\/\s\"':*?<>|]+)", "~"),
 )
 _TOKEN_ID = re.compile(r"(?<=\bidx=)-?\d+")  # in the runtime's message about an index out of range
-# These hold our own fixed words, which a user named "user" or "error" must not damage.
+# These fields hold enumerated values. They are never redacted, or a user named "user" or "error" would corrupt them.
 _FIXED_FIELDS = frozenset(
     (
         "role",
@@ -41,8 +41,10 @@ _FIXED_FIELDS = frozenset(
 
 
 class Redactor:
+    """Replaces the home folder, user and host names, access tokens and private messages with placeholders."""
+
     def __init__(self, conversation: Iterable[str] = (), *, hide_token_ids: bool = True) -> None:
-        """The texts in `conversation` are removed too, wherever a message quotes them."""
+        """Each text in `conversation` is removed too, wherever a log line or an error quotes it."""
         literals = {text.strip(): "[conversation]" for text in conversation if len(text.strip()) >= _SHORTEST_PHRASE}
         for name, value in os.environ.items():
             if _SECRET_VARIABLE.search(name) and len(value) >= (1 if name == "HF_TOKEN" else _SHORTEST_SECRET):
@@ -59,6 +61,7 @@ class Redactor:
             self._rules.append((_TOKEN_ID, "[token id]"))
 
     def text(self, text: str) -> str:
+        """Return `text` with everything private replaced."""
         for literal, replacement in self._literals:
             text = text.replace(literal, replacement)
         for pattern, replacement in self._rules:
@@ -66,7 +69,7 @@ class Redactor:
         return text
 
     def document(self, value: Any) -> Any:
-        """Redact JSON-like data before it is written, so that no escaping can hide a name."""
+        """Return a redacted copy of JSON-like data. Call it before encoding, since escaping could disguise a name."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list | tuple):
@@ -80,6 +83,7 @@ class Redactor:
 
 
 def _names() -> dict[str, str]:
+    """Return the placeholder for each name that this user or this computer goes by."""
     users = [Path.home().name, *map(os.environ.get, ("USER", "USERNAME", "LOGNAME"))]
     with contextlib.suppress(OSError, KeyError):  # an account without a name
         users.append(getpass.getuser())

@@ -1,4 +1,7 @@
-"""Gather a report: run the Case again with everything on, beside the machine's facts. Packing is report_files.py's."""
+"""Gather the contents of a bug report: run the Case again with debug capture on, and collect the computer's facts.
+
+report_files.py redacts the result and turns it into files.
+"""
 
 import asyncio
 import contextlib
@@ -40,6 +43,8 @@ Repeat = Literal[Verdict, "not repeated"]
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of a bug report, as report.json stores them. `repeat` says how `rerun` compares with `original`."""
+
     version: int = REPORT_VERSION
     created: str
     repeat: Repeat
@@ -52,7 +57,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     devices: list[Device]
     genai_config: dict[str, Any] | None
     includes_prompts: bool = True
-    matrix: list[Cell] = []  # the lab's last one, if it was of this Case
+    matrix: list[Cell] = []  # the results of the lab's latest matrix, if it ran this Case
     app_log: list[str] = []  # the latest lines of the app's own log
     minidump: bytes | None = None
 
@@ -61,7 +66,10 @@ REPORT_FORMAT = JsonFormat(Report, REPORT_VERSION)
 
 
 def risk_of_repeating(run: Run | None) -> str | None:
-    """Why the user must agree first. Windows stops altogether after five GPU resets in a minute."""
+    """Return a warning that the user must accept before this run is repeated, or None if repeating it is safe.
+
+    A run that hung the GPU is risky because Windows itself crashes after five GPU resets in a minute.
+    """
     outcome = run and run.outcome
     if not outcome or not outcome.device:
         return None
@@ -75,6 +83,7 @@ def risk_of_repeating(run: Run | None) -> str | None:
 async def gather_report(
     run: Run, library: Library, devices: DeviceList, listener: Listener, *, repeat: bool, minidump: bool
 ) -> Report:
+    """Build the unredacted report of a run. With `repeat`, the run is repeated with capture on in a new worker."""
     listener(Progress("Gathering versions"))
     runtime = RuntimeStore(paths.runtimes()).find(run.case.runtime)
     with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
@@ -120,12 +129,18 @@ async def gather_report(
 
 
 def _cannot_load(run: Run) -> bool:
-    """The check would stop it again, but the runtime's own words are the point of a report."""
+    """Return whether the check refused the run's model for a problem that the user cannot override.
+
+    Such a run is repeated without safety checks. They would only stop it again, and a report needs the runtime's error.
+    """
     return bool(run.outcome and run.outcome.blocked and not run.outcome.can_be_forced)
 
 
 def bounded(case: Case, original: Outcome | None) -> Case:
-    """A reply that was stopped, or died, might otherwise run on to the end of the context this time."""
+    """Return the Case with its reply limited to a little more than the `original` run wrote, if that was cut short.
+
+    A reply that was stopped or that failed might otherwise run on to the end of the context when it is repeated.
+    """
     options = case.options
     if original is None or (original.status == "ok" and original.finish_reason != "stopped"):
         return case

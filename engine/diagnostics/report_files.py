@@ -1,4 +1,4 @@
-"""Turn a report into its files, with everything private removed, and zip them."""
+"""Turn a Report into the files of its zip, with everything private removed."""
 
 import zipfile
 from pathlib import Path
@@ -28,7 +28,7 @@ _REPEATS = {
 
 
 def render_report(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
-    """Each file's name and content, in the order of reading."""
+    """Return the redacted report's files by name, in the order in which a maintainer would read them."""
     public = _redacted(report, include_prompts)
     runs = {"Original run": public.original, "Run with capture": public.rerun}
     context = {
@@ -57,17 +57,20 @@ def render_report(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
 
 
 def write_report(files: dict[str, bytes], path: Path) -> None:
+    """Write the files from `render_report` to a zip at `path`, which appears only once it is complete."""
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
 
 
 def report_headline(report: Report) -> str:
+    """Return the report's title, which describes the first of its runs that failed."""
     failures = (outcome for outcome in (report.original, report.rerun) if outcome and outcome.status != "ok")
     return next(map(outcome_text.outcome_headline, failures), "No failure was seen")
 
 
 def repeat_sentence(report: Report) -> str:
+    """Return a sentence that says whether the run was repeated, and what came of that."""
     return _REPEATS[report.repeat]
 
 
@@ -104,7 +107,10 @@ def _template(name: str, *, html: bool) -> jinja2.Template:
 
 
 def _excerpt(outcome: Outcome) -> str:
-    """What a maintainer looks for first: the errors, without our own traceback and the trail's repetitions."""
+    """Return a run's last error lines, which a maintainer looks for first.
+
+    Duplicates, our own Python traceback and the "Msg:[" lines, which only repeat an error, are left out.
+    """
     errors = dict.fromkeys(
         f"[{line.source}] {line.text}"
         for line in outcome.log

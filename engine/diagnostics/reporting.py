@@ -1,4 +1,4 @@
-"""Make a report of a run from start to end: choose what to repeat and on which release, and gather the result."""
+"""Make a report from start to end: choose which run to repeat and on which runtime, then gather the result."""
 
 import contextlib
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ from engine.runtimes.store import RuntimeStore
 
 @dataclass(frozen=True)
 class ReportMaker:
-    """`host` is chat's, whose model is unloaded first. `listener` gets the log of the repeated run."""
+    """Makes reports for the front ends.
+
+    `host` is chat's model host, whose model is unloaded first. `listener` receives the log of the repeated run.
+    """
 
     host: ModelHost
     library: Library
@@ -31,7 +34,10 @@ class ReportMaker:
     async def make(
         self, run: Run | None, report: Reporter, *, device: str, repeat: bool, minidump: bool, runtime: str | None
     ) -> Report:
-        """Without a `run`, the self-test runs on `device`. A `runtime` is installed, and replaces the Case's."""
+        """Return a report of `run` or, if that is None, of the self-test on `device`.
+
+        If `runtime` names a release, it is installed if necessary and used instead of the one in the Case.
+        """
 
         def relay(event: Event) -> None:
             if isinstance(event, Progress):

@@ -22,7 +22,11 @@ async def run_afresh(
     capture: bool = False,
     minidump: Path | None = None,
 ) -> Outcome:
-    """Return the Case's Outcome. A refusal is an Outcome here too, at the stage "start", so the caller can go on."""
+    """Run the Case in a new worker, in spite of the check's warnings, and return its Outcome.
+
+    A refusal, such as a missing model, is not raised. It becomes an Outcome at the stage "start", so the caller can go
+    on.
+    """
     host = ModelHost(library, devices, listener, Diagnoser(library, devices))
     host.options.capture, host.options.minidump = capture, minidump
     try:

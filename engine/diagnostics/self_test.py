@@ -1,4 +1,4 @@
-"""A built-in model that runs in a second, for when the question is whether anything works on a device."""
+"""The self-test: a tiny built-in model that runs in a second, and shows whether a device works at all."""
 
 import tempfile
 from pathlib import Path
@@ -9,18 +9,25 @@ from engine.models.tiny import write_tiny_checkpoint
 from engine.providers.devices import CPU
 
 NAME = "self-test"
-PROMPT = "Self-test 188"  # each of its greedy tokens wins by far more than fp16 can blur; a test holds it to that
+# With this prompt, each greedy token leads the runner-up by far more than fp16's rounding error. A test checks that.
+PROMPT = "Self-test 188"
 TOKENS = 6
-_FILLER = ["zz"]  # makes the vocabulary even: on DirectML, 0.3.0 and 0.4.0 cannot cast an odd number of fp16 logits
+# This token makes the vocabulary's size even. On DirectML, GenAI 0.3.0 and 0.4.0 cannot cast an odd number of fp16
+# logits.
+_FILLER = ["zz"]
 
 
 def self_test_case(device: str) -> Case:
+    """Return the Case that runs the self-test on `device`. It is greedy, so every device should give one reply."""
     options = Options(context=64, max_tokens=TOKENS, temperature=0, seed=0)
     return Case(model=ModelRef(NAME), device=device, options=options, messages=[Message("user", PROMPT)])
 
 
 class SelfTestLibrary(Library):
-    """Made anew each time, in a temporary folder: it takes milliseconds, and can then never be stale or damaged."""
+    """A temporary model library that holds only the self-test model. Call `close` to delete it.
+
+    The model is generated each time. That takes milliseconds, and means that it can never be stale or damaged.
+    """
 
     def __init__(self) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)

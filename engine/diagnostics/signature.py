@@ -1,4 +1,4 @@
-"""Decide whether two failures are the same one. Addresses, paths, numbers and wording differ between runs."""
+"""Decide whether two failures are the same, although addresses, paths, numbers and wording differ between runs."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,11 +9,12 @@ from engine.diagnostics.explain import explain_log
 
 Verdict = Literal["reproduced", "different failure", "not reproduced", "succeeded", "failed"]
 
-# The exception's class, quotations, what redaction put in, and anything that holds a path or a digit.
+# These two strip what varies from an error message. The first removes the exception's class, quotations and redaction's
+# placeholders. The second keeps only plain words, and so drops anything with a path or a digit in it.
 _INCIDENTAL = re.compile(r"^\w+: |'[^']{0,200}'|\"[^\"]{0,200}\"|\[[^\]]{0,40}\]")
 _PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]+(?=[.,:]?(?:\s|$))")
-# One access out of bounds ends as any of these, by what lay there: top_k above the vocabulary gives SIGSEGV for
-# one prompt and SIGABRT for the next. Telling them apart would derail a bisect or a shrink.
+# One out-of-bounds access can end in any of these, depending on what was in that memory: top_k above the vocabulary
+# gives SIGSEGV for one prompt and SIGABRT for the next. Telling them apart would derail a bisect or a shrink.
 _MEMORY_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "0xC0000005", "0xC0000374", "0xC0000409")
 _TELLING_WORDS = 12
 _READ_CHARACTERS = 4000
@@ -21,11 +22,13 @@ _READ_CHARACTERS = 4000
 
 @dataclass(frozen=True)
 class Signature:
+    """The parts of an Outcome that identify a failure. Runs with equal signatures failed in the same way."""
+
     status: str
     stage: str = ""
     cause: str = ""  # the exit status, the HRESULT, the known issue, or else the message's plain words
-    has_code: bool = False
-    seen_as: str = field(default="", compare=False)  # where `cause` stands for several exit statuses
+    has_code: bool = False  # whether `cause` is a status code that the error message contained
+    seen_as: str = field(default="", compare=False)  # the actual exit status, to show when `cause` covers several
 
     def __str__(self) -> str:
         parts = f"{self.status} in {self.stage}", self.seen_as or self.cause
@@ -48,7 +51,11 @@ def signature_of(outcome: Outcome) -> Signature:
 
 
 def verdict(expected: Outcome | None, seen: Outcome) -> Verdict:
-    """Without a failure to expect, a run can only succeed or fail."""
+    """Say whether the run `seen` repeats the failure `expected`.
+
+    If `expected` is missing, succeeded or never ran, there is no failure to repeat: the result is "succeeded" or
+    "failed".
+    """
     if expected is None or expected.status == "ok" or expected.blocked:
         return "succeeded" if seen.status == "ok" else "failed"
     if seen.status == "ok":

@@ -1,4 +1,7 @@
-"""The version matrix. Each section is gathered on its own, so one that fails spares the rest."""
+"""Build the version matrix of reports and of `doctor`: the system, packages, GPUs, loaded libraries and model.
+
+Each section is gathered separately, so that an error in one does not lose the others.
+"""
 
 import os
 import platform
@@ -38,12 +41,14 @@ if sys.platform == "win32":
 PACKAGES_SECTION, LIBRARIES_SECTION, MODEL_SECTION = "Packages", "Loaded in the worker", "Model"
 RAM_ROW, NAME_ROW = "RAM", "Name"
 
-Line = tuple[str, str, Judgement]
-# These must come from the wheels. Windows has older copies of some in System32.
+Line = tuple[str, str, Judgement]  # a row's name, its value, and what is known about that value
+# These libraries must be loaded from the wheels. Windows has older copies of some in System32.
 _SHIPPED = re.compile(r"(lib)?onnxruntime([-_]genai)?\.|directml\.dll", re.IGNORECASE)
 
 
 class Row(msgspec.Struct, frozen=True):
+    """One line of the version matrix. If the verdict is bad, `reason` says why and `finding` names the known issue."""
+
     section: str
     name: str
     value: str
@@ -60,6 +65,7 @@ def comparable_value(section: str, name: str, value: str) -> str:
 
 
 def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
+    """Return the rows that `lines` yields. If it raises, keep the rows so far and add one that shows the error."""
     rows = []
     try:
         for name, value, judgement in lines():
@@ -70,11 +76,16 @@ def section(title: str, lines: Callable[[], Iterable[Line]]) -> list[Row]:
 
 
 def installation_rows(runtime: Runtime | None = None) -> list[Row]:
+    """Return the rows about the system and the runtime's packages, which need no worker."""
     return section("System", _system) + section(PACKAGES_SECTION, lambda: _packages(runtime))
 
 
 def worker_rows(devices: list[Device], machine: MachineFacts, libraries: dict[str, str | None]) -> list[Row]:
-    """`libraries` are those of a worker that ran a model, which loads more than the probe does."""
+    """Return the rows about the GPUs and the native libraries that a worker loads.
+
+    `libraries` come from a worker that ran a model. They are preferred to `machine`'s, because such a worker loads
+    more.
+    """
     return section("GPUs", lambda: _gpus(devices, machine)) + section(
         LIBRARIES_SECTION, lambda: _libraries(machine, libraries or machine.libraries)
     )
@@ -85,7 +96,7 @@ def model_rows(model: Model, provider: str, adapter: str | None) -> list[Row]:
 
 
 def findings_of(rows: list[Row]) -> list[Finding]:
-    """What the bad rows mean, one finding for each cause."""
+    """Return the problems that the rows reveal, with one finding for each cause."""
     versions = {
         row.name: row.value for row in rows if row.section == PACKAGES_SECTION and row.name.startswith(("onnx", "ort"))
     }
