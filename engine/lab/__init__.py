@@ -1,4 +1,4 @@
-"""The crash lab, whose tools run Cases again and again with chat's safety checks off, and the benchmark.
+"""The crash lab, whose tools investigate a failing Case by rerunning it without safety checks, and the benchmark.
 
 __init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
 """

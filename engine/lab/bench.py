@@ -1,4 +1,4 @@
-"""Measure a model on each device, through the same path as a chat, and word the result for pasting."""
+"""Measure a model's speed on each device, through the same code as a chat, and format the result for sharing."""
 
 import dataclasses
 import platform
@@ -27,18 +27,23 @@ from engine.providers.table import provider_of
 from engine.runtimes.store import is_own
 from engine.worker import protocol
 
-_WARM_UP = 40, 3  # tokens of prompt and of reply: a GPU compiles its shaders for the first of each
+_WARM_UP = 40, 3  # prompt and reply tokens of an untimed first run, in which a GPU compiles its shaders
 _ENOUGH_S = 20  # after this long on one device, no further round begins
 
 
 class Workload(msgspec.Struct, frozen=True):
+    """How many tokens each round reads and writes, and the most rounds to run on a device."""
+
     prompt_tokens: int = 512
     output_tokens: int = 64
     rounds: int = 3
 
 
 class Result(msgspec.Struct, kw_only=True):
-    """The speeds are medians of the rounds. The prefill includes the first token, and the decode leaves it out."""
+    """The measurements on one device, or why there are none.
+
+    The speeds are medians over the rounds. The first token of the reply counts as prefill, not as decode.
+    """
 
     device: DeviceInUse
     driver: str | None
@@ -53,7 +58,7 @@ class Result(msgspec.Struct, kw_only=True):
     first_token_seconds: float | None = None
     prefill_tokens_per_second: float | None = None
     tokens_per_second: float | None = None
-    peak_memory_bytes: int | None = None  # of the worker, in RAM
+    peak_memory_bytes: int | None = None  # the most RAM that the worker used
     gpu_memory_bytes: int | None = None
 
     @property
@@ -62,6 +67,8 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 class Bench(msgspec.Struct, frozen=True):
+    """The results of benchmarking one model, with one Result for each device."""
+
     model: str
     precision: str | None
     system: str
@@ -77,7 +84,10 @@ async def run_bench(
     report: Reporter,
     runtime: str | None = None,
 ) -> Bench:
-    """Without a `device`, on each one, and first on the one that "auto" means. Eject the chat's model before."""
+    """Measure the model `name` on `device` or, if that is None, on every device, starting with the default one.
+
+    Unload chat's model first, so that the two do not compete for memory.
+    """
     model, first = library.find(name), devices.resolve(device or "auto", plugins=is_own(runtime))
     chosen = [first] if device else dict.fromkeys([first, *devices.usable(plugins=is_own(runtime))])
     results = [await _Trial(library, devices, model, each, report, runtime).run(workload) for each in chosen]
@@ -86,7 +96,7 @@ async def run_bench(
 
 
 def bench_figures(result: Result) -> dict[str, str]:
-    """By their headings."""
+    """Return a result's measurements as text, keyed by their column headings. A missing one is a dash."""
 
     def number(value: float | None, pattern: str) -> str:
         return pattern.format(value) if value else "–"
@@ -102,7 +112,10 @@ def bench_figures(result: Result) -> dict[str, str]:
 
 
 def bench_as_markdown(bench: Bench) -> str:
-    """It reads well in a terminal too. It holds no path, and so none of an error's text."""
+    """Return the results as Markdown that also reads well in a terminal.
+
+    It is meant to be pasted in public, so it holds no paths, and no error text, which might contain one.
+    """
     rows = [[result.label.replace("|", "\\|"), *bench_figures(result).values()] for result in bench.results]
     table = markdown_table(["Device", *bench_figures(bench.results[0])], rows, aligned=True)
     title = f"{bench.model}{f' ({bench.precision})' if bench.precision else ''}, {bench.system}"
@@ -110,6 +123,7 @@ def bench_as_markdown(bench: Bench) -> str:
 
 
 def bench_method(result: Result) -> str:
+    """Return a line that says how a result was measured and on what software, or why it was not."""
     if result.status != "ok":
         return f"Not measured. {result.findings[0].title if result.findings else 'The run failed'}."
     software = ", ".join(filter(None, (result.runtime, result.driver and f"driver {result.driver}")))
@@ -119,12 +133,14 @@ def bench_method(result: Result) -> str:
 
 
 def without_shortcuts(request: protocol.Generate) -> protocol.Generate:
-    """Every round reads its whole prompt, and writes all of its tokens."""
+    """Change a request so that it reuses no cached prompt and never ends early, and every round does the same work."""
     search = request.search | {"min_length": request.search["max_length"]}
     return dataclasses.replace(request, search=search, end_tokens=[], reuse=False)
 
 
 class _Trial:
+    """Measures the model on one device, in a model host of its own."""
+
     def __init__(
         self, library: Library, devices: DeviceList, model: Model, device: Device, report: Reporter, runtime: str | None
     ) -> None:
@@ -169,7 +185,7 @@ class _Trial:
         result.peak_memory_bytes = (pid := self._host.worker_pid) and usage.peak_memory_bytes(pid)
 
     async def _reply(self, prompt_tokens: int, output_tokens: int) -> Outcome | None:
-        """None if it failed; the result then says why."""
+        """Run one round and return its Outcome. If it fails, record why in the result and return None."""
         case = Case(
             runtime=self._runtime,
             device=self._device.key,

@@ -1,4 +1,4 @@
-"""Find the neighbouring releases between which a Case's Outcome changes, and which package is to blame."""
+"""Find the neighbouring runtime releases between which a Case's result changes, and which package is to blame."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ Blame = Literal["onnxruntime-genai", "onnxruntime", "unknown"]
 
 
 class Range(msgspec.Struct, frozen=True):
-    """Releases with one result. Those between the tested ones are taken to share it."""
+    """Consecutive releases that give the same result. Those between the `tested` ones are assumed to give it too."""
 
     first: str
     last: str
@@ -40,7 +40,7 @@ class Range(msgspec.Struct, frozen=True):
 
 
 class Change(msgspec.Struct, frozen=True):
-    """`before` is the older release, whichever way the search went."""
+    """A change of result between two releases. `before` is the older one, whichever way the search went."""
 
     before: str
     after: str
@@ -56,7 +56,9 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class Bisection(msgspec.Struct, kw_only=True):
-    last_same: str | None = None  # as the first release that could be tested
+    """The result of a bisect: the ranges of releases that behave alike, and the changes between them."""
+
+    last_same: str | None = None  # the last release with the same result as the first that could be tested
     first_changed: str | None = None
     skipped: list[str] = []
     skip_reasons: dict[str, str] = {}
@@ -66,22 +68,26 @@ class Bisection(msgspec.Struct, kw_only=True):
     runs: int = 0
 
     def sentences(self) -> list[str]:
+        """Return the conclusions as sentences for the user."""
         unchanged = ["Every release that could be tested gives the same result."] * (len(self.ranges) == 1)
         skipped = [f"Skipped, and not blamed: {', '.join(self.skipped)}."] * bool(self.skipped)
         return [*map(str, self.changes), *unchanged, *skipped, *self.notices]
 
 
 class Bisector:
+    """Runs one Case on a span of runtime releases, installing them as needed, to find where its result changes."""
+
     def __init__(
         self, job: Job, case: Case, times: int = 1, on_result: Callable[[str, Outcome | str], None] = lambda *_: None
     ) -> None:
-        """`on_result` hears each release's Outcome, or why it was skipped."""
+        """Each release gets up to `times` runs to fail. `on_result` gets its Outcome, or why it was skipped."""
         self._job, self._case, self._times, self._on_result = job, case, times, on_result
         self._outcomes: dict[Release, Outcome] = {}
         self._skipped: dict[Release, str] = {}
         self._by_text = False
 
     async def run(self, first: str, last: str, *, scan: bool = False) -> Bisection:
+        """Search the releases from `first` to `last`, in either direction. With `scan`, test every one of them."""
         job, result = self._job, Bisection()
         ends = [parse_release(own_runtime().name if name == OWN_NAME else name) for name in (first, last)]
         if ends[0].package_variant != ends[1].package_variant or ends[0].number == ends[1].number:
@@ -95,7 +101,8 @@ class Bisector:
         span = await in_thread(lambda report: releases_between(job.runtimes, ends[0], ends[1], report), job.report)
         try:
             await find_changes(len(span), lambda place: self._test(span[place]), scan=scan)
-            # Text counts only where nothing failed: rounding alone can change it, which would blur a crash's range.
+            # Replies are compared only if every run was greedy and succeeded. Rounding alone can change a reply, and
+            # such changes would obscure the range of a crash.
             self._by_text = all(o.status == "ok" and not o.search["do_sample"] for o in self._outcomes.values())
             result.ranges = self._ranges(span)
             for earlier, later in itertools.pairwise(result.ranges):
@@ -115,6 +122,7 @@ class Bisector:
         return result
 
     async def _test(self, release: Release) -> Signature | str | None:
+        """Return a release's result, running the Case unless that has been done. None means that it was skipped."""
         if release not in self._outcomes and release not in self._skipped:
             try:
                 step = Progress(f"Testing {release}")
@@ -148,7 +156,10 @@ class Bisector:
         )
 
     async def _blame(self, before: Release, after: Release) -> tuple[Blame, str]:
-        """Run each release on the other's ONNX Runtime. The older GenAI is tried first: it accepts a newer one."""
+        """Return whether GenAI or ONNX Runtime caused a change, and the evidence.
+
+        Each GenAI release is run on the other's ONNX Runtime. The older goes first, as it accepts a newer ONNX Runtime.
+        """
         old, new = (self._job.runtimes.find(str(release)).onnxruntime for release in (before, after))
         if old is None or new is None:
             return "unknown", f"{before} bundles its ONNX Runtime, so the two cannot be told apart."
@@ -163,7 +174,7 @@ class Bisector:
         return "unknown", "Neither runs in the same way on the other's ONNX Runtime, so they cannot be told apart."
 
     async def _tidy(self, keep: set[str]) -> None:
-        """Each release takes 100 to 300 MB. Of those that this search installed, only the ranges' ends stay."""
+        """Remove the releases that this search installed, except those in `keep`. Each takes 100 to 300 MB."""
 
         def remove(_: object) -> None:
             for name in set(self._job.installed) - keep:

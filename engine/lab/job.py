@@ -1,4 +1,4 @@
-"""What every job in the lab runs its Cases through. Its workers are its own, so chat's is never disturbed."""
+"""Run Cases for the lab's tools. Each run gets a new worker, so chat's worker is never disturbed."""
 
 import contextlib
 from collections.abc import Callable
@@ -25,6 +25,11 @@ _REASON_CHARACTERS = 180
 
 
 class Job:
+    """What the runs of one lab command share. It installs runtimes, counts runs and limits GPU resets.
+
+    Use it as a context manager. `remember` saves a run as the latest one, so that a report can be made of it.
+    """
+
     def __init__(
         self,
         library: Library,
@@ -47,7 +52,7 @@ class Job:
         self._cleanup.close()
 
     async def library_for(self, model: str) -> Library:
-        """The self-test model is there for every job, without being in the user's library."""
+        """Return the library to find `model` in: the user's, or a temporary one if it is the self-test model."""
         if model != self_test.NAME or self.library.get(model):
             return self.library
         if self._self_test is None:
@@ -56,7 +61,7 @@ class Job:
         return self._self_test
 
     async def runtime(self, name: str | None) -> Runtime:
-        """Install it if need be."""
+        """Return the named release of the runtime, installing it first if necessary."""
         if found := self.runtimes.get(name):
             return found
         runtime = await in_thread(lambda report: install_runtime(self.runtimes, str(name), report), self.report)
@@ -64,7 +69,10 @@ class Job:
         return runtime
 
     async def run(self, case: Case, step: Progress, times: int = 1, *, capture: bool = False) -> Outcome:
-        """Run it as written, up to `times` times. Return the first failure, or else the last run."""
+        """Run a Case without safety checks up to `times` times, and return the first failure or else the last run.
+
+        `step` is the progress to report as each run begins.
+        """
         case = replace(case, runtime=(await self.runtime(case.runtime)).name)
         device = self.devices.resolve(case.device, plugins=is_own(case.runtime))
         library = await self.library_for(case.model.name)
@@ -83,17 +91,24 @@ class Job:
         return outcome
 
     async def admit(self, device: Device) -> None:
+        """Wait until it is safe to run on `device`. Raise TooManyResetsError if this job reset the GPU too often."""
         if device.is_gpu:
             await self.resets.admit()
 
     def count(self, device: Device, outcome: Outcome) -> None:
+        """Record a finished run, and a GPU reset if it hung or lost the device."""
         self.runs += 1
         if device.is_gpu and (outcome.status == "hang" or outcome.device_lost):
             self.resets.count()
 
 
 def why_untestable(outcome: Outcome) -> str | None:
-    """A release that cannot take the model says nothing about the failure. A device's refusal or a crash does."""
+    """Return why this run's release of the runtime cannot test the Case, or None if its result counts.
+
+    A release that cannot start, or does not support the model, says nothing about the failure that is being
+    investigated. A crash during the load does count, and so does an error from the device, which is known by its status
+    code.
+    """
     refused = outcome.status == "error" and not signature_of(outcome).has_code
     lacks_feature = (outcome.error or "").startswith("NotImplementedError")
     if outcome.status != "ok" and outcome.stage in ("start", "import"):
@@ -106,6 +121,6 @@ def why_untestable(outcome: Outcome) -> str | None:
 
 
 def _last_words(error: str) -> str:
-    """The runtime puts its source file and a C++ signature first, and the reason last."""
+    """Shorten an error to its end, since the runtime puts a source file and a C++ signature before the reason."""
     words = " ".join(error.split())
     return words if len(words) <= _REASON_CHARACTERS else "…" + words[-_REASON_CHARACTERS:].partition(" ")[2]

@@ -1,4 +1,4 @@
-"""Make a Case from elsewhere runnable here: find its model, adapter, device and runtime, and say what differs."""
+"""Adapt a Case from another computer to this one: find its model, adapter, device and runtime, and say what differs."""
 
 import contextlib
 import re
@@ -34,7 +34,7 @@ _ACTIVE_KEY = re.compile(
 
 
 class ModelNotHereError(UserError):
-    """`source` is where it can be fetched from, if the user agrees."""
+    """The Case's model is not in the library. `source`, if set, is where to download it once the user agrees."""
 
     def __init__(self, model: ModelRef) -> None:
         self.source = model.source if model.source and _HUB_ADDRESS.fullmatch(model.source) else None
@@ -46,7 +46,7 @@ class ModelNotHereError(UserError):
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user chose instead of what the Case says."""
+    """The model, device or runtime that the user chose to use instead of the Case's own."""
 
     model: str | None = None
     device: str | None = None
@@ -54,7 +54,7 @@ class Choices:
 
 
 async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
-    """Return the Case to run, and a notice of each way in which it is not the same."""
+    """Return the Case as it can run here, and a notice for each way in which that differs from the original."""
     case, notices = subject.case, list[str]()
     runtime = choices.runtime or case.runtime
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in PACKAGE_VARIANTS:
@@ -87,13 +87,14 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
 
 
 def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> Device:
+    """Return the local device that is closest to the one that the Case ran on, and add a notice if it differs."""
     wanted, theirs = subject.case.device, subject.expected.device if subject.expected else None
     if theirs and not provider_of(theirs).is_gpu:
         return job.devices.cpu
     if subject.report is None:
         with contextlib.suppress(UserError):
             return job.devices.resolve(wanted, plugins=plugins)
-    # Another machine's GPU number means nothing here.
+    # Another computer's GPU number means nothing here, so look for a GPU with the same name.
     twin = next((d for d in job.devices.usable(plugins=plugins) if theirs and d.name == theirs.name), None)
     device = twin or job.devices.resolve(CPU if wanted == CPU else "auto", plugins=plugins)
     if not twin and (theirs or wanted not in ("auto", CPU)):
@@ -102,8 +103,9 @@ def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> De
 
 
 def _find(library: Library, subject: Subject, device: Device) -> Model:
+    """Return the local model that matches the Case's: by file hashes, or else by source, or else by name."""
     wanted, models = subject.case.model, library.models()
-    # Only the user's own Case may name a folder. A report's path, like a network share's, is never touched.
+    # Only the user's own Case may name a folder. A path from a report, or on a network share, is never accessed.
     if subject.report is None and _is_local(wanted.name) and not library.get(wanted.name):
         with contextlib.suppress(UserError):
             models.insert(0, library.find(wanted.name))
@@ -125,7 +127,10 @@ def _find(library: Library, subject: Subject, device: Device) -> Model:
 
 
 def _has_files(folder: Path, hashes: dict[str, str]) -> bool:
-    """Smallest first, so that another model is ruled out before its weights are read."""
+    """Return whether `folder` holds files with these names and SHA-256 hashes.
+
+    The smallest files are hashed first, so that a different model is ruled out before its weights are read.
+    """
     files = [file for file in folder.glob("[!.]*") if file.is_file() and file.name in hashes]
     files.sort(key=lambda file: file.stat().st_size)
     return len(files) == len(hashes) and all(sha256(file) == hashes[file.name] for file in files)
@@ -142,12 +147,15 @@ def _adapter(subject: Subject) -> str | None:
 
 
 def _is_local(name: str) -> bool:
-    """Merely looking at a network path sends the user's Windows credentials to its server."""
+    """Return whether a path is safe to look at. Touching a network path sends Windows credentials to its server."""
     return not re.match(r"[\\/][\\/?]|~[^\\/]", name.strip()) and "\0" not in name
 
 
 def _require_inert(model: Model, path: Path) -> None:
-    """A model that a file chose for the user may compute, and nothing else."""
+    """Refuse a model whose configuration makes the runtime load a library, or use a file outside its folder.
+
+    This applies when a Case or a report chose the model, since that file may be a stranger's.
+    """
     try:
         config = open_folder(path).raw_config()
     except UserError:
@@ -160,6 +168,7 @@ def _require_inert(model: Model, path: Path) -> None:
 
 
 def _active_keys(value: object) -> Iterator[str]:
+    """Yield each key in a configuration that names a library, an output, or a file outside the model's folder."""
     if isinstance(value, list):
         for item in value:
             yield from _active_keys(item)

@@ -1,4 +1,4 @@
-"""Run one Case over runtimes, devices and options."""
+"""Run one Case on every combination of some runtimes, devices and option values. Each combination is a cell."""
 
 import itertools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from engine.worker import protocol
 
 MOST_CELLS = 500
 KEYS = ("adapter", *(name for name in Options.__struct_fields__ if name != "stop"))
-# The runtime's own spellings, which bug threads use.
+# Other accepted names for options and values, mostly the runtime's own, which people copy from bug threads.
 _OTHER_KEYS = {
     "graph_optimization_level": "optimization",
     "optimisation": "optimization",
@@ -35,6 +35,7 @@ _OTHER_VALUES = {"on": "true", "off": "false"} | {
 
 
 def parse_variation(text: str) -> tuple[str, list[str]]:
+    """Parse "KEY=A,B" into the name of the option to vary and its values, or raise a UsageError."""
     key, _, listed = (part.strip() for part in text.partition("="))
     key = key.replace("-", "_")
     key, values = _OTHER_KEYS.get(key, key), split_list(listed)
@@ -44,11 +45,15 @@ def parse_variation(text: str) -> tuple[str, list[str]]:
 
 
 def split_list(text: str) -> list[str]:
+    """Split a comma-separated list, dropping blanks and duplicates."""
     return [*dict.fromkeys(filter(None, map(str.strip, text.split(","))))]
 
 
 def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], vary: dict[str, list[str]]) -> list[Cell]:
-    """Everything is checked here, before the first run."""
+    """Return a cell for each combination. A bad name or value is refused here, before anything has run.
+
+    If `runtimes` or `devices` is empty, the Case's own is used.
+    """
     names = [
         found.name if (found := job.runtimes.get(name)) else job.runtimes.home_of(str(name)).name
         for name in runtimes or [case.runtime]  # type: ignore[list-item]
@@ -67,6 +72,7 @@ def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], va
 
 
 def case_for(case: Case, cell: Cell) -> Case:
+    """Return the Case with a cell's runtime, device and options applied, or raise a UsageError for a bad value."""
     options, adapter = msgspec.structs.asdict(case.options), case.adapter
     for key, spelled in cell.options.items():
         value = _OTHER_VALUES.get(spelled.lower(), spelled.lower())
@@ -88,7 +94,10 @@ def case_for(case: Case, cell: Cell) -> Case:
 async def run_matrix(
     job: Job, case: Case, cells: list[Cell], times: int = 1, on_change: Callable[[], None] = lambda: None
 ) -> None:
-    """What was done by then is kept for a report, also after a cancel."""
+    """Run each cell, updating it in place and calling `on_change` as the matrix progresses.
+
+    The results are saved for a later report, even if the matrix is cancelled part of the way through.
+    """
     uninstallable: dict[str, InstallError] = {}
     try:
         for done, cell in enumerate(cells):

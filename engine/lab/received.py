@@ -1,7 +1,7 @@
-"""Open a Case or a report, which may be a stranger's.
+"""Open a Case or a report safely, since it may come from a stranger.
 
-Nothing is unpacked: one member is read, up to a limit, and checked against its type. What the file names is vetted
-here, or in engine.lab.locate, before anything uses it.
+A zip is never unpacked to disk: one member is read, up to a size limit, and checked against its type. The runtime,
+model and adapter that the file names are vetted here or in engine.lab.locate before anything uses them.
 """
 
 import zipfile
@@ -25,22 +25,23 @@ from engine.runtimes.store import OWN_NAME
 
 REPORT_LIMIT_BYTES = 64 * 2**20
 MOST_MESSAGES = 10_000
-_MOST_SHOWN = 500  # rows, findings or cells
+_MOST_SHOWN = 500  # the most version rows, findings or matrix cells that a report may have
 _MEMBER = "report.json"
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What the lab works on."""
+    """The Case that the lab is investigating, with the report that it came from, if any."""
 
     name: str
     case: Case
-    expected: Outcome | None = None  # how it ended before, where that is known
+    expected: Outcome | None = None  # how the Case ended when it was reported, if that is known
     report: Report | None = None
-    unknown_options: tuple[str, ...] = ()  # set by a newer release, and missing from `case`
+    unknown_options: tuple[str, ...] = ()  # options from a newer DML Chat, which were dropped from `case`
 
 
 def open_subject(path: Path) -> Subject:
+    """Read a Case's JSON file, a report's zip or its report.json. Raise a UserError if it is damaged or too large."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give a Case (.json) or a report (.zip).")
     with path.open("rb") as file:
@@ -70,7 +71,10 @@ def open_subject(path: Path) -> Subject:
 
 
 def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
-    """Without the messages that chat left out to fit the context. With them, the lab would meet another failure."""
+    """Return the Case without the old messages that chat left out of this run to fit the context.
+
+    The lab never trims a conversation, so with those messages it would overflow the context and fail in another way.
+    """
     turns = [index for index, message in enumerate(case.messages) if message.role != "system"]
     gone = set(turns[: max(0, outcome.left_out)] if outcome else [])
     return replace(case, messages=[message for index, message in enumerate(case.messages) if index not in gone])
@@ -86,7 +90,7 @@ def _report_in_zip(path: Path) -> bytes:
             members = [info for info in archive.infolist() if info.filename.rpartition("/")[2] == _MEMBER]
             if not members:
                 raise UserError(f"{path} has no {_MEMBER}, so it is not a DML Chat report. Ask for the whole zip.")
-            # Other methods cannot be stopped part of the way through a block, however far it expands.
+            # zipfile expands a whole block of the other methods at once, so the size limit could not stop a zip bomb.
             if members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise NotImplementedError("an unusual compression method")
             with archive.open(members[0]) as member:
@@ -102,12 +106,14 @@ def _vetted(case: Case, path: Path) -> Case:
     try:
         validate(case.options)
         if case.runtime not in (None, OWN_NAME):
-            parse_release(str(case.runtime).removeprefix("winml-"))  # a flavour that is not here is located later
+            # The WinML package variant is accepted on every platform, because locate_case finds a substitute for it.
+            parse_release(str(case.runtime).removeprefix("winml-"))
     except UsageError as error:
         raise UserError(f"{path} cannot be run: {error}") from error
     return case
 
 
 def _with_our_link(finding: Finding) -> Finding:
+    """Remove a received finding's actions, and its link unless that is one of our own known issues' links."""
     ours = {issue.link for issue in known_issues.issues()}
     return replace(finding, link=finding.link if finding.link in ours else "", actions=[])

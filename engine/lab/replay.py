@@ -25,6 +25,8 @@ _MOST_TELLING: tuple[Verdict, ...] = ("reproduced", "different failure", "failed
 
 @dataclass(frozen=True)
 class Replay:
+    """The result of replaying a Case: the most significant verdict of its runs, and how often each one occurred."""
+
     verdict: Verdict
     outcome: Outcome  # a run with that verdict
     tally: dict[Verdict, int]
@@ -36,6 +38,8 @@ class Replay:
 
 
 class Difference(msgspec.Struct, frozen=True):
+    """One row of the version matrix, with its value in a report (`theirs`) and on this computer (`ours`)."""
+
     section: str
     name: str
     theirs: str | None
@@ -44,6 +48,10 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int = 1) -> Replay:
+    """Run the Case `times` times, and compare each run with the `expected` Outcome.
+
+    The run with the most significant verdict is saved as the latest run, so that a report can be made of it.
+    """
     runs: dict[Verdict, Outcome] = {}
     tally: Counter[Verdict] = Counter()
     for done in range(times):
@@ -52,7 +60,7 @@ async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int
         except TooManyResetsError as error:
             runs = {name: replace(each, notices=[*each.notices, str(error)]) for name, each in runs.items()}
             break
-        if outcome.stage == "start" and outcome.status == "error":  # our own refusal, which is no verdict
+        if outcome.stage == "start" and outcome.status == "error":  # the app refused it, so nothing ran
             raise UserError(outcome.error)
         runs.setdefault(found := verdict(expected, outcome), outcome)
         tally[found] += 1
@@ -62,7 +70,10 @@ async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int
 
 
 async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome | None) -> list[Difference]:
-    """A report's version matrix beside this machine's. Until `case` can run here, that is the app's own runtime."""
+    """Compare a report's version matrix, `theirs`, with this computer's, row by row.
+
+    `outcome` is that of running `case` here. Without one, this computer's rows describe the app's own runtime.
+    """
     job.report(Progress("Gathering versions"))
     runtime = job.runtimes.get(case.runtime) if outcome else None
     rows, machine = await asyncio.gather(
@@ -73,7 +84,7 @@ async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome 
         model = (await job.library_for(case.model.name)).find(case.model.name)
         provider = job.devices.layout_of(outcome.device)
         rows += await in_thread(lambda _: versions.model_rows(model, provider, case.adapter))
-    redactor = Redactor()  # as theirs was, so that the same machine shows no difference
+    redactor = Redactor()  # the report's rows were redacted, so ours must be too or they would always differ
     there = {(row.section, row.name): row.value for row in theirs}
     here = {(row.section, row.name): redactor.text(row.value) for row in rows}
     sections = [*dict.fromkeys(section for section, _ in there | here)]

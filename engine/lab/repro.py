@@ -1,4 +1,4 @@
-"""Write a failing Case as a script that needs only the runtime, and see whether the script fails too."""
+"""Write a failing Case as a standalone script that needs only the runtime, and check that the script fails too."""
 
 import asyncio
 import itertools
@@ -23,19 +23,19 @@ from engine.lab.resets import TooManyResetsError
 from engine.runtimes.releases import parse_release
 
 _PATIENCE_S = 600
-# As the worker is started: only the chosen release's packages can be imported.
+# This starts the script as a worker is started, so that it can import only the chosen release's packages.
 _WITH_SITE = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_path(sys.argv.pop(), run_name='__main__')"
 
 
 async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str:
-    """Return what was seen when the script was run."""
+    """Write the script to `path`, with copies of the files that it needs, then run it and describe how it ended."""
     library = await job.library_for(case.model.name)
     plan = await Planner(library, job.devices).plan_for(Choice.of(case))
     request = (await plan.prepare(case)).request
     release = parse_release(plan.runtime.name)
     files = {"graph": plan.mount.graph, "adapter": plan.mount.file}
     if library is not job.library:
-        files["model"] = plan.folder.path  # the self-test's, which is about to go
+        files["model"] = plan.folder.path  # the self-test model, whose temporary folder is about to be deleted
     beside = await in_thread(lambda _: _copy_beside(path, files))
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     environment.filters["py"] = _literal
@@ -65,6 +65,7 @@ def _write(path: Path, script: str) -> None:
 
 
 def _copy_beside(script: Path, files: dict[str, Path | None]) -> dict[str, str]:
+    """Copy each file or folder next to the script, and return the copies' names under the same keys."""
     names = {}
     script.parent.mkdir(parents=True, exist_ok=True)
     for kind, source in files.items():
@@ -80,6 +81,7 @@ def _without_user_name(folder: Path) -> str:
 
 
 def _literal(value: object) -> str:
+    """Return a value as Python source, spread over several lines if it is a long dict or list of tokens."""
     if isinstance(value, list) and len(text := repr(value)) > 100 and all(isinstance(item, int) for item in value):
         return "[\n{}\n]".format(textwrap.fill(text[1:-1], 116, initial_indent="    ", subsequent_indent="    "))
     if isinstance(value, dict) and len(repr(value)) > 80:
@@ -88,6 +90,7 @@ def _literal(value: object) -> str:
 
 
 async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> str:
+    """Run the script unless that would endanger the GPU, and return a sentence that compares it with `expected`."""
     if expected.status == "hang" or expected.device_lost:
         return f"{path.name} was not run, because this failure hangs or resets the device."
     try:

@@ -1,4 +1,4 @@
-"""Space and cap the runs that reset a GPU. Windows stops altogether after five resets in a minute."""
+"""Limit how often the lab resets a GPU, because Windows itself crashes after five resets in a minute."""
 
 import asyncio
 import math
@@ -13,23 +13,27 @@ MOST_RESETS = 3  # in one job
 
 
 class TooManyResetsError(UserError):
-    pass
+    """This job has reset the GPU as often as it may, and must not run on it again."""
 
 
 class ResetLimiter:
-    """The time of the last reset is a file's, so that the next command, or another window, waits too."""
+    """Enforces a pause after each GPU reset, and a cap on the resets in one job.
+
+    The time of the last reset is kept as a file's timestamp, so that the next command, or another window, waits too.
+    """
 
     def __init__(self, home: Path, report: Reporter) -> None:
         self._marker, self._report = home / "last-gpu-reset", report
         self._resets = 0
 
     def count(self) -> None:
+        """Record that a run has just hung or reset the GPU."""
         self._resets += 1
         self._marker.parent.mkdir(parents=True, exist_ok=True)
         self._marker.touch()
 
     async def admit(self) -> None:
-        """Call before each run on a GPU."""
+        """Wait for the GPU to recover from any recent reset, or raise at the cap. Call it before each GPU run."""
         if self._resets >= MOST_RESETS:
             raise TooManyResetsError(
                 f"The GPU hung or was reset {MOST_RESETS} times in this job, and more could crash the system. "

@@ -1,4 +1,4 @@
-"""The searches that the lab's jobs share. They know nothing of models, only that each answer is dear."""
+"""Search algorithms for the lab's tools. They know nothing of models, and assume only that each test is expensive."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool | None]]) -> int:
-    """The place where `holds` turns true. It is false at `low` and true at `high`. None is "cannot tell"."""
+    """Return the first index at which `holds` is true, by binary search.
+
+    It is assumed to be false at `low` and true at `high`. It may answer None for "cannot tell", which skips that index.
+    """
     silent: set[int] = set()
     while (middle := next((place for place in _from_the_middle(low, high) if place not in silent), None)) is not None:
         if (answer := await holds(middle)) is None:
@@ -19,16 +22,17 @@ async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool 
 
 
 def _from_the_middle(low: int, high: int) -> Iterator[int]:
-    """Every place between the two."""
+    """Yield every index strictly between `low` and `high`, from the middle outwards."""
     middle = (low + high) // 2
     pairs = itertools.zip_longest(range(middle, low, -1), range(middle + 1, high))
     return (place for pair in pairs for place in pair if place is not None)
 
 
 async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | None]], *, scan: bool = False) -> None:
-    """Test enough of `count` places to pin each change of result between neighbours. None means "cannot test".
+    """Call `test` on enough of `count` indices to narrow each change of its result down to two neighbours.
 
-    Ends that agree can hide a change and its undoing, so then every place is tested.
+    `test` keeps its own results, and returns None for an index that cannot be tested. Every index is tested with
+    `scan`, and also if the two ends agree, since they could then hide a change that was later undone.
     """
     results: dict[int, Hashable | None] = {}
 
@@ -56,7 +60,10 @@ async def find_changes(count: int, test: Callable[[int], Awaitable[Hashable | No
 
 
 async def minimise(items: Sequence[T], holds: Callable[[list[T]], Awaitable[bool]]) -> list[T]:
-    """Drop ever smaller stretches of `items` while `holds` stays true. At least one item stays."""
+    """Return a part of `items` for which `holds` is still true, by dropping ever smaller runs of them.
+
+    This is a simple form of delta debugging. At least one item is always kept.
+    """
     kept, size = list(items), len(items) // 2
     while size:
         start, before = 0, len(kept)

@@ -27,17 +27,21 @@ _PLAIN = Options(seed=0)
 
 @dataclass
 class Shrunk:
+    """The smallest failing Case that was found, its Outcome, and the standalone script that repeats it."""
+
     case: Case
-    outcome: Outcome  # of that Case
+    outcome: Outcome
     notices: list[str] = field(default_factory=list)
     script: Path | None = None
 
     @property
     def options_that_matter(self) -> dict[str, object]:
+        """The options, and any adapter, that the Case still sets after shrinking tried to reset each one."""
         changed = {name: value for name, value in asdict(self.case.options).items() if value != getattr(_PLAIN, name)}
         return changed | ({"adapter": self.case.adapter} if self.case.adapter else {})
 
     def sentences(self) -> list[str]:
+        """Return the conclusions as sentences for the user."""
         options = ", ".join(f"{name} = {value}" for name, value in self.options_that_matter.items())
         return [
             f"It still fails with {size_of(self.case)} ({signature_of(self.outcome)}).",
@@ -51,15 +55,20 @@ class _OutOfRunsError(Exception):
 
 
 class Shrinker:
+    """Simplifies a failing Case step by step, and keeps each step after which it still fails in the same way."""
+
     def __init__(self, job: Job, times: int = 1, on_smaller: Callable[[Case], None] = lambda _: None) -> None:
-        """A flaky failure needs `times` above 1: a candidate is kept if any of that many runs fails in the same way."""
+        """Each candidate gets up to `times` runs to fail, so a flaky failure needs more than 1.
+
+        `on_smaller` is called with each candidate that is kept.
+        """
         self._job, self._times, self._on_smaller = job, times, on_smaller
         self._target = Signature("ok")
         self._best: Shrunk
         self._refuted: list[Case] = []
 
     async def run(self, case: Case, out: Path) -> Shrunk:
-        """Write the smallest Case to `out`, and a script that repeats it beside that."""
+        """Shrink the Case, write the result to `out`, and write a standalone script that repeats it beside that."""
         shrunk, job = await self._shrink(case), self._job
         shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
         await off_loop(write_json, out, shrunk.case)
@@ -82,7 +91,7 @@ class Shrinker:
                 before = self._best.case
                 await self._shrink_messages()
                 await self._shrink_options()
-            # This is also the check that the result fails again.
+            # Lift the limit on the reply again. This run also confirms that the result fails a second time.
             if not await self._try(options=replace(self._best.case.options, max_tokens=None)):
                 self._best.notices.append("The smallest Case did not fail every time. Shrink it again, with repeats.")
         except _OutOfRunsError:
@@ -92,6 +101,7 @@ class Shrinker:
         return self._best
 
     async def _try(self, **changes: object) -> bool:
+        """Apply `changes` to the best Case so far. If it still fails in the same way, keep it and return True."""
         candidate = replace(self._best.case, **changes)
         if candidate == self._best.case:
             return True
@@ -139,6 +149,7 @@ class Shrinker:
 
 
 def size_of(case: Case) -> str:
+    """Describe the size of a Case's prompt, such as "2 messages of 340 characters"."""
     if not case.messages:
         return f"{case.prompt_tokens or 0:,} tokens of filler"
     count, characters = len(case.messages), sum(len(message.content) for message in case.messages)

@@ -1,4 +1,7 @@
-"""The short comparison that chat runs by itself, once for each model, GPU and driver, and its remembered verdicts."""
+"""Check that a GPU computes what the CPU does, with a short comparison that chat runs by itself.
+
+The verdict is stored, so the check runs only once for each model, GPU, driver and runtime.
+"""
 
 import contextlib
 import hashlib
@@ -28,7 +31,7 @@ _SPARE_SHARE = 0.2
 
 
 class SpotCheckResult(msgspec.Struct, frozen=True):
-    status: str  # a Comparison's
+    status: str  # as in engine.lab.compare.Comparison
     summary: str
 
 
@@ -41,6 +44,8 @@ _FORMAT = JsonFormat(_Verdicts, VERDICTS_VERSION)
 
 
 class SpotCheck:
+    """The check for one choice of model and GPU."""
+
     def __init__(self, library: Library, devices: DeviceList, choice: Choice) -> None:
         self._library, self._devices, self._choice = library, devices, choice
         self._device = devices.resolve(choice.device)
@@ -49,16 +54,17 @@ class SpotCheck:
         self._key = hashlib.sha256(repr(pairing).encode()).hexdigest()[:24]
 
     def known(self) -> SpotCheckResult | None:
+        """Return the stored verdict of an earlier check, or None if there is none."""
         with contextlib.suppress(TooNewError):
             return read_verdicts().get(self._key)
         return None
 
     async def run(self) -> SpotCheckResult:
-        """Refuses where a second copy of the model would not fit beside chat's."""
+        """Run the comparison and store its verdict. Raise a UserError if a second copy of the model would not fit."""
         estimate = (await Preflight().check(self._path, self._device, _CONTEXT)).estimate
         needs = {self._device: 1, self._devices.cpu: _FP32_GROWTH}
         for device, copies in needs.items():
-            # Another process's share of a GPU is not in our budget, so chat's own copy is counted too.
+            # A GPU's budget does not show what another process holds, so the copy in chat's worker is counted too.
             wanted = estimate and estimate.total_bytes * (copies + device.is_gpu)
             if not wanted or wanted > (
                 await off_loop(provider_of(device).budget_bytes, device, None) or device.memory_bytes
@@ -67,13 +73,16 @@ class SpotCheck:
         with Job(self._library, self._devices, lambda _: None) as job:
             comparison = await compare_with_cpu(job, self._choice, steps=STEPS, find_node=False)
         verdict = SpotCheckResult(comparison.status, comparison.agreed if comparison.tokens else str(comparison.error))
-        with contextlib.suppress(TooNewError, OSError):  # then it is only checked again next time
+        with contextlib.suppress(TooNewError, OSError):  # an unsaved verdict only means another check next time
             await off_loop(lambda: _FORMAT.write(_file(), _Verdicts(verdicts=read_verdicts() | {self._key: verdict})))
         return verdict
 
 
 def read_verdicts() -> dict[str, SpotCheckResult]:
-    """A damaged file costs only a new check. A newer release's is left alone."""
+    """Return the stored verdicts. A damaged file counts as empty, since that costs only another check.
+
+    A file from a newer DML Chat raises TooNewError, so that it is never overwritten.
+    """
     try:
         return _FORMAT.read(_file()).verdicts
     except TooNewError:

@@ -1,4 +1,4 @@
-"""Other releases of the runtime, installed side by side. The app's own environment is never changed.
+"""Install other releases of the runtime (ONNX Runtime GenAI) side by side, without changing the app's environment.
 
 __init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
 """

@@ -1,4 +1,4 @@
-"""Install a release with uv, from wheels only, so that no package's own code runs to set it up."""
+"""Install a release of the runtime with uv. Only wheels are used, so no package's code runs during installation."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from uv import find_uv_bin
 
 from engine.base.background import in_thread
 from engine.base.errors import UserError
@@ -24,11 +25,11 @@ _POLL_S = 0.2
 
 
 class InstallError(UserError):
-    """This release cannot be installed here. Another one may be."""
+    """This release cannot be installed on this computer, although another release might be."""
 
 
 class NeedsPythonError(InstallError):
-    """It can, once the user agrees to fetch an older Python."""
+    """This release has no wheel for the app's Python. It can be installed if the user agrees to fetch an older one."""
 
 
 async def ensure_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
@@ -39,6 +40,10 @@ async def ensure_runtime(store: RuntimeStore, name: str, report: Reporter, *, fe
 
 
 def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_python: bool = False) -> Runtime:
+    """Install a release into `store`, unless it is there, and return it. This blocks, so call it on a thread.
+
+    A release without a wheel for this Python gets an older one, which is downloaded only if `fetch_python` allows it.
+    """
     if runtime := store.get(name):
         return runtime
     release, home = parse_release(name), store.home_of(name)
@@ -72,7 +77,11 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
 
 
 def releases_between(store: RuntimeStore, first: Release, last: Release, report: Reporter) -> list[Release]:
-    """From `first` to `last`, in either direction. The index is asked only about what is newer than our table."""
+    """Return the releases from `first` to `last`, both included, in that order even if `first` is the newer.
+
+    They come from resources/releases.toml. The package index is asked only about releases that are newer than that
+    table.
+    """
     low, high = sorted((first, last), key=lambda release: release.number)
     known = known_releases(first.package_variant)
     uv, package = Uv(store.root, report, "Looking for newer releases"), package_variants()[first.package_variant].genai
@@ -87,14 +96,17 @@ def releases_between(store: RuntimeStore, first: Release, last: Release, report:
 
 
 class Uv:
+    """Runs the uv package manager in the folder `root`, and reports `label` as progress while it works."""
+
     def __init__(self, root: Path, report: Reporter, label: str) -> None:
         self._root, self._report, self._label = root, report, label
         root.mkdir(parents=True, exist_ok=True)
 
     def run(self, *arguments: str, stdin: str = "") -> tuple[str, str | None]:
-        """Return its output, and its complaint if it failed. It is ended if the reporter raises."""
-        from uv import find_uv_bin
+        """Run uv, and return its output and its error text, which is None if it succeeded.
 
+        The reporter is called regularly, and cancels the work by raising an exception, which kills uv.
+        """
         self._report(Progress(self._label))
         # Without a cache, removing a release frees its space. The user's own uv settings, such as a mirror, apply.
         command = [find_uv_bin(), "--no-cache", "--no-progress", "--color", "never", *arguments]
@@ -124,6 +136,7 @@ class Uv:
 
 
 def _old_python(uv: Uv, release: Release, may_fetch: bool) -> str:
+    """Return the path of an older Python for a release that needs one, downloading it if `may_fetch` allows."""
     wanted = f"cpython-{OLD_PYTHON}" + ("-windows-x86_64" if sys.platform == "win32" else "")
     find = ("python", "find", "--system", "--no-project", "--no-python-downloads", wanted)
     path, missing = uv.run(*find)

@@ -1,7 +1,7 @@
-"""The installed releases, one folder each:
+"""Find and remove the releases of the runtime that are installed beside the app's own. Each has a folder:
 
-NAME/runtime.json    the entry
-NAME/site/           its packages
+NAME/runtime.json    a RuntimeEntry, which says what is installed and for which Python
+NAME/site/           the release's packages
 """
 
 import contextlib
@@ -23,10 +23,12 @@ THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 
 class RuntimeEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of runtime.json: the version of each installed package, and the Python that they are for."""
+
     version: int = RUNTIME_VERSION
     packages: dict[str, str]
     python_version: str
-    python: str | None = None  # where it is not the app's own
+    python: str | None = None  # the interpreter's path, if the release cannot run on the app's Python
 
 
 _ENTRY_FORMAT = JsonFormat(RuntimeEntry, RUNTIME_VERSION)
@@ -34,7 +36,7 @@ _ENTRY_FORMAT = JsonFormat(RuntimeEntry, RUNTIME_VERSION)
 
 @dataclass(frozen=True)
 class Runtime:
-    """Without a `site`, this is the app's own."""
+    """An installed release that a worker can run on. `site` holds its packages, and is None for the app's own."""
 
     name: str
     site: Path | None = None
@@ -43,14 +45,15 @@ class Runtime:
 
     @property
     def onnxruntime(self) -> str | None:
-        """None where the release bundles it."""
+        """The version of its ONNX Runtime package, or None if this GenAI release bundles ONNX Runtime."""
         found = (v for name, v in self.packages.items() if name.startswith("onnxruntime") and "genai" not in name)
         return next(found, None)
 
 
 @functools.cache
 def own_runtime() -> Runtime:
-    from importlib import metadata
+    """Return the runtime in the app's own environment. Its name is its GenAI version."""
+    from importlib import metadata  # slow to import, and the window starts without it
 
     packages = {}
     for name in ("onnxruntime-genai-directml", "onnxruntime-genai", "onnxruntime-directml", "onnxruntime"):
@@ -60,29 +63,32 @@ def own_runtime() -> Runtime:
 
 
 def is_own(name: str | None) -> bool:
+    """Return whether a name means the app's own runtime, as None, "own" and its version all do."""
     return name in (None, OWN_NAME) or name == own_runtime().name
 
 
 class RuntimeStore:
+    """The folder of installed releases. Its look-ups also know the app's own runtime, which is not in it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def installed(self) -> list[Runtime]:
-        """Those beside the app's own, oldest first."""
-        from engine.runtimes.releases import parse_release
+        """Return the usable releases other than the app's own, by package variant and then oldest first."""
+        from engine.runtimes.releases import parse_release  # slow to import, and the window starts without it
 
         found = {}
         for path in self.root.glob(f"[!.]*/{ENTRY_NAME}"):
             try:
                 release, runtime = parse_release(path.parent.name), self.get(path.parent.name)
             except UserError:
-                continue  # using it says what is wrong
+                continue  # the user gets the error on trying to use this release
             if runtime and runtime.site:
                 found[release.package_variant, release.number, runtime.name] = runtime
         return [found[key] for key in sorted(found)]
 
     def get(self, name: str | None) -> Runtime | None:
-        """None if it has to be installed, or installed again because its Python is gone."""
+        """Return the named release, or None if it is not installed or the Python that it needs is gone."""
         if is_own(name):
             return own_runtime()
         home = self.home_of(str(name))
@@ -98,11 +104,12 @@ class RuntimeStore:
         return Runtime(home.name, home / "site", entry.python or sys.executable, entry.packages) if usable else None
 
     def has(self, name: str | None) -> bool:
-        with contextlib.suppress(UsageError):  # as for another platform's flavour
+        with contextlib.suppress(UsageError):  # such as the name of another platform's package variant
             return self.get(name) is not None
         return False
 
     def find(self, name: str | None) -> Runtime:
+        """Return the named release, or raise a UserError that says how to install it."""
         if runtime := self.get(name):
             return runtime
         raise UserError(
@@ -111,11 +118,12 @@ class RuntimeStore:
         )
 
     def remove(self, name: str) -> str:
+        """Delete an installed release, and return its canonical name."""
         if name == OWN_NAME or (home := self.home_of(name)).name == own_runtime().name:
             raise UserError(f"{own_runtime().name} is the app's own runtime, which stays. Remove another one.")
         if not home.is_dir():
             raise UserError(f"The runtime {name} is not installed. 'dmlchat runtimes list' shows those that are.")
-        # On Windows the rename fails while a worker uses it, and then nothing is lost.
+        # Rename before deleting. On Windows that fails while a worker uses the release, which is then left intact.
         with tempfile.TemporaryDirectory(prefix=".removed-", dir=self.root, ignore_cleanup_errors=True) as bin_:
             try:
                 home.rename(Path(bin_, "runtime"))
@@ -124,6 +132,7 @@ class RuntimeStore:
         return home.name
 
     def home_of(self, name: str) -> Path:
-        from engine.runtimes.releases import parse_release
+        """Return the folder for a release, whether or not it is installed. A bad name raises a UsageError."""
+        from engine.runtimes.releases import parse_release  # slow to import, and the window starts without it
 
         return self.root / str(parse_release(name))
