@@ -1,1 +1,4 @@
-"""Windows APIs through ctypes, for x64. Import these modules only on Windows. They need only the standard library."""
+"""Call Windows APIs through ctypes, on x64. Import these modules only on Windows.
+
+They need only the standard library, so that the worker can use them too.
+"""

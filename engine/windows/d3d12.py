@@ -1,4 +1,7 @@
-"""Direct3D 12's own diagnostics: the debug layer with its info queue, DRED, and feature levels."""
+"""Use Direct3D 12's diagnostics: the debug layer and its message queue, DRED, and feature levels.
+
+DRED (Device Removed Extended Data) records what the GPU was doing when it hung or was reset.
+"""
 
 import sys
 
@@ -18,7 +21,7 @@ _DRED = guid("98931d33-5ae8-4791-aa3c-1a73a2934e71")
 
 _ENABLE_DEBUG_LAYER = 3  # ID3D12Debug
 _CLEAR_MESSAGES, _GET_MESSAGE, _COUNT_MESSAGES = 4, 5, 8  # ID3D12InfoQueue
-_BREADCRUMBS, _PAGE_FAULTS = 3, 4  # in DRED's settings and in its output alike
+_BREADCRUMBS, _PAGE_FAULTS = 3, 4  # the same indices in DRED's settings interface and in its output interface
 _FORCED_ON = 2
 _FEATURE_LEVELS = {0xC200: "12_2", 0xC100: "12_1", 0xC000: "12_0", 0xB100: "11_1", 0xB000: "11_0"}
 _OPERATIONS = {6: "dispatch", 7: "buffer copy", 9: "resource copy", 13: "clear", 15: "barrier"}
@@ -42,7 +45,10 @@ class _Breadcrumbs(ctypes.Structure):
 
 
 def enable_debug_layer() -> bool:
-    """For devices that this process makes from now on. False if Windows' Graphics Tools are not installed."""
+    """Switch the debug layer on for the devices that this process creates afterwards.
+
+    Return False if that is impossible because Windows' Graphics Tools are not installed.
+    """
     debug = _debug_interface(_DEBUG)
     if debug:
         debug.call(_ENABLE_DEBUG_LAYER)
@@ -50,6 +56,7 @@ def enable_debug_layer() -> bool:
 
 
 def enable_dred() -> bool:
+    """Switch on DRED's breadcrumbs and page-fault reports for later devices. Return whether Windows has DRED."""
     settings = _debug_interface(_DRED_SETTINGS)
     if settings:
         settings.call(_BREADCRUMBS, _FORCED_ON)
@@ -58,12 +65,12 @@ def enable_dred() -> bool:
 
 
 def info_queue(device: Interface) -> Interface | None:
-    """A device has one only if the debug layer really reached it."""
+    """Return the device's queue of debug messages. It has one only if the debug layer is really active on it."""
     return device.query(_INFO_QUEUE)
 
 
 def take_messages(queue: Interface) -> list[tuple[int, int, str]]:
-    """The severity (0 corruption to 4 message), the id and the text of each waiting message."""
+    """Empty the queue, and return each message's severity, id and text. Severity 0 is the worst, and 4 the least."""
     messages = []
     for index in range(queue.call(_COUNT_MESSAGES, returns=c_uint64)):
         size = c_size_t()
@@ -77,7 +84,7 @@ def take_messages(queue: Interface) -> list[tuple[int, int, str]]:
 
 
 def read_dred(device: Interface) -> Iterator[str]:
-    """What a removed device was doing. Breadcrumbs only approximate the failing operation."""
+    """Yield lines that say what a removed device was doing. The operation that they name is only approximate."""
     dred = device.query(_DRED)
     if dred is None:
         return
@@ -100,7 +107,10 @@ def read_dred(device: Interface) -> Iterator[str]:
 
 
 def feature_level(adapter: Interface) -> str:
-    """This wakes the GPU and runs its driver, so only a worker may ask."""
+    """Return the highest feature level of a DXGI adapter, such as "12_1", or "none" without Direct3D 12.
+
+    Asking wakes the GPU and runs its driver, which may crash, so only a worker may call this.
+    """
     create = system_dll("d3d12.dll").D3D12CreateDevice
     supported = (
         name

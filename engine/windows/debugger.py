@@ -1,6 +1,6 @@
-"""Watch the worker as its debugger.
+"""Attach to the worker as a debugger, to capture its debug output and the place where it crashes.
 
-DirectML says why it refused something only through OutputDebugString, and only a debugger sees where a fatal
+DirectML says why it refused something only through OutputDebugString. And only a debugger can see where a fatal
 exception happened without running code in the dying process.
 """
 
@@ -31,19 +31,23 @@ _kernel32.OpenThread.restype = c_void_p
 
 @dataclass(frozen=True)
 class Fault:
+    """An exception that nothing in the process handled: its status code, and where it happened."""
+
     code: int
     module: str | None
-    offset: int  # into the module, or the address itself where there is none
+    offset: int  # from the start of the module, or the absolute address if it is in no module
 
 
 class Debugger:
+    """Debugs one process. `on_text` gets its debug output, and a crash sets `fault` and writes any `minidump`."""
+
     def __init__(self, pid: int, on_text: Callable[[str], None], minidump: Path | None) -> None:
         self._pid, self._on_text, self._minidump = pid, on_text, minidump
         self._process = c_void_p()
         self.fault: Fault | None = None
 
     def run(self, on_attached: Callable[[], None]) -> None:
-        """Return when the process has ended. Windows wants all of this on one thread."""
+        """Attach, and handle debug events until the process has ended. Windows requires one thread to do both."""
         check(_kernel32.DebugActiveProcess(self._pid))
         event, attached = ctypes.create_string_buffer(_EVENT_BYTES), False
         while _kernel32.WaitForDebugEvent(event, -1):

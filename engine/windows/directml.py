@@ -1,7 +1,7 @@
-"""See which Direct3D device the runtime hands to DirectML, and switch the debug layers on for it.
+"""Find out which GPU the runtime hands to DirectML, and switch the debug layers on for it.
 
-The runtime's API says "DirectML" without naming an adapter, and its release builds never ask for a debug layer. It
-finds DMLCreateDevice1 with GetProcAddress, so we answer that one look-up with a wrapper, which receives the very
+The runtime's API says "DirectML" without naming a GPU, and its release builds never ask for a debug layer. But it finds
+DMLCreateDevice1 with GetProcAddress, so we answer that one look-up with a wrapper. The wrapper receives the Direct3D
 device that will do the work, and can add the debug flag.
 """
 
@@ -30,10 +30,14 @@ _CreateDevice1 = WINFUNCTYPE(c_uint32, c_void_p, c_uint32, c_uint32, c_void_p, c
 
 
 class DeviceWatch:
-    """Make it after importing the runtime and before loading a model. `luid` stays None if nothing was seen."""
+    """Intercepts the runtime's Direct3D device, and reads its state, memory use and debug messages.
+
+    Create it after importing the runtime and before loading a model. `luid` identifies the GPU, and stays None until
+    the runtime has been seen to create a DirectML device.
+    """
 
     def __init__(self, on_layers: Callable[[dict[str, bool]], None] | None) -> None:
-        """With `on_layers`, each debug layer is asked for, and the callback hears which of them came on."""
+        """If `on_layers` is given, every debug layer is requested, and it is called with which of them came on."""
         self.luid: int | None = None
         self._on_layers = on_layers
         self._device: Interface | None = None
@@ -55,13 +59,18 @@ class DeviceWatch:
         hooks.redirect(slot, _GetProcAddress(get_proc_address))
 
     def removed_reason(self) -> int:
+        """Return the HRESULT that says why the device was lost, or 0 if it was not."""
         return self._device.call(_GET_REMOVED_REASON) if self._device else 0
 
     def video_memory(self) -> tuple[int, int] | None:
+        """Return this process's video memory use and its budget, in bytes, or None if they are unknown."""
         return dxgi.video_memory(self._adapter) if self._adapter else None
 
     def take_messages(self) -> list[tuple[str, Severity, str]]:
-        """Polled between the runtime's calls: a Python callback on a driver's thread could deadlock on the GIL."""
+        """Return the source, severity and text of each debug-layer message since the last call.
+
+        Poll this between calls to the runtime. A Python callback on a driver's thread could deadlock on the GIL.
+        """
         return [
             (
                 "dml-layer" if number == _DIRECTML_MESSAGE_ID else "d3d12-layer",
@@ -72,9 +81,11 @@ class DeviceWatch:
         ]
 
     def read_dred(self) -> list[str]:
+        """Return what the GPU was doing when the device was lost. The list is empty if it was not, or DRED is off."""
         return list(d3d12.read_dred(self._device)) if self._device and self._has_dred and self.removed_reason() else []
 
     def _wrap(self, address: int) -> int:
+        """Return the address of a wrapper for DMLCreateDevice1, whose own address is given."""
         create = _CreateDevice1(address)
 
         def create_device(device: int, flags: int, level: int, iid: int, out: int) -> int:
@@ -97,10 +108,10 @@ class DeviceWatch:
 
 
 def _enable_direct3d_diagnostics() -> bool:
-    """Return whether DRED is on.
+    """Switch on Direct3D's debug layer and DRED where they are available, and return whether DRED is on.
 
-    The runtime makes its device through an Agility SDK factory, which the process-wide settings do not reach, and
-    whose debug layer the wheel lacks. Refusing it that factory makes it fall back to Windows' own Direct3D.
+    The runtime creates its device through an Agility SDK factory. The process-wide settings do not reach that factory,
+    and the wheel lacks its debug layer. So the runtime is refused the factory, and falls back to Windows' own Direct3D.
     """
     has_layer, has_dred = d3d12.enable_debug_layer(), d3d12.enable_dred()
     slot = hooks.import_slot(_RUNTIME, b"D3D12GetInterface")

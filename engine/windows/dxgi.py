@@ -1,4 +1,4 @@
-"""List display adapters and read this process's video memory. Nothing here creates a device, which would wake a GPU."""
+"""List the GPUs through DXGI and read their memory budgets, without creating a device, which would wake a GPU."""
 
 import sys
 
@@ -43,6 +43,8 @@ class _Description(ctypes.Structure):
 
 @dataclass(frozen=True)
 class DxgiAdapter:
+    """A GPU, or a software renderer, as DXGI describes it. `luid` identifies it until it or Windows restarts."""
+
     name: str
     vendor_id: int
     device_id: int
@@ -56,7 +58,7 @@ class DxgiAdapter:
 
 
 class Factory:
-    """The adapters as they were when this object was made."""
+    """A DXGI factory, which lists the GPUs as they were when it was created."""
 
     def __init__(self) -> None:
         factory = Interface.receive(lambda out: system_dll("dxgi.dll").CreateDXGIFactory1(_FACTORY6, out))
@@ -65,14 +67,14 @@ class Factory:
         self._factory = factory
 
     def is_current(self) -> bool:
-        """False once an adapter has come or gone, which includes a driver update."""
+        """Return False once a GPU has been added or removed, which also happens during a driver update."""
         return bool(self._factory.call(_IS_CURRENT))
 
     def adapters(self) -> list[DxgiAdapter]:
-        """Fastest first, which is also the order in which the runtime searches them."""
+        """Return the GPUs, fastest first, which is also the order in which the runtime searches them."""
         found: list[DxgiAdapter] = []
         for adapter, description in self._each():
-            # Remote-desktop adapters render in software without the flag, and follow the first that has it.
+            # Remote Desktop's DXGI adapters render in software but lack the flag. They follow the first that has it.
             software = (
                 bool(description.flags & _FLAG_SOFTWARE)
                 or (description.vendor, description.device) == _BASIC_RENDER_DRIVER
@@ -97,6 +99,7 @@ class Factory:
         return found
 
     def open(self, luid: int) -> Interface | None:
+        """Return the DXGI adapter with this LUID, which the caller must release, or None if there is none."""
         for adapter, description in self._each():
             if description.luid == luid:
                 return adapter
@@ -122,13 +125,19 @@ class Factory:
 
 
 def video_memory(adapter: Interface) -> tuple[int, int] | None:
-    """This process's use of both segment groups, and its budget in the GPU's own (local) one."""
+    """Return this process's memory use on a GPU and its budget there, in bytes, or None if DXGI does not say.
+
+    The use counts both the GPU's own memory and shared system memory. The budget is for the GPU's own memory only.
+    """
     (own_budget, own_use), (_, shared_use) = _segment_groups(adapter)
     return (own_use + shared_use, own_budget) if own_budget else None
 
 
 def budget(luid: int, *, with_shared: bool) -> int | None:
-    """What Windows would let a process use, given what all the others hold."""
+    """Return how many bytes Windows would let a process use on a GPU, given what all other processes hold.
+
+    `with_shared` adds the system memory that the GPU may use. The result is None if the GPU is gone or gives no figure.
+    """
     with contextlib.closing(Factory()) as factory:
         adapter = factory.open(luid)
     if adapter is None:
@@ -139,8 +148,8 @@ def budget(luid: int, *, with_shared: bool) -> int | None:
 
 
 def _segment_groups(adapter: Interface) -> list[tuple[int, int]]:
-    """The budget and the use of the GPU's own memory, then of shared memory. Zeros if the call fails."""
-    groups = [(c_uint64 * 4)(), (c_uint64 * 4)()]  # two figures about reservations follow
+    """Return (budget, use) for the GPU's own memory and then for shared memory, with zeros if a query fails."""
+    groups = [(c_uint64 * 4)(), (c_uint64 * 4)()]  # DXGI_QUERY_VIDEO_MEMORY_INFO; its last two fields are unused
     for index, group in enumerate(groups):
         adapter.call(_QUERY_VIDEO_MEMORY, 0, index, group)
     return [(group[0], group[1]) for group in groups]

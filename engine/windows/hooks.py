@@ -1,4 +1,4 @@
-"""Redirect a function that a loaded module imports. The change lives in this process's memory only."""
+"""Redirect a function that a loaded DLL imports, by patching its import table in this process's memory only."""
 
 import sys
 
@@ -17,7 +17,10 @@ _callbacks: list[Any] = []  # native code keeps pointers to these for the life o
 
 
 def import_slot(module: str, function: bytes) -> c_void_p | None:
-    """The pointer through which `module` calls `function`, or None if it is not loaded or has no such import."""
+    """Return the import table's pointer through which `module` calls `function`.
+
+    The result is None if the module is not loaded, or does not import that function by name.
+    """
     base = _kernel32.GetModuleHandleW(module)
     if not base:
         return None
@@ -38,11 +41,13 @@ def import_slot(module: str, function: bytes) -> c_void_p | None:
 
 
 def address_of(callback: Any) -> int:
+    """Return the address of a ctypes callback, and keep the callback alive for the life of the process."""
     _callbacks.append(callback)
     return ctypes.cast(callback, c_void_p).value or 0
 
 
 def redirect(slot: c_void_p, callback: Any) -> None:
+    """Make a pointer from `import_slot` point to a ctypes callback, although its page is normally read-only."""
     protection = c_uint32()
     if not _kernel32.VirtualProtect(byref(slot), c_size_t(POINTER_BYTES), _PAGE_READWRITE, byref(protection)):
         raise ctypes.WinError(ctypes.get_last_error())

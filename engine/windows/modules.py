@@ -1,4 +1,4 @@
-"""The DLLs in this process, and any file's version."""
+"""List the DLLs in this process, read a file's version, and detect x64 emulation."""
 
 import sys
 
@@ -13,6 +13,7 @@ _MOST_MODULES, _LONGEST_PATH = 2048, 32768
 
 
 def loaded_paths() -> list[str]:
+    """Return the path of the executable and of each DLL that this process has loaded."""
     kernel32 = system_dll("kernel32.dll")
     handles, used = (c_void_p * _MOST_MODULES)(), c_uint32()
     kernel32.K32EnumProcessModules(c_void_p(-1), handles, ctypes.sizeof(handles), byref(used))
@@ -25,6 +26,7 @@ def loaded_paths() -> list[str]:
 
 
 def file_version(path: str) -> str | None:
+    """Return the four-part version in a DLL's or an executable's resources, or None if it has none."""
     version = system_dll("version.dll")
     size = version.GetFileVersionInfoSizeW(path, None)
     block, fixed, length = ctypes.create_string_buffer(size), c_void_p(), c_uint32()
@@ -37,7 +39,7 @@ def file_version(path: str) -> str | None:
 
 
 def is_emulated() -> bool:
-    """Whether this x64 process runs on an ARM processor."""
+    """Return whether this x64 process is running on an ARM processor."""
     process, native = ctypes.c_uint16(), ctypes.c_uint16()
     system_dll("kernel32.dll").IsWow64Process2(c_void_p(-1), byref(process), byref(native))
     return native.value == 0xAA64

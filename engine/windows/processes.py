@@ -1,4 +1,4 @@
-"""Tie a process's life to ours, and let it die without a dialog."""
+"""Make sure that a worker ends when the app does, and that it crashes without showing a dialog."""
 
 import sys
 
@@ -18,16 +18,17 @@ _kernel32.CreateJobObjectW.restype = _kernel32.OpenProcess.restype = c_void_p
 
 
 def check(result: int | None) -> int:
+    """Return the result of a Windows call, or raise the thread's last error if the result is zero or NULL."""
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
 class Job:
-    """Ends a process when this object is closed, which Windows does for us when we exit, however we exit.
+    """A Windows job object that kills one process when it is closed. Windows closes it when we exit, even in a crash.
 
-    Each process needs a job of its own. A venv's launcher has put it in one already, so ours is nested in that,
-    and can then take no process from another launcher.
+    Each process needs a job of its own. A venv's launcher has already put the process in a job, so ours becomes nested
+    in that one, and can then take no process from another launcher.
     """
 
     def __init__(self, pid: int) -> None:
@@ -48,6 +49,9 @@ class Job:
 
 
 def isolate_this_process() -> None:
-    """A crash dialog would look like a hang, and a model's folder must never supply a DLL."""
+    """Switch off Windows' error dialogs, and stop it from searching the current folder for DLLs.
+
+    A crash dialog would look like a hang, and a model's folder must never supply a DLL.
+    """
     _kernel32.SetErrorMode(_FAIL_CRITICAL_ERRORS | _NO_FAULT_BOX | _NO_OPEN_FILE_BOX)
     _kernel32.SetDllDirectoryW("")

@@ -1,4 +1,4 @@
-"""The Start menu's folder, and the links in it."""
+"""Find the Start menu's folder, and write shortcuts into it."""
 
 import sys
 
@@ -17,6 +17,7 @@ _IN_PROCESS, _PROGRAMS, _MAX_PATH = 1, 2, 260
 
 
 def programs_folder() -> Path:
+    """Return the Programs folder of the current user's Start menu."""
     buffer = ctypes.create_unicode_buffer(_MAX_PATH)
     if (result := system_dll("shell32").SHGetFolderPathW(None, _PROGRAMS, None, 0, buffer)) != 0:
         raise ctypes.WinError(result)
@@ -24,6 +25,7 @@ def programs_folder() -> Path:
 
 
 def write_link(path: Path, target: Path, icon: Path, description: str) -> None:
+    """Write a shortcut (a .lnk file) at `path` that starts `target`."""
     ole = system_dll("ole32")
     ole.CoInitialize(None)
     link = Interface.receive(lambda out: ole.CoCreateInstance(_SHELL_LINK, None, _IN_PROCESS, _I_SHELL_LINK, out))
