@@ -1,4 +1,4 @@
-"""DML Chat's entry point: the window when there are no arguments, and otherwise a command."""
+"""DML Chat's entry point. It opens the window if there are no arguments, and otherwise runs a command."""
 
 import sys
 
@@ -6,8 +6,9 @@ import sys
 def main() -> int:
     if not (3, 11) <= sys.version_info[:2] <= (3, 14):
         sys.exit("DML Chat needs Python 3.11 to 3.14. Install one from python.org and start DML Chat with it.")
-    from ui import startup
+    from ui import startup  # after the check above, since an unsupported Python may fail to import the app
 
+    # Only the front end in use is imported: a command starts without Qt, and a missing library gets an explanation.
     try:
         if len(sys.argv) > 1:
             from ui.cli import run_command

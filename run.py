@@ -4,7 +4,8 @@
     python run.py ask Hello   any dmlchat command
     python run.py test        run the tests; further arguments go to pytest
 
-This file keeps to syntax that any Python parses, so that the wrong one gets an explanation.
+This file uses only syntax that every Python can parse, so that an unsupported version gets an explanation instead of
+a SyntaxError.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ STAMP = os.path.join(VENV, "installed")
 
 
 def check_python():
+    """Exit with advice if the runtime has no wheels for this Python."""
     if not (3, 11) <= sys.version_info[:2] <= (3, 14):
         example = "py -3.12 run.py" if os.name == "nt" else "python3.12 run.py"
         sys.exit(
@@ -35,12 +37,14 @@ def check_python():
 
 
 def step(command, advice):
-    # Set-up talks on standard error only, so that a command's --json output stays clean.
+    """Run one set-up command, and exit with `advice` if it fails."""
+    # Set-up writes to standard error only, so that a command's --json output stays clean.
     if subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd=HERE) != 0:
         sys.exit(advice)
 
 
 def set_up():
+    """Create .venv and install the app in it, unless that was done for this pyproject.toml in this folder."""
     with open(os.path.join(HERE, "pyproject.toml"), "rb") as project:
         wanted = hashlib.sha256(project.read() + os.fsencode(HERE)).hexdigest()
     if os.path.exists(STAMP) and os.path.exists(PYTHON):

@@ -1,4 +1,4 @@
-"""The app's entry in the Start menu, or in a Linux desktop's menu of applications."""
+"""Add the app to the Start menu, or to a Linux desktop's menu of applications."""
 
 import platform
 import re
@@ -18,6 +18,7 @@ _ABOUT = "Chat with local language models"
 
 
 def entry_path() -> Path:
+    """Return where the menu entry's file belongs, whether or not it exists. Raise a UserError on macOS."""
     if platform.system() == "Darwin":
         raise UserError("DML Chat has no entry for macOS's Dock or Launchpad. Start it with dmlchat-gui.")
     if sys.platform == "win32":
@@ -28,6 +29,7 @@ def entry_path() -> Path:
 
 
 def add_entry() -> None:
+    """Write a menu entry that starts this environment's dmlchat-gui, replacing any earlier entry."""
     path, scripts = entry_path(), sysconfig.get_path("scripts")
     program = Path(scripts, "dmlchat-gui.exe" if sys.platform == "win32" else "dmlchat-gui")
     if not program.exists():
@@ -40,7 +42,7 @@ def add_entry() -> None:
 
 
 def _desktop_entry(program: str) -> str:
-    # The specification has the argument escaped once for its quotes, and again as a value.
+    # The Desktop Entry specification requires escaping twice: once as a quoted argument, and again as a string value.
     quoted = re.sub(r'["`$\\]', r"\\\g<0>", program).replace("\\", "\\\\").replace("%", "%%")
     fields = {
         "Type": "Application",

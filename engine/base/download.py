@@ -1,4 +1,7 @@
-"""Fetch a file of known size and hash. It resumes where it stopped, and gets its name only once it is checked."""
+"""Download a file of known size and hash, resuming after an interruption.
+
+The data goes to a .part file, which gets its final name only once its hash has been checked.
+"""
 
 import hashlib
 import shutil
@@ -24,15 +27,17 @@ StatusCheck = Callable[[httpx2.Response], object]
 
 @dataclass(frozen=True)
 class Download:
+    """A file to download, with the size and the hash that it must have."""
+
     url: str
     size: int
     sha256: str | None
-    git_hash: str | None = None  # all that the hub knows of a small file
+    git_hash: str | None = None  # used without `sha256`: for a small file, Hugging Face gives only its Git hash
     headers: dict[str, str] = field(default_factory=dict)
 
 
 class DownloadProgress:
-    """Progress over several files."""
+    """Reports the combined progress of several downloads, about ten times a second at most."""
 
     def __init__(self, label: str, total: int, report: Reporter) -> None:
         self._label, self._total, self._report = label, total, report
@@ -47,7 +52,7 @@ class DownloadProgress:
 
 
 def require_space(folder: Path, size: int, what: object) -> None:
-    """What `folder` holds already counts towards `size`."""
+    """Raise a UserError unless `folder` has room to grow to `size` bytes, counting the files that it already holds."""
     needed, free = size - sum(path.stat().st_size for path in folder.iterdir()), shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
@@ -59,6 +64,7 @@ def require_space(folder: Path, size: int, what: object) -> None:
 def fetch(
     download: Download, target: Path, meter: DownloadProgress, check: StatusCheck = httpx2.Response.raise_for_status
 ) -> None:
+    """Download to `target`, unless that exists. `check` sees each HTTP response, and raises if its status is bad."""
     if not target.exists():
         part = target.with_name(f"{target.name}.part")
         _complete(download, part, meter, check)
@@ -73,6 +79,7 @@ def fetch(
 
 
 def _complete(download: Download, part: Path, meter: DownloadProgress, check: StatusCheck) -> None:
+    """Extend the partial file to its full size. Give up after several attempts in a row that add nothing."""
     part.touch()
     failures = 0
     while (have := part.stat().st_size) < download.size:

@@ -1,15 +1,17 @@
-"""Put text into Markdown so that it stays text."""
+"""Quote text for Markdown, so that nothing in it is interpreted as markup."""
 
 import re
 
 
 def code_span(value: object) -> str:
+    """Return the value as inline code on one line. An empty value becomes a dash."""
     text = " ".join(str(value).split()) or "-"
     ticks = _backticks(text, 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def table_cell(value: object) -> str:
+    """Return the value as inline code that is safe inside a table's cell."""
     return code_span(value).replace("|", "\\|")
 
 
@@ -21,7 +23,7 @@ def markdown_table(header: list[str], rows: list[list[str]], *, aligned: bool = 
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A code block that nothing in `text` can close."""
+    """Return `text` as a code block, with a fence long enough that nothing in the text can close it."""
     ticks = _backticks(text, 3)
     return f"{ticks}{language}\n{text}\n{ticks}"
 

@@ -1,8 +1,8 @@
-"""Numbers as people read them."""
+"""Format sizes and durations for people to read."""
 
 
 def format_bytes(count: float) -> str:
-    """Use powers of 1024 with the short unit names, as Windows does."""
+    """Return a size in KB, MB or GB. The units are powers of 1024, as they are in Windows."""
     if count >= 1000 * 2**20:
         return f"{count / 2**30:.1f} GB"
     if count >= 1000 * 2**10:

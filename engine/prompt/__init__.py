@@ -1,4 +1,4 @@
-"""From messages to the tokens and options that the worker takes, and from its tokens back to text.
+"""Turn messages into the tokens and options that the worker takes, and turn the tokens of its reply back into text.
 
 __init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
 """

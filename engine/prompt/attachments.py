@@ -19,11 +19,14 @@ MOST_ATTACHMENTS = 20
 
 
 class Attachment(msgspec.Struct, frozen=True):
+    """A file that was attached to a message: its name, and the text that was read from it."""
+
     name: str
     text: str
 
 
 def read_attachment(path: Path) -> Attachment:
+    """Read a text or PDF file, or raise a UserError that says why it cannot be attached."""
     if not path.is_file():
         cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
         raise UserError(f"{path} {cause}.")
@@ -40,19 +43,21 @@ def read_attachment(path: Path) -> Attachment:
 
 
 def require_few(count: int) -> None:
+    """Raise a UserError if `count` files are too many for one message."""
     if count > MOST_ATTACHMENTS:
         raise UserError(f"A message takes at most {MOST_ATTACHMENTS} files, not {count}. Attach fewer.")
 
 
 def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
-    """The question comes last, where small models heed it best."""
+    """Return one message with the files in code blocks and then the prompt, since small models heed the end best."""
     files = (f"File: {attachment.name}\n{fenced(attachment.text)}" for attachment in attachments)
     return "\n\n".join(filter(None, (*files, prompt)))
 
 
 def _plain_text(data: bytes, name: str) -> str:
     with contextlib.suppress(UserError):
-        if "\0\0" not in (text := read_text(io.BytesIO(data), FILE_LIMIT_BYTES, name)):  # padding, in a binary file
+        # A binary file may happen to decode, but its padding gives it away as a run of NULs.
+        if "\0\0" not in (text := read_text(io.BytesIO(data), FILE_LIMIT_BYTES, name)):
             return text
     raise UserError(
         f"{name} is neither a PDF nor UTF-8 or UTF-16 text. Images and Office files cannot be read; "
@@ -61,9 +66,9 @@ def _plain_text(data: bytes, name: str) -> str:
 
 
 def _pdf_text(data: bytes, name: str) -> str:
-    import pypdf
+    import pypdf  # slow to import, and the window starts without it
 
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it remarks on every flaw that it works around
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it logs every flaw that it works around
     pages, size = [], 0
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
@@ -85,4 +90,5 @@ def _pdf_text(data: bytes, name: str) -> str:
 
 
 def _encodable(text: str) -> str:
+    """Replace lone surrogates, which file names and PDFs can contain but UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()

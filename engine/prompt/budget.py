@@ -1,4 +1,4 @@
-"""Fit a conversation into the context, and say what had to leave."""
+"""Fit a conversation into the model's context by leaving out its oldest messages."""
 
 import bisect
 import functools
@@ -7,11 +7,14 @@ from engine.base.errors import UserError
 from engine.case import Case, Message
 from engine.prompt.prompter import Prompter
 
-_REPLY_TOKENS = 512
+_REPLY_TOKENS = 512  # the most room that is kept free for the reply
 
 
 def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[list[int], int]:
-    """Like `fit`. Without a `context`, nothing is left out or refused."""
+    """Return a Case's prompt as tokens, and how many of its oldest messages were left out to fit `context`.
+
+    If `context` is None, nothing is left out or refused. A Case without messages gets `prompt_tokens` tokens of filler.
+    """
     if case.messages and context:
         return fit(prompter, case.messages, context, case.options.max_tokens)
     if case.messages:
@@ -23,9 +26,9 @@ def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[lis
 
 
 def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
-    """Like `trim`, but refuses a last message that cannot fit even alone."""
+    """Return what `trim` does, but raise a UserError if the last turn does not fit the context even by itself."""
     tokens, left_out = trim(prompter, messages, context, max_tokens)
-    if len(tokens) >= context:  # a prompt of exactly this length aborts the runtime
+    if len(tokens) >= context:  # even a prompt that exactly fills the context aborts the runtime
         is_continued = messages[-1].role == "assistant"
         what, step = ("The reply so far", "Raise") if is_continued else ("The message", "Shorten the message, or raise")
         raise UserError(
@@ -36,9 +39,10 @@ def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: i
 
 
 def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
-    """Return the prompt, and how many of the oldest messages it leaves out. The system prompt always stays.
+    """Return the prompt's tokens, and how many of the oldest messages were left out to leave room for a reply.
 
-    The search starts from the newest turn, so its cost follows the context and not the length of the chat.
+    The system prompt and the last turn always stay, even if they do not fit. The search starts from the newest turn, so
+    its cost depends on the size of the context and not on the length of the chat.
     """
     room = context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
     system = [message for message in messages if message.role == "system"]

@@ -1,4 +1,4 @@
-"""Count what the next message would take of the context, with the model's own tokenizer and without a worker."""
+"""Count how much of the context the next message would use, with the model's tokenizer and without a worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,12 @@ from engine.prompt.prompter import Prompter
 
 @dataclass(frozen=True)
 class ContextUsage:
+    """How many tokens a prompt takes, out of the `context` that is available."""
+
     tokens: int
     context: int
-    left_out: int  # how many of the oldest messages
-    attachments: dict[Attachment, int]  # the tokens of each
+    left_out: int  # how many of the oldest messages do not fit
+    attachments: dict[Attachment, int]  # how many tokens each attached file takes
 
     @property
     def fits(self) -> bool:
@@ -25,12 +27,15 @@ class ContextUsage:
 
 
 class TokenMeter:
+    """Measures prompts for the model in `folder`, and remembers the token counts of the current attachments."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._config, self._prompter = open_folder(folder).config, Prompter(folder)
         self._costs: dict[Attachment, int] = {}
 
     def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> ContextUsage:
+        """Return the usage of `messages`, which already include the `attachments`, and each attachment's share."""
         context = min(context_for(options.context, self._config), self._config.model.context_length)
         tokens, left_out = trim(self._prompter, messages, context, options.max_tokens)
         self._costs = {

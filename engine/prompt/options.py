@@ -1,4 +1,4 @@
-"""Work out the runtime's search options. Values that kill the runtime are refused or corrected here."""
+"""Turn a Case's options into the runtime's search options, and refuse or correct values that would crash it."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from engine.models.names import DEFAULT_CONTEXT
 
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
 MOST_STOPS, LONGEST_STOP = 16, 200
-_COLDEST = 1e-4  # below this, dividing the logits overflows
+_COLDEST = 1e-4  # dividing the logits by a lower temperature overflows, so that counts as greedy
 
 
 class OptionError(UsageError):
@@ -40,11 +40,15 @@ def validate(options: Options) -> None:
 
 
 def context_for(wanted: int | None, config: Config) -> int:
+    """Return the context length to use: `wanted` if it is set, or else the default, up to the model's limit."""
     return wanted or min(DEFAULT_CONTEXT, config.model.context_length)
 
 
 def search_options(options: Options, config: Config, needs_shared_buffer: bool = False) -> dict[str, Any]:
-    """Every option that matters is set, so that nothing harmful is inherited from genai_config.json."""
+    """Return the runtime's search options, from the user's options, the model's own settings and our defaults.
+
+    Every option that matters is set explicitly, so that nothing harmful is inherited from genai_config.json.
+    """
     model, own = config.model, config.search
     context = context_for(options.context, config)
     # A model's own settings count only if it asks for sampling; otherwise they are the builder's placeholders.
@@ -76,7 +80,7 @@ def search_options(options: Options, config: Config, needs_shared_buffer: bool =
 
 
 def make_safe(search: dict[str, Any], config: Config) -> list[str]:
-    """Lower what is beyond the model, and return a notice of each change."""
+    """Lower the context and top-k in `search`, in place, to the model's limits. Return a notice for each change."""
     notices = []
     for key, name, limit, why in (
         ("max_length", "The context", config.model.context_length, "the model's limit"),

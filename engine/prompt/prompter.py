@@ -1,4 +1,4 @@
-"""Render a model's chat template and tokenise it, so that only the template can write control tokens."""
+"""Render a model's chat template and tokenise the result, in such a way that a message cannot inject control tokens."""
 
 import json
 import os
@@ -27,10 +27,12 @@ _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.conten
 
 
 class Prompter:
-    """Without a typed control token, the result equals transformers' apply_chat_template token for token.
+    """Turns messages into a model's prompt tokens, and the tokens of its reply into text.
 
-    The tokenizer is told to treat control tokens as text, and is given an unguessable alias for each. The ones
-    that the template wrote are swapped for their aliases; the ones in a message are not.
+    The prompt equals that of transformers' apply_chat_template token for token, unless a message spells out a control
+    token such as <|im_end|>, which stays plain text here. To achieve that, the tokenizer is told to treat control
+    tokens as text, and is given an unguessable alias for each. Only those that the template wrote are swapped for
+    aliases.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -58,9 +60,14 @@ class Prompter:
         self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
 
     def encode(self, messages: list[Message]) -> list[int]:
-        """A last message that is the assistant's is continued: it follows the prompt that it began from."""
+        """Return the prompt that asks the model for its next reply.
+
+        If the last message is the assistant's, the model is to continue it, so its text follows the prompt that it
+        began from.
+        """
         for message in messages:
             require_short(message.content)
+        # While the template renders, this mark splits each control token in a message, so that it gets no alias.
         split_mark = f"-{self._mark}-"
         masked = [
             {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
@@ -72,6 +79,7 @@ class Prompter:
         return [self._real_ids.get(token, token) for token in ids]
 
     def count(self, text: str) -> int:
+        """Return how many tokens a text has by itself, without the chat template."""
         return len(self._tokenise(text, add_special_tokens=False))
 
     def decode(self, tokens: list[int]) -> str:
@@ -80,11 +88,15 @@ class Prompter:
         return text
 
     def text_stream(self, after: Sequence[int] = ()) -> "TextStream":
-        """Start decoding a reply. `after` is the last token of a reply that it continues, which can decide a space."""
+        """Start decoding a reply token by token.
+
+        When a reply is continued, `after` holds its last token, which can decide whether the next one begins with a
+        space.
+        """
         return TextStream(self._tokenizer, self._real_ids, after)
 
     def _tokenise(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Only the batch call lets go of the GIL, without which a long text would freeze the window.
+        # Only the batch call releases the GIL. With the plain one, a long text would freeze the window.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
@@ -158,7 +170,7 @@ def _load_tokenizer(path: Path) -> Any:
 
 
 class _Generation(jinja2.ext.Extension):
-    """The {% generation %} block, which only marks the assistant's text for training."""
+    """Accepts the {% generation %} block in templates. It only marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -168,7 +180,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _environment() -> jinja2.Environment:
-    """The settings and helpers that transformers gives to templates."""
+    """Return a sandboxed Jinja environment with the settings and helpers that transformers gives to chat templates."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)

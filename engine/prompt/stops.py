@@ -1,16 +1,18 @@
-"""End a reply at a stop string, which is never shown, however the tokens cut it."""
+"""End a reply at a stop string without showing any of it, even if the string is split across tokens."""
 
 from collections.abc import Sequence
 
 
 class StopFilter:
+    """Passes a streaming reply through, up to its first stop string. `reached` says whether one has appeared."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.reached = False
 
     def push(self, text: str) -> str:
-        """Return what can be shown now. An ending that may yet become a stop string is held back."""
+        """Add text and return what can be shown. An ending that may be the start of a stop string is held back."""
         if self.reached:
             return ""
         text, self._held = self._held + text, ""
@@ -24,5 +26,6 @@ class StopFilter:
         return text
 
     def finish(self) -> str:
+        """Return the text that is still held back, once the reply has ended."""
         text, self._held = self._held, ""
         return text

@@ -11,14 +11,14 @@ from typing import Any
 _VULKAN_1_1 = 1 << 22 | 1 << 12
 _APPLICATION, _INSTANCE, _FEATURES, _PROPERTIES = 0, 1, 1000059000, 1000059001
 _FLOAT16_FEATURES, _DRIVER_PROPERTIES, _PCI_PROPERTIES = 1000082000, 1000196000, 1000212000
-_KINDS = {1: "integrated", 2: "discrete", 3: "discrete", 4: "software"}  # 3 is a virtual machine's
+_KINDS = {1: "integrated", 2: "discrete", 3: "discrete", 4: "software"}  # 3 is a virtual machine's GPU
 _ROOM_BYTES = 1024  # more than the largest structure here
-_BODY = 16  # after a structure's type and its link to the next
-_HEAPS, _DEVICE_LOCAL = 260, 1
+_BODY = 16  # the offset of a structure's own fields, after sType and pNext
+_HEAPS, _DEVICE_LOCAL = 260, 1  # the offset of memoryHeapCount, and the flag of a heap in the GPU's own memory
 
 
 def list_devices() -> list[dict[str, Any]]:
-    """Empty without a loader or a driver."""
+    """Return a description of each Vulkan device, or an empty list if Vulkan's loader or a driver is missing."""
     try:
         vulkan = ctypes.CDLL("libvulkan.so.1")
     except OSError:
@@ -56,6 +56,7 @@ def _describe(vulkan: Any, device: ctypes.c_void_p) -> dict[str, Any]:
 
 
 def _structure(kind: int, following: Any = None) -> Any:
+    """Return a zeroed Vulkan structure whose sType is `kind`, and whose pNext points to `following`."""
     buffer = ctypes.create_string_buffer(_ROOM_BYTES)
     struct.pack_into("IP", buffer, 0, kind, ctypes.addressof(following) if following else 0)
     return buffer
