@@ -1,4 +1,4 @@
-"""Data that ships with the app."""
+"""The data files that ship with the app: tables, templates, icons and the style sheet."""
 
 from pathlib import Path
 
