@@ -1,4 +1,7 @@
-"""The measurements behind docs/performance.md. Each runs in the data folder that DMLCHAT_HOME names."""
+"""The benchmarks behind docs/performance.md, and the helpers that they share.
+
+Each is run with `python -m benchmarks.NAME`, and finds its models in the data folder that DMLCHAT_HOME names.
+"""
 
 import tempfile
 from pathlib import Path
@@ -12,21 +15,25 @@ STORY = "Tell me a long story about a lighthouse."
 
 
 def case(model: str, prompt: str = STORY, adapter: str | None = None, device: str = "cpu", **options: Any) -> Case:
+    """Return a Case with one user message. Further keyword arguments are fields of Options."""
     messages = [Message("user", prompt)]
     return Case(model=ModelRef(model), device=device, adapter=adapter, messages=messages, options=Options(**options))
 
 
 def filler(model: str, prompt_tokens: int, device: str = "cpu", **options: Any) -> Case:
+    """Return a Case whose prompt is `prompt_tokens` tokens of filler text."""
     return Case(model=ModelRef(model), device=device, prompt_tokens=prompt_tokens, options=Options(**options))
 
 
 def files() -> Path:
-    """Where the benchmarks keep what they convert. Delete it after a change to the converter."""
+    """Return the folder where the benchmarks cache converted models. Delete it after changing the converter."""
     (folder := paths.home() / "benchmarks").mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def converted(model: Model, provider: str, precision: Any) -> Path:
+    """Return the folder of the model as converted for this provider and precision, converting it on first use."""
+    # Imported here to keep onnx out of the bare loop's process, which imports this package and has its memory measured.
     from engine.models.convert import convert
 
     assert model.entry.checkpoint, f"{model.name} has no checkpoint to convert."

@@ -1,4 +1,6 @@
-"""What adapters cost on the CPU:  python -m benchmarks.adapters MODEL ADAPTER_PATH
+"""Measure how long it takes to switch LoRA adapters on the CPU, and what being ready for one costs in decode speed.
+
+    python -m benchmarks.adapters MODEL ADAPTER_PATH
 
 The plain model and the one that is ready for the adapter each have a worker, and take turns.
 """

@@ -1,4 +1,4 @@
-"""Keep a peer in a process of its own, so that its threads and its memory are its own too."""
+"""Run an engine that the app is compared with in a process of its own, so that it shares no threads or memory."""
 
 import multiprocessing
 import os
@@ -10,6 +10,8 @@ _peer: Any = None
 
 
 class Apart:
+    """Builds the object `make(*arguments)` in a child process, and calls its methods there."""
+
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.pid = self._pool.submit(_make, make, arguments).result()

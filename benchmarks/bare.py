@@ -1,4 +1,4 @@
-"""The runtime's own loop, as its examples write it, with nothing of ours around it."""
+"""The bare loop: generation as the runtime's own examples write it, with none of the app's code, as a baseline."""
 
 import json
 import os
@@ -12,23 +12,25 @@ import numpy as np
 
 
 class Bare:
+    """A model that is loaded directly in the runtime, and decodes greedily."""
+
     def __init__(self, folder: Path, threads: int, context: int, provider: str = "cpu", **session: Any) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime_genai as og
+        import onnxruntime_genai as og  # only in the process that is measured, and after telemetry is switched off
 
         session["intra_op_num_threads"] = threads
         config = og.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
         config.clear_providers()
         if provider == "webgpu":
-            import onnxruntime_ep_webgpu as plugin
+            import onnxruntime_ep_webgpu as plugin  # a CPU baseline must not load it
 
             og.register_execution_provider_library(provider, plugin.get_library_path())
             config.append_provider(provider)
         self._og, self._model, self._context = og, og.Model(config), context
 
     def speeds(self, prompt: list[int], steps: int) -> tuple[float, float]:
-        """Tokens a second: of the prompt up to the first token, and of the rest."""
+        """Return the prefill speed and the decode speed in tokens per second. The first token counts as prefill."""
         started_s = time.perf_counter()
         generator = self._begin(prompt, min_length=self._context)
         generator.generate_next_token()
@@ -39,16 +41,18 @@ class Bare:
         return len(prompt) / (first_s - started_s), (steps - 1) / (time.perf_counter() - first_s)
 
     def reply(self, prompt: list[int], steps: int) -> list[int]:
+        """Return the tokens of the model's reply, up to `steps` of them."""
         generator = self._begin(prompt)
         while not generator.is_done() and generator.token_count() < len(prompt) + steps:
             generator.generate_next_token()
         return [int(token) for token in generator.get_sequence(0)[len(prompt) :]]
 
     def predictions(self, prompt: list[int], reply: list[int]) -> list[int]:
-        """The likeliest token at each place of `reply`, given its earlier ones."""
+        """Return the model's likeliest token at each position of `reply`, given the tokens before that position."""
         return [int(token) for token in self.logits(prompt, reply).argmax(-1)]
 
     def logits(self, prompt: list[int], reply: list[int]) -> Any:
+        """Return the float32 logits that predict each position of `reply`, with one row for each."""
         return self._begin(prompt + reply[:-1]).get_output("logits")[0, -len(reply) :].astype(np.float32)
 
     def _begin(self, prompt: list[int], **search: Any) -> Any:
@@ -60,15 +64,20 @@ class Bare:
 
 
 class Profiled(Bare):
+    """A bare model with ONNX Runtime's profiler switched on."""
+
     def __init__(self, folder: Path, threads: int, context: int) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         super().__init__(folder, threads, context, enable_profiling=str(Path(self._scratch.name, "profile")))
 
     def shares(self, prompt: list[int]) -> list[tuple[str, float]]:
-        """Of the prefill's time, largest first. The output layer is left out: the app runs it for one token only."""
+        """Return each operator's share of the prefill time, largest first. This unloads the model.
+
+        The output layer is left out, because the app runs it for the last token only.
+        """
         for _ in range(5):
             self._begin(prompt)
-        del self._model  # which writes the profile
+        del self._model  # the runtime writes the profile when the model is freed
         times = Counter[str]()
         for event in json.loads(next(Path(self._scratch.name).iterdir()).read_bytes()):
             if event["cat"] == "Node" and "lm_head" not in event["name"]:

@@ -1,4 +1,7 @@
-"""Search and start-up with 10,000 chats, and a chat of 2,000 messages:  python -m benchmarks.big_history"""
+"""Measure search and start-up with 10,000 saved chats, and opening and scrolling a chat of 2,000 messages.
+
+python -m benchmarks.big_history
+"""
 
 import asyncio
 import contextlib
@@ -37,7 +40,7 @@ QUERIES = [
 ]
 _chance = random.Random(1)
 _WORDS = ["the", "of", "and", "的", *("".join(_chance.choices(string.ascii_lowercase, k=6)) for _ in range(30_000))]
-_WEIGHTS = list(itertools.accumulate(1 / rank for rank in range(1, len(_WORDS) + 1)))  # as in real text
+_WEIGHTS = list(itertools.accumulate(1 / rank for rank in range(1, len(_WORDS) + 1)))  # Zipf's law, as in real text
 _CODE = "\n\n```python\nfor x in range(3):\n    print(x)  # c++\n```"
 
 
@@ -70,6 +73,7 @@ def measure_search(history: History) -> None:
 
 
 def measure_start(full: Path) -> None:
+    """Print the window's start-up time with the data folder `full`, and with one that has no chats."""
     with scratch_home() as empty:
         times_s: dict[Path, list[float]] = {empty: [], full: []}
         for home in [empty, full] * STARTS:

@@ -1,4 +1,4 @@
-"""What the window's benchmarks share: a data folder of their own, the real window, and a watch on its event loop."""
+"""Helpers for the window's benchmarks: a temporary data folder, the real window, and a timer on its event loop."""
 
 import asyncio
 import contextlib
@@ -7,18 +7,20 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import qasync
+from PySide6.QtCore import Qt, QTimer
+from PySide6.QtWidgets import QApplication
 
 from engine.base import paths
 from engine.base.settings import SettingsFile
-
-if TYPE_CHECKING:
-    from ui.desktop.window import Window
+from ui.desktop.app import show_window
+from ui.desktop.window import Window
 
 
 @contextlib.contextmanager
 def scratch_home(model: str | None = None) -> Iterator[Path]:
-    """It has the user's models, and none of their chats."""
+    """Point DMLCHAT_HOME at a temporary data folder, which has the user's models but none of their chats."""
     library, before = SettingsFile(paths.home() / "settings.json").library_folder, str(paths.home())
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         SettingsFile(Path(folder, "settings.json")).update(library=str(library), model=model, device="cpu")
@@ -29,11 +31,8 @@ def scratch_home(model: str | None = None) -> Iterator[Path]:
             os.environ["DMLCHAT_HOME"] = before
 
 
-def in_window(work: Callable[["Window"], Awaitable[None]]) -> None:
-    import qasync
-    from PySide6.QtWidgets import QApplication
-
-    from ui.desktop.app import show_window
+def in_window(work: Callable[[Window], Awaitable[None]]) -> None:
+    """Open the real window, run `work` on its event loop, and then shut the app down."""
 
     async def main() -> None:
         window = show_window()
@@ -47,7 +46,8 @@ def in_window(work: Callable[["Window"], Awaitable[None]]) -> None:
         loop.run_until_complete(main())
 
 
-async def reply_to(window: "Window", text: str) -> None:
+async def reply_to(window: Window, text: str) -> None:
+    """Send a message as the user would, and wait until the reply has ended."""
     window.chat.composer.editor.setPlainText(text)
     window.chat.composer.button.click()
     await window.chat.state.reply_over()
@@ -55,9 +55,10 @@ async def reply_to(window: "Window", text: str) -> None:
 
 @contextlib.contextmanager
 def stalls() -> Iterator[list[tuple[float, float]]]:
-    """Yields each pass of the event loop: its seconds by the clock, and in this thread's processor time."""
-    from PySide6.QtCore import Qt, QTimer
+    """Time the event loop's passes while the block runs, to find the moments when the window would feel frozen.
 
+    The list that is yielded gains a pair for each pass: its seconds by the clock, and in this thread's processor time.
+    """
     passes, last = [], (time.perf_counter(), time.thread_time())
 
     def on_tick() -> None:

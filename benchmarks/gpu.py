@@ -1,7 +1,9 @@
-"""The app on WebGPU against the untuned runtime:  python -m benchmarks.gpu [MODEL]
+"""Compare the app's speed on WebGPU with the untuned runtime's, and its logits at each step with the CPU's.
 
-Untuned is a bare loop on the CPU's 4-bit graph: fp32, and no graph capture. Without MODEL, the weights are random, in
-the shape of SmolLM2-360M. The logits of each step are compared with the CPU's for the same tokens.
+    python -m benchmarks.gpu [MODEL]
+
+The untuned runtime is a bare loop on WebGPU with the 4-bit graph that is made for the CPU: fp32, and no graph capture.
+Without MODEL, the weights are random, in the shape of SmolLM2-360M.
 """
 
 import asyncio
@@ -38,13 +40,14 @@ SHAPE: dict[str, Any] = {
 
 
 def random_model(service: Service) -> str:
+    """Add a model with random weights to the library, and return its name."""
     if not (source := files() / "random-360M").exists():
         write_tiny_checkpoint(source, spread=0.02, **SHAPE)
     return service.library.add(source, None, "int4", "cpu", lambda _: None).name
 
 
 async def trace(service: Service, question: Case, file: Path) -> tuple[list[int], list[int]]:
-    """The prompt and the reply, from a worker that is loaded as the chat's is."""
+    """Return the prompt's and the reply's tokens from a worker that is loaded as chat's is. Logits go to `file`."""
     plan = await Planner(service.library, service.devices).plan_for(Choice.of(question), safety_checks=True)
     request, worker = (await plan.prepare(question)).request, WorkerClient(lambda _: None)
     try:

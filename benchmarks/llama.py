@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: the same checkpoint as a GGUF file, quantised by llama.cpp itself."""
+"""Run llama.cpp for comparison with the app, on the same checkpoint as a GGUF file that llama.cpp quantises itself."""
 
 import ctypes
 import logging
@@ -29,7 +29,7 @@ _GAINS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"
 
 
 def write_gguf(source: Path, out: Path, precision: str) -> None:
-    """For a plain Llama. The file has no vocabulary, because the peer is given token ids."""
+    """Convert a plain Llama checkpoint to a quantised GGUF file. It has no vocabulary, as it is fed token ids."""
     exact, partial = out.with_suffix(".fp32"), out.with_suffix(".partial")
     _write_exact(source, exact)
     options = llama_cpp.llama_model_quantize_default_params()
@@ -42,6 +42,7 @@ def write_gguf(source: Path, out: Path, precision: str) -> None:
 
 
 def _write_exact(source: Path, out: Path) -> None:
+    """Write the checkpoint as an unquantised GGUF file."""
     shape, checkpoint = read_architecture(source / "config.json"), Checkpoint(source)
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_tokenizer_model("none")
@@ -57,7 +58,8 @@ def _write_exact(source: Path, out: Path) -> None:
 
     def add_matrix(ours: str, theirs: str) -> None:
         matrix = np.concatenate(list(checkpoint.rows(f"{ours}.weight")))
-        if theirs.endswith(("attn_q", "attn_k")):  # llama.cpp rotates neighbours, and transformers a head's halves
+        # RoPE pairs neighbouring dimensions in llama.cpp, but the two halves of a head in transformers.
+        if theirs.endswith(("attn_q", "attn_k")):
             matrix = matrix.reshape(-1, 2, shape.head_size // 2, shape.hidden_size).swapaxes(1, 2).reshape(matrix.shape)
         writer.add_tensor(f"{theirs}.weight", matrix)
 
@@ -79,7 +81,10 @@ def _write_exact(source: Path, out: Path) -> None:
 
 
 class Llama:
-    """Through the C API, so that llama-cpp-python's own sampling and copying are not counted against it."""
+    """A model in llama.cpp, whose `speeds` and `predictions` mean the same as those of benchmarks.bare.Bare.
+
+    It uses the C API, so that llama-cpp-python's own sampling and copying are not counted against llama.cpp.
+    """
 
     def __init__(self, file: Path, threads: int, context: int) -> None:
         llama_cpp.llama_backend_init()

@@ -1,7 +1,9 @@
-"""A 2,000-token chat:  python -m benchmarks.long_chat MODEL [DEVICE] [ROUNDS]
+"""Measure how much time the KV cache saves on the next turn of a 2,000-token chat.
 
-It times the first token of the next turn against a full prefill of the same prompt, both after a pause and at once. On
-the CPU it also compares the worker's peak of memory with a bare loop's.
+    python -m benchmarks.long_chat MODEL [DEVICE] [ROUNDS]
+
+The time to that turn's first token is compared with a full prefill of the same prompt, both when the turn comes after a
+pause and when it comes at once. On the CPU, the worker's peak memory is also compared with a bare loop's.
 """
 
 import asyncio
@@ -24,6 +26,7 @@ PROMPT_TOKENS, REPLY_TOKENS, NEXT_TOKENS = 1850, 128, 24
 
 
 def opening(prompter: Prompter) -> list[Message]:
+    """Return a first message that is long enough to make a prompt of PROMPT_TOKENS tokens."""
     notes: list[str] = []
     while len(prompter.encode(messages := [Message("user", " ".join([*notes, STORY]))])) < PROMPT_TOKENS:
         notes.append(f"On day {len(notes) + 1} the keeper counted {len(notes) * 7 % 23} ships.")
@@ -31,6 +34,7 @@ def opening(prompter: Prompter) -> list[Message]:
 
 
 async def next_turn(service: Service, model: str, device: str, messages: list[Message], pauses: bool) -> float:
+    """Run two turns, and return the second one's time to first token with the cache divided by that without it."""
     service.host.options.adjust = lambda request: request
     question = case(model, device=device, max_tokens=REPLY_TOKENS, temperature=0.8)
     first = await service.ask(replace(question, messages=messages))

@@ -1,6 +1,8 @@
-"""A reply of 20,000 tokens, fed to the window at 1,000 a second:  python -m benchmarks.long_reply
+"""Measure how the window copes with a reply of 20,000 tokens that arrives at 1,000 tokens a second.
 
-No model writes that fast here, so a script stands in for the worker. The host, window and history are the real ones.
+    python -m benchmarks.long_reply
+
+A script stands in for the worker, since no real model is fast enough. The host, window and history are the real ones.
 """
 
 import asyncio

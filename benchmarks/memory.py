@@ -1,4 +1,7 @@
-"""The estimate of memory against the worker's peak, on the CPU:  python -m benchmarks.memory MODEL..."""
+"""Compare the app's estimate of a model's memory with the worker's real peak, on the CPU.
+
+python -m benchmarks.memory MODEL...
+"""
 
 import asyncio
 import sys

@@ -1,7 +1,9 @@
-"""The app beside a bare loop and llama.cpp, on the CPU:  python -m benchmarks.peers MODEL [speed|profile|agreement]
+"""Compare the app's speed and accuracy on the CPU with those of a bare runtime loop and of llama.cpp.
+
+    python -m benchmarks.peers MODEL [speed|profile|agreement]
 
 MODEL is a Llama in the library, with its checkpoint. This needs the `peers` extra. The three take turns on the same
-prompt with the same threads, and each ratio is the median of those of the rounds.
+prompt with the same number of threads, and each ratio that is printed is the median of the rounds' ratios.
 """
 
 import asyncio
@@ -42,6 +44,7 @@ QUESTIONS = (
 
 
 def gguf_of(model: Model, precision: str) -> Path:
+    """Return the model's GGUF file at this precision, writing it on first use."""
     assert model.entry.checkpoint
     if not (file := files() / f"{model.name}-{precision}.gguf").exists():
         write_gguf(model.home / model.entry.checkpoint, file, precision)
@@ -49,6 +52,7 @@ def gguf_of(model: Model, precision: str) -> Path:
 
 
 async def speed(service: Service, model: Model) -> None:
+    """Print the prefill and decode speeds of the app, the bare loop and llama.cpp, at each precision."""
     service.host.options.adjust, settings = without_shortcuts, (inference_threads(), DEFAULT_CONTEXT)
     for precision in KINDS:
         folder, rounds = converted(model, "cpu", precision), []
@@ -61,7 +65,7 @@ async def speed(service: Service, model: Model) -> None:
                 assert outcome.first_token_seconds and outcome.output_tokens == OUTPUT_TOKENS, outcome.error
                 ours = len(prompt) / outcome.first_token_seconds, outcome.tokens_per_second
                 rounds.append((ours, before, llama.call("speeds", prompt, OUTPUT_TOKENS)))
-        speeds = np.array(rounds[1:])  # the first warms up
+        speeds = np.array(rounds[1:])  # the first round is a warm-up
         for index, stage in enumerate(("prefill", "decode")):
             app, loop, peer = speeds[:, :, index].T
             print(
@@ -73,6 +77,7 @@ async def speed(service: Service, model: Model) -> None:
 
 
 def profile(model: Model) -> None:
+    """Print the three operators that take the most prefill time, at each precision."""
     for precision in KINDS:
         with Apart(Profiled, converted(model, "cpu", precision), inference_threads(), DEFAULT_CONTEXT) as runtime:
             shares = runtime.call("shares", list(range(PROMPT_TOKENS)))
@@ -81,7 +86,7 @@ def profile(model: Model) -> None:
 
 
 def agreement(model: Model) -> None:
-    """How often each predicts the same next token as the fp32 model, along the 8-bit model's replies."""
+    """Print how often each quantised model predicts the fp32 model's next token, along the 8-bit model's replies."""
     writer, settings = converted(model, "cpu", "int8"), (inference_threads(), 256)
     prompter = Prompter(writer)
     prompts = [prompter.encode([Message("user", question)]) for question in QUESTIONS]

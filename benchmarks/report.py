@@ -1,4 +1,7 @@
-"""How much longer `report` takes than the `ask` that it repeats:  python -m benchmarks.report MODEL [DEVICE]"""
+"""Measure how much longer the `report` command takes than the `ask` command whose run it repeats.
+
+python -m benchmarks.report MODEL [DEVICE]
+"""
 
 import subprocess
 import sys
@@ -12,6 +15,7 @@ MAIN = Path(__file__).parents[1] / "main.py"
 
 
 def seconds(*arguments: str) -> float:
+    """Run a dmlchat command in a new process, and return how long it took."""
     started_s = time.perf_counter()
     subprocess.run([sys.executable, MAIN, *arguments], input=b"", capture_output=True, check=True)
     return time.perf_counter() - started_s

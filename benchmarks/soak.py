@@ -1,6 +1,8 @@
-"""Many turns with stops, switches and kills:  python -m benchmarks.soak [TURNS] [SEED]
+"""Run many turns with random stops, switches of model, adapter and device, and killed workers, to find leaks.
 
-It makes its own tiny models, uses every device, and fails on a hang, a stray process, or memory that grew by a tenth.
+    python -m benchmarks.soak [TURNS] [SEED]
+
+It makes its own tiny models and uses every device. It fails on a hang, a stray process, or memory that grew by a tenth.
 """
 
 import asyncio
@@ -31,6 +33,7 @@ MODELS, ADAPTERS = ("first", "second"), (None, "one", "two")
 
 
 async def stock(service: Service, folder: Path) -> None:
+    """Add the tiny models and the random LoRA adapters that the turns choose from."""
     for seed, name in enumerate(MODELS):
         write_tiny_checkpoint(folder / name, seed=seed)
         await service.add(folder / name, "cpu", lambda _: None)
@@ -42,6 +45,7 @@ async def stock(service: Service, folder: Path) -> None:
 
 
 async def disturb(service: Service, turn: "asyncio.Task[Outcome]", how: str, after_s: float) -> None:
+    """After `after_s` seconds, or when the turn ends, stop the reply if `how` is "stop", or else kill the worker."""
     await asyncio.wait([turn], timeout=after_s)
     if how == "stop":
         for reply in service.host.replies:
@@ -49,11 +53,11 @@ async def disturb(service: Service, turn: "asyncio.Task[Outcome]", how: str, aft
     elif pid := service.host.worker_pid:
         with contextlib.suppress(psutil.NoSuchProcess):
             psutil.Process(pid).kill()
-        await asyncio.sleep(0.1)  # or else the next turn would be the one to find an idle worker dead
+        await asyncio.sleep(0.1)  # let the host notice an idle worker's death, or the next turn would fail
 
 
 async def levels(service: Service) -> dict[str, int]:
-    """After the same turn each time, so that the worker holds the same model."""
+    """Return the memory use and the number of child processes, after a fixed turn that loads the same model."""
     assert (await service.ask(case(MODELS[0], max_tokens=8))).status == "ok"
     gc.collect()
     app, worker = psutil.Process(), psutil.Process(service.host.worker_pid)

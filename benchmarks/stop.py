@@ -1,4 +1,7 @@
-"""How long Stop takes, in each stage:  python -m benchmarks.stop MODEL [DEVICE]"""
+"""Measure how long Stop takes to end a reply during loading, prefill and decoding.
+
+python -m benchmarks.stop MODEL [DEVICE]
+"""
 
 import asyncio
 import random

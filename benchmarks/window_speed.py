@@ -1,4 +1,7 @@
-"""Decoding in the window against a bare loop, in interleaved pairs:  python -m benchmarks.window_speed MODEL [PAIRS]"""
+"""Compare the decode speed in the window with a bare loop's, running the two alternately.
+
+python -m benchmarks.window_speed MODEL [PAIRS]
+"""
 
 import asyncio
 import statistics
@@ -19,10 +22,11 @@ if TYPE_CHECKING:
 
 PROMPTS = STORY, "Write a Python class for a linked list, with insert, delete and search."
 TOKENS = 100
-_QUIET_S = 1.5  # by then the worker has read its reply again
+_QUIET_S = 1.5  # long enough for the worker to finish rereading its reply into the KV cache, which it does when idle
 
 
 async def ratio(window: "Window", bare: Apart, prompt: str) -> float:
+    """Return the window's decode speed divided by the bare loop's, for a prompt and a reply of the same lengths."""
     window.chat.new_chat()
     window.chat.state.configure(ChatSettings(max_tokens=TOKENS))
     await asyncio.sleep(0.5)

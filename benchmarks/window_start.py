@@ -1,4 +1,4 @@
-"""From the start of the process to a typed letter on screen, and then the cost of idling:
+"""Measure the time from starting the app until a typed letter is on screen, and the processor time used when idle.
 
 python -m benchmarks.window_start [MODEL]
 """
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ui.desktop.window import Window
 
 ROUNDS, IDLE_S = 7, 15
-# The app's own entry point, with a key press as soon as the window shows its chat.
+# This script runs the app's own entry point, and presses a key as soon as the window shows its chat.
 _TYPIST = """
 import os, main, ui.desktop.app as app
 from PySide6.QtCore import QCoreApplication, QEvent, Qt, QTimer
@@ -38,7 +38,10 @@ main.main()
 
 
 def seconds_to_type() -> float:
-    """With bytecode kept between starts, as in any installation. So the very first start is slower."""
+    """Start the app in a new process, and return the seconds until it shows a typed letter.
+
+    Bytecode is cached between starts, as it is in any installation, so the very first start is slower.
+    """
     environment = {"PYTHONPYCACHEPREFIX": str(Path(tempfile.gettempdir(), "dmlchat-bytecode")), **os.environ}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     started_s, root = time.perf_counter(), Path(__file__).parents[1]
@@ -55,6 +58,7 @@ def report_start(what: str) -> None:
 
 
 async def idle(window: "Window") -> None:
+    """Print the share of a core that the window uses when idle, after one reply if a model is selected."""
     if window.controller.model:
         await reply_to(window, "What is the capital of France?")
     await asyncio.sleep(2)
