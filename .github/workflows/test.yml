@@ -1,4 +1,4 @@
-# The README's test command, on GitHub's runners. It has been checked with actionlint, and has not yet run.
+# Runs the README's test command on GitHub's runners. This file has been checked with actionlint, but has never run.
 name: Tests
 
 on:

@@ -1,4 +1,4 @@
-/* A dxcore.dll, which Wine 10 lacks, that answers one question: is this GPU of RIG_GPUS integrated?
+/* A fake dxcore.dll, which Wine 10 lacks. It answers one question: is this GPU of RIG_GPUS integrated?
  * MinGW has no header for it, so the slots follow dxcore_interface.h in Microsoft's DirectX-Headers. */
 #include "fakes.h"
 
@@ -38,7 +38,8 @@ __declspec(dllexport) HRESULT WINAPI DXCoreCreateAdapterFactory(REFIID iid, void
     MEMORY_BASIC_INFORMATION caller;
 
     VirtualQuery(__builtin_return_address(0), &caller, sizeof(caller));
-    if (caller.AllocationBase == GetModuleHandleA("DirectML.dll")) /* it would ask much more, and does well without DXCore */
+    /* Refuse DirectML, which would ask for much more than this fake has, and works without DXCore. */
+    if (caller.AllocationBase == GetModuleHandleA("DirectML.dll"))
         return E_NOINTERFACE;
     complete(adapter_table, sizeof(adapter_table));
     complete(factory_table, sizeof(factory_table));

@@ -1,5 +1,5 @@
-/* A dxgi.dll that lists the GPUs of RIG_GPUS (see fakes.h), and without that setting is Wine's own.
- * The work is done by the same software GPU either way: d3d12.dll takes only the LUID from an adapter.
+/* A fake dxgi.dll that lists the GPUs of RIG_GPUS (see fakes.h). Without that setting, it forwards to Wine's own.
+ * The work is done by the same software GPU either way: d3d12.dll takes only the LUID from a DXGI adapter.
  * The method tables come from MinGW's headers, so they check the slot numbers in engine/windows. */
 #define INITGUID
 #include <dxgi1_6.h>

@@ -1,11 +1,11 @@
-/* Shared by the fakes. Their objects are never freed, so references are not counted. */
+/* Helpers that the fake DLLs share. Their COM objects are never freed, so references are not counted. */
 #include <windows.h>
 #include <stdio.h>
 
 static inline ULONG WINAPI uncounted(void *self) { return 1; }
 static inline HRESULT WINAPI not_implemented(void *self) { return E_NOTIMPL; }
 
-/* Give IUnknown's counting, and every method that is still missing, an implementation. */
+/* Fill in a COM method table: AddRef and Release do nothing, and each empty slot returns E_NOTIMPL. */
 static inline void complete(void *table, size_t size)
 {
     void **slots = table;
