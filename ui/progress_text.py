@@ -1,4 +1,4 @@
-"""Word the progress of a task, for the window and the terminal alike."""
+"""Put the progress of a task into words, in the same way for the window and for the terminal."""
 
 import time
 
@@ -7,13 +7,15 @@ from engine.events import Progress
 
 
 class ProgressText:
+    """Follows the Progress events of one task after another, and works out the elapsed time and the speed."""
+
     def __init__(self) -> None:
         self.latest: Progress | None = None
         self._first_done = 0
         self._started_s = 0.0
 
     def update(self, progress: Progress | None) -> bool:
-        """Return whether this begins another task."""
+        """Record the latest progress, or None when the task is over. Return whether a new task has just begun."""
         is_new = progress is not None and (self.latest is None or progress.label != self.latest.label)
         if progress and is_new:
             self._first_done, self._started_s = progress.done, time.monotonic()
@@ -21,6 +23,7 @@ class ProgressText:
         return is_new
 
     def detail(self) -> str:
+        """Return the text to show beside the task's label, such as "12 of 512 tokens · 0.4 s"."""
         progress, elapsed_s = self.latest, time.monotonic() - self._started_s
         if progress is None or not progress.total:
             return f"{elapsed_s:.1f} s"

@@ -1,4 +1,7 @@
-"""Ready the process for a window, or say why it cannot start. Nothing here needs a library that could be missing."""
+"""Prepare the process for opening a window, or tell the user why the app cannot start.
+
+This module uses only the standard library, because it has to work when Qt or another library is missing.
+"""
 
 import ctypes
 import os
@@ -17,14 +20,16 @@ _WITHOUT_A_WINDOW = 'The commands need no window: try dmlchat ask "Hello" (from 
 
 
 def fail(message: str) -> NoReturn:
+    """Show the message, in a message box if there is no console on Windows, and end the process at once."""
     if sys.platform == "win32" and sys.stderr is None:  # started without a console
         ctypes.windll.user32.MessageBoxW(None, message, "DML Chat cannot start", 0x10)
     else:
         print(message, file=sys.stderr, flush=True)
-    os._exit(1)  # also called from inside Qt, which would otherwise abort
+    os._exit(1)  # Qt's handler for fatal errors calls this too, and Qt aborts if that handler returns
 
 
 def require_display() -> None:
+    """On Linux, end the process with advice if there is no display to open a window on."""
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))):
         fail(
             "DML Chat cannot open its window: there is no display (neither DISPLAY nor WAYLAND_DISPLAY is set). "
@@ -33,12 +38,13 @@ def require_display() -> None:
 
 
 def claim_taskbar_icon() -> None:
-    """Otherwise Windows groups the window with Python's, under Python's icon."""
+    """Give the app its own place in Windows' taskbar. Otherwise it is grouped with Python, under Python's icon."""
     if sys.platform == "win32":
         ctypes.windll.shell32.SetCurrentProcessExplicitAppUserModelID("DMLChat")
 
 
 def explain_import_error(error: ImportError | OSError) -> str:
+    """Return a message that says which library failed to load, and how to install it."""
     if isinstance(error, ModuleNotFoundError):
         return (
             f"DML Chat cannot start: the library {error.name} is not installed in this Python. "
@@ -55,7 +61,11 @@ def explain_import_error(error: ImportError | OSError) -> str:
 
 
 def explain_platform_failure(plugin_path: str) -> str:
-    """Qt gives one message for a missing library and for a display that does not answer. Loading its plugin tells."""
+    """Return a message that says why Qt's platform plugin did not start.
+
+    On Linux, Qt gives the same error for a missing system library and for a display that does not answer. Loading the
+    plugin at `plugin_path` ourselves tells the two apart.
+    """
     if sys.platform != "linux":
         return (
             "DML Chat cannot open its window: Qt's platform plugin did not start. Unset QT_QPA_PLATFORM, or reinstall."

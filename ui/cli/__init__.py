@@ -1,7 +1,7 @@
-"""The command line. Exit status: 0 fine, 1 a failure or a problem found, 2 wrong usage.
+"""The command line. It exits with 0 for success, 1 for a failure or a problem found, and 2 for wrong usage.
 
-Commands reach the engine's parts as `lab.Shrinker` and the like. A part imports a name only when it is first used, so
---help stays quick.
+The command modules import the engine's packages whole, and write `lab.Shrinker` instead of importing `Shrinker`. Those
+packages load a name only when it is first used, which keeps `--help` quick.
 """
 
 import io
@@ -31,7 +31,7 @@ from ui.cli import (
 )
 from ui.cli.output import print_json, warn
 
-_PRINT_OUTCOMES = ("ask", "chat", "replay")
+_PRINT_OUTCOMES = ("ask", "chat", "replay")  # with --json, these commands print even an error as an Outcome
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -67,11 +67,12 @@ for _command in (
 
 
 def run_command(arguments: list[str]) -> int:
+    """Run one command and return its exit status. Any error that the user can put right is printed, not raised."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="replace")  # a pipe on Windows gets the ANSI code page
+            stream.reconfigure(encoding="utf-8", errors="replace")  # Windows would use the ANSI code page for a pipe
     try:
-        # Windows' shells do not expand wildcards or %NAME%, and a prompt must not have click do it for them.
+        # On Windows, click expands wildcards and %NAME% in the arguments by default, which would alter a prompt.
         return cli.main(arguments, "dmlchat", standalone_mode=False, windows_expand_args=False) or 0
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "dmlchat"

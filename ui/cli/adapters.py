@@ -1,4 +1,4 @@
-"""dmlchat adapters"""
+"""The `dmlchat adapters` commands, which list, add and remove LoRA adapters."""
 
 from __future__ import annotations
 
@@ -23,13 +23,12 @@ def adapters(context: click.Context, as_json: bool) -> None:
 
 
 @adapters.command("list")
-@click.option("--model", metavar="NAME|PATH", help="List only those that fit this model.")
+@click.option("--model", metavar="NAME|PATH", help="List only the adapters that fit this model.")
 @json_option
 def list_adapters(model: str | None, as_json: bool) -> None:
-    """List the stored adapters."""
+    """List the stored LoRA adapters."""
 
     async def work(service: Service, _: object) -> list[dict[str, Any]]:
-
         names = service.adapters.names() if model is None else await service.adapters_for(model)
         return [{"name": name, **msgspec.structs.asdict(service.adapters.entry(name))} for name in names]
 
@@ -40,16 +39,16 @@ def list_adapters(model: str | None, as_json: bool) -> None:
         rows = ((a["name"], str(a["rank"]), " ".join(a["modules"]), a["base_model"] or "not stated") for a in found)
         print_table(("Name", "Rank", "Projections", "Base model"), rows)
     else:
-        warn("There is none. Add one with: dmlchat adapters add PATH_OR_REPO --model MODEL")
+        warn("No adapters were found. Add one with: dmlchat adapters add PATH_OR_REPO --model MODEL")
 
 
 @adapters.command()
 @click.argument("source", metavar="PATH_OR_REPO")
 @click.option("--model", metavar="NAME|PATH", help="Refuse the adapter unless it fits this model.")
-@click.option("--name", help="Its name in the library. Default: the folder's or the repository's.")
+@click.option("--name", help="The name to store it under. Default: the name of the folder or repository.")
 @json_option
 def add(source: str, model: str | None, name: str | None, as_json: bool) -> None:
-    """Add a PEFT folder, a Hugging Face repository or an .onnx_adapter file."""
+    """Add a LoRA adapter from a PEFT folder, a Hugging Face repository or an .onnx_adapter file."""
     _print(with_service(lambda service, report: service.add_adapter(source, model, report, name)), "Added", as_json)
 
 
@@ -57,7 +56,7 @@ def add(source: str, model: str | None, name: str | None, as_json: bool) -> None
 @click.argument("name")
 @json_option
 def remove(name: str, as_json: bool) -> None:
-    """Remove our copy of an adapter. Your own files stay."""
+    """Remove DML Chat's copy of an adapter. The files that you added it from are not touched."""
     _print(open_service().remove_adapter(name), "Removed", as_json)
 
 

@@ -1,4 +1,4 @@
-"""dmlchat ask"""
+"""The `dmlchat ask` command, and the options and output that `chat` and `replay` share with it."""
 
 from __future__ import annotations
 
@@ -22,24 +22,35 @@ if TYPE_CHECKING:
 PROMPT_LIMIT_BYTES = 8 * 2**20
 
 model_option = click.option(
-    "--model", metavar="NAME|PATH", help="Default: the window's choice, or else the starter is fetched."
+    "--model",
+    metavar="NAME|PATH",
+    help="Default: the model last chosen in the window. If the library is empty, the starter model is downloaded.",
 )
-force_option = click.option("--force", is_flag=True, help="Load the model in spite of the check's warnings.")
+force_option = click.option("--force", is_flag=True, help="Load the model even if 'dmlchat check' warns about it.")
 _REPLY_OPTIONS = (
     click.option("--adapter", metavar="NAME|PATH", help="A LoRA adapter: see 'dmlchat adapters'."),
     click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds."),
-    click.option("--max-tokens", type=int, help="Cut the reply after this many tokens."),
-    click.option("--context", type=int, help="Tokens for the prompt and the reply together. Default: 4096 at most."),
-    click.option("--temperature", type=float, help="0 is greedy. Default: the model's own, which for most is greedy."),
-    click.option("--top-k", type=int, help="Sample among this many tokens; 0 is no limit."),
-    click.option("--top-p", type=float, help="Sample among the tokens that make up this probability."),
+    click.option("--max-tokens", type=int, help="End the reply after this many tokens."),
+    click.option(
+        "--context",
+        type=int,
+        help="The most tokens for the prompt and the reply together. Default: 4096, or the model's limit if lower.",
+    ),
+    click.option(
+        "--temperature",
+        type=float,
+        help="0 always takes the likeliest token. Default: the model's own setting, which for most models is 0.",
+    ),
+    click.option("--top-k", type=int, help="Sample among this many likeliest tokens. 0 means no limit."),
+    click.option("--top-p", type=float, help="Sample among the likeliest tokens whose probabilities add up to this."),
     click.option("--repetition-penalty", type=float, help="Above 1, tokens that were used already are less likely."),
     click.option("--stop", metavar="TEXT", multiple=True, help="End the reply before this text. Can be repeated."),
-    click.option("--seed", type=int, help="Default: a random one, which the Case records."),
+    click.option("--seed", type=int, help="The seed for sampling. Default: a random one, which is recorded."),
 )
 
 
 def reply_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the options that shape a reply, such as --temperature, to a command."""
     for option in reversed(_REPLY_OPTIONS):
         command = option(command)
     return command
@@ -58,9 +69,13 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
     help="Attach a text, code or PDF file. Can be repeated.",
 )
 @runtime_option
-@click.option("--save-case", type=click.Path(dir_okay=False, path_type=Path), help="Write the run as a Case file.")
+@click.option(
+    "--save-case",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the model, options and messages as a Case file, which 'dmlchat replay' runs again.",
+)
 @force_option
-@click.option("--capture", is_flag=True, help="Switch the debug layers and verbose logs on; --json shows them.")
+@click.option("--capture", is_flag=True, help="Switch on the debug layers and verbose logs. Add --json to see the log.")
 @json_option
 def ask(
     question: str,
@@ -75,7 +90,10 @@ def ask(
     as_json: bool,
     **given: Any,
 ) -> int:
-    """Answer PROMPT, streaming the reply. With - the prompt is read from standard input. Ctrl+C stops the reply."""
+    """Answer PROMPT, and print the reply as it is written.
+
+    If PROMPT is -, it is read from standard input. Ctrl+C stops the reply.
+    """
 
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
@@ -109,7 +127,7 @@ def ask(
                             write_text(delta)
                 return await reply.outcome
         finally:
-            if save_case:  # last, because the run may first have to make the files that the Case names
+            if save_case:  # saved last, because the run may download or convert the files that the Case hashes
                 write_json(save_case, await service.pin(case))
 
     outcome = with_service(work)
@@ -122,19 +140,23 @@ def ask(
 
 
 def chosen(given: dict[str, Any]) -> dict[str, Any]:
-    """Those of the reply's options that the user gave."""
+    """Return only those reply options that the user gave. Text that is not valid Unicode raises a UsageError."""
     for text in given["system"] or "", *given["stop"]:
         _checked(text)
     return {name: value for name, value in given.items() if value not in (None, ())}
 
 
 async def fetch_starter(service: Service, device: str, report: Reporter) -> str:
-    warn(f"There is no model yet, so the starter is fetched: {models.STARTER}")
+    """Download the starter model for a user who has no model yet, and return its name in the library."""
+    warn(f"There is no model yet, so the starter model is being downloaded: {models.STARTER}")
     return (await service.pull(models.STARTER, device, report)).name
 
 
 def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
+    """Print on standard error how a run ended: its notices, and then its speed or the cause of its failure.
 
+    `with_evidence` adds a line that says how we know which device ran the model.
+    """
     for notice in outcome.notices:
         warn(f"Note: {notice}")
     if outcome.status != "ok":
@@ -143,7 +165,7 @@ def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
             warn(f"  {name}: {value}")
         warn(format_findings(outcome.findings) or "The cause is unknown.")
         if outcome.can_be_forced:
-            warn("To load it all the same, add --force.")
+            warn("To load it anyway, add --force.")
         warn("To pack this for a bug report, run: dmlchat report --out report.zip")
     elif outcome.device:
         warn(f"[{' · '.join(inference.outcome_summary(outcome))}]")
@@ -168,5 +190,7 @@ def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UsageError("An argument is not valid text in this terminal's encoding. Pipe it in, with -.") from error
+        raise UsageError(
+            "An argument is not valid text in this terminal's encoding. Give - as the prompt, and pipe the text in."
+        ) from error
     return text

@@ -1,4 +1,4 @@
-"""dmlchat bench"""
+"""The `dmlchat bench` command, which measures a model's speed and memory on each device."""
 
 from __future__ import annotations
 
@@ -18,14 +18,20 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--model", metavar="NAME|PATH", help="Default: the window's choice.")
+@click.option("--model", metavar="NAME|PATH", help="Default: the model last chosen in the window.")
 @click.option("--device", metavar="auto|cpu|gpu:N", help="Default: each device in turn.")
-@click.option("--prompt-tokens", type=click.IntRange(1), help="Default: 512, or what fits the context.")
-@click.option("--max-tokens", "output_tokens", type=click.IntRange(2), help="Default: 64.")
-@click.option("--rounds", type=click.IntRange(1), help="Default: 3. No round begins after 20 s on a device.")
+@click.option(
+    "--prompt-tokens", type=click.IntRange(1), help="The prompt's length. Default: 512, or what fits the context."
+)
+@click.option("--max-tokens", "output_tokens", type=click.IntRange(2), help="The reply's length. Default: 64.")
+@click.option(
+    "--rounds",
+    type=click.IntRange(1),
+    help="How often to measure. Default: 3. No new round begins after 20 s on one device.",
+)
 @json_option
 def bench(model: str | None, device: str | None, as_json: bool, **given: int | None) -> int:
-    """Measure loading, reading, writing and memory, and print a table to paste."""
+    """Measure the load time, the prefill and decode speeds, and memory. Print them as a Markdown table."""
 
     workload = lab.Workload(**{name: value for name, value in given.items() if value is not None})
 

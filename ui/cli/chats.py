@@ -1,28 +1,16 @@
-"""dmlchat chats"""
+"""The `dmlchat chats` commands, which list, search, export and import the saved chats."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from engine import chats
 from engine.base import UsageError
-from ui.cli.output import (
-    ProgressLine,
-    json_option,
-    list_by_default,
-    print_json,
-    print_table,
-    warn,
-    write,
-)
-
-if TYPE_CHECKING:
-    pass
+from ui.cli.output import ProgressLine, json_option, list_by_default, print_json, print_table, warn, write
 
 
 @click.group("chats", invoke_without_command=True)
@@ -36,9 +24,11 @@ def chats_group(context: click.Context, as_json: bool) -> None:
 @chats_group.command("list")
 @json_option
 def list_chats(as_json: bool) -> None:
-    """List the chats: the pinned ones, then the newest first."""
+    """List the saved chats: first the pinned ones, then the others from newest to oldest."""
     with _history() as history:
-        _print_entries(history.entries(), "There is none. Start one in the window, or with: dmlchat chat", as_json)
+        _print_entries(
+            history.entries(), "There are no chats yet. Start one in the window, or with: dmlchat chat", as_json
+        )
 
 
 @chats_group.command(context_settings={"ignore_unknown_options": True})
@@ -48,13 +38,13 @@ def list_chats(as_json: bool) -> None:
 def search(text: str, limit: int, as_json: bool) -> None:
     """Find the chats that have every word of TEXT in their title, or in one message and its reply.
 
-    Quotes and operators are just text.
+    Quotes and operators such as OR have no special meaning.
     """
     with _history() as history:
         found = history.search(text, limit + 1)
-    _print_entries(found[:limit], "No chat has that.", as_json)
+    _print_entries(found[:limit], "No chat matches the search.", as_json)
     if len(found) > limit:
-        warn(f"There are more than these {limit}. Add a word, or raise --limit.")
+        warn(f"Only the first {limit} matches are shown. Add a word, or raise --limit.")
 
 
 @chats_group.command()
@@ -68,7 +58,7 @@ def search(text: str, limit: int, as_json: bool) -> None:
 def export(
     chat_id: str | None, everything: bool, kind: chats.ExportFormat | None, out: Path | None, as_json: bool
 ) -> None:
-    """Print a chat as Markdown, or as JSON, which holds every branch and can be imported."""
+    """Print a chat as Markdown or JSON. Only JSON holds every branch and can be imported again."""
 
     if (chat_id is not None) == everything:
         raise UsageError("Give either a chat's id or --all. The ids are in 'dmlchat chats list'.")
@@ -90,7 +80,7 @@ def export(
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @json_option
 def import_(file: Path, as_json: bool) -> None:
-    """Add the chats of a JSON export. What the history has already stays as it is."""
+    """Add the chats in a JSON export to the history. Nothing that is already there is overwritten."""
 
     found = chats.read_export(file)
     with _history() as history, ProgressLine() as line:
@@ -103,6 +93,7 @@ def import_(file: Path, as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _history() -> Iterator[chats.History]:
+    """Open the history on its own, without starting the rest of the engine."""
     with contextlib.closing(chats.History(chats.history_path(), warn)) as history:
         history.recover()
         yield history

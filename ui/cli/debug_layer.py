@@ -1,4 +1,4 @@
-"""dmlchat debug-layer"""
+"""The `dmlchat debug-layer` commands, which install DirectML's debug layer and show whether it is there."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from ui.cli.running import with_service
 
 @click.group("debug-layer")
 def debug_layer() -> None:
-    """Install DirectML's debug layer, which says why it refuses a model (Windows)."""
+    """Install DirectML's debug layer, which says why DirectML refuses a model (Windows only)."""
 
 
 @debug_layer.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether the layer that matches DirectML is installed."""
+    """Say whether a debug layer that matches the version of DirectML is installed."""
 
     _print(diagnostics.debug_layer_status(), as_json)
 
@@ -29,7 +29,10 @@ def status(as_json: bool) -> None:
 @click.option("--feed", metavar="URL", help="A NuGet v3 feed. Default: the one in your NuGet.Config.")
 @json_option
 def install(file: Path | None, feed: str | None, as_json: bool) -> None:
-    """Take it from FILE (the DLL or its .nupkg), or download Microsoft.AI.DirectML, under Microsoft's licence."""
+    """Install the debug layer from FILE, which is DirectML.Debug.dll or its .nupkg package.
+
+    Without FILE, the package Microsoft.AI.DirectML is downloaded. Microsoft's licence applies to it.
+    """
     _print(with_service(lambda service, report: service.install_debug_layer(file, feed, report)), as_json)
 
 

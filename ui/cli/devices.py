@@ -1,4 +1,4 @@
-"""dmlchat devices"""
+"""The `dmlchat devices` command, which lists the devices that can run a model."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""dmlchat explain, doctor and report"""
+"""The `dmlchat explain`, `doctor` and `report` commands, which help to find out why something failed."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 @click.argument("file", type=click.File("rb"))
 @json_option
 def explain(file: BinaryIO, as_json: bool) -> int:
-    """Name the cause in anyone's log or pip list (- reads standard input). Exits with 1 if it finds one."""
+    """Name the cause of a failure from any program's log, or from the output of 'pip list'.
+
+    If FILE is -, standard input is read. Exits with 1 if a known cause is found.
+    """
 
     explanation = diagnostics.explain_log(diagnostics.read_log(file, file.name))
     if as_json:
         print_json(explanation)
     else:
-        write(f"{format_findings(explanation.findings) or 'No known failure is in this text.'}\n")
+        write(f"{format_findings(explanation.findings) or 'No known failure was found in this text.'}\n")
         write("".join(f"\n{code.name}: {code.meaning}" for code in explanation.codes) + "\n" * bool(explanation.codes))
     return 1 if explanation.findings else 0
 
@@ -36,7 +39,7 @@ def explain(file: BinaryIO, as_json: bool) -> int:
 @click.command()
 @json_option
 def doctor(as_json: bool) -> int:
-    """Check the installation, and run a self-test on each device against the CPU's result."""
+    """Check the installation, run a built-in model on each device, and compare its result with the CPU's."""
     checkup = with_service(lambda service, report: service.check_up(report))
     if as_json:
         print_json(checkup)
@@ -52,11 +55,20 @@ def doctor(as_json: bool) -> int:
 
 @click.command()
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="dmlchat-report.zip", show_default=True)
-@click.option("--case", "case_path", type=click.Path(dir_okay=False, path_type=Path), help="Run this Case as written.")
+@click.option(
+    "--case",
+    "case_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Report on this Case file instead of the last run. It runs without chat's safety checks.",
+)
 @runtime_option
-@click.option("--include-prompts", is_flag=True, help="Keep the messages and the replies in.")
+@click.option("--include-prompts", is_flag=True, help="Include the text of the messages and the replies.")
 @click.option("--minidump", is_flag=True, help="On Windows, add a dump if the run crashes. It can hold private text.")
-@click.option("--rerun/--no-rerun", default=None, help="Default: run it again, but ask first if it hung the GPU.")
+@click.option(
+    "--rerun/--no-rerun",
+    default=None,
+    help="Whether to repeat the run. Default: repeat it, but ask first if it hung the GPU or does not fit into memory.",
+)
 @json_option
 def report(
     out: Path,
@@ -67,7 +79,10 @@ def report(
     runtime: str | None,
     as_json: bool,
 ) -> None:
-    """Run the last Case (or a self-test) again with debug capture on, and pack a zip. Nothing is uploaded."""
+    """Repeat the last run with the debug layers and verbose logs on, and write a zip for a bug report.
+
+    If nothing has run yet, a built-in self-test runs instead. Nothing is uploaded.
+    """
 
     case = read_case(case_path) if case_path else None
 
@@ -101,5 +116,5 @@ def _ask_to_repeat(risk: str) -> bool:
     warn(risk)
     if sys.stdin.isatty():
         return click.confirm("Run it again?", err=True)
-    warn("It is not repeated. Pass --rerun to allow that.")
+    warn("The run is not repeated. Pass --rerun to allow that.")
     return False

@@ -1,4 +1,4 @@
-"""dmlchat probe and compare: the lab's commands that look inside a model."""
+"""The `dmlchat probe` and `compare` commands: the part of the lab that looks inside a model's graph."""
 
 from __future__ import annotations
 
@@ -20,13 +20,24 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("file", metavar="FILE.onnx", type=click.Path(path_type=Path))
 @device_option
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".", help="Default: this folder.")
-@click.option("--dim", multiple=True, metavar="NAME=SIZE", help="A free dimension's size. Default: 8, or 1 if first.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="Where to write the files. Default: the current folder.",
+)
+@click.option(
+    "--dim",
+    multiple=True,
+    metavar="NAME=SIZE",
+    help="The size for a dynamic input dimension. Default: 8, or 1 for an input's first dimension.",
+)
 @json_option
 def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> int:
-    """Try any ONNX file at each optimisation level, and cut out the node that fails. Exits with 1 if one does.
+    """Run any ONNX file at each optimisation level, and save the node that fails as a model of its own.
 
-    A MatMul above four dimensions also gets a repaired copy of the whole model.
+    If that node is a MatMul with more than four dimensions, a repaired copy of the whole model is written too. Exits
+    with 1 if a run fails or gives a wrong result.
     """
 
     sizes = lab.parse_sizes(",".join(dim))
@@ -48,10 +59,17 @@ def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> 
 @click.argument("model")
 @device_option
 @runtime_option
-@click.option("--repair", is_flag=True, help="If fused norms are to blame, add a copy without them, and compare that.")
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="If fused fp16 norms are the cause, add a copy of the model that computes them in fp32, and compare it too.",
+)
 @json_option
 def compare(model: str, device: str, runtime: str | None, repair: bool, as_json: bool) -> int:
-    """Run the same tokens on a device and on the CPU, and name the first node that departs. Exits with 1 if wrong."""
+    """Run the same tokens through MODEL on a device and on the CPU, to see whether the results agree.
+
+    If they do not, name the first node whose output differs. Exits with 1 unless they agree.
+    """
 
     async def work(service: Service, report: Reporter) -> tuple[lab.Comparison, lab.Comparison | None]:
         chosen = runtime or service.host.options.runtime

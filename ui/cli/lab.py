@@ -1,4 +1,4 @@
-"""dmlchat replay, matrix, bisect and shrink: the lab's commands that work on a Case or a report."""
+"""The `dmlchat replay`, `matrix`, `bisect` and `shrink` commands: the part of the lab that reruns a Case."""
 
 from __future__ import annotations
 
@@ -23,17 +23,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_device_option = click.option("--device", metavar="auto|cpu|gpu:N", help="Default: the Case's, or the nearest here.")
+_device_option = click.option(
+    "--device", metavar="auto|cpu|gpu:N", help="Default: the Case's device if this computer has it, or else auto."
+)
 
 
 def _case_options(command: F) -> F:
+    """Add the CASE_OR_REPORT argument, and the options that all four commands share, to a command."""
     for option in (
         json_option,
         click.option(
-            "--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Runs, for a flaky failure."
+            "--repeat",
+            type=click.IntRange(1, 1000),
+            default=1,
+            metavar="N",
+            help="Try each run this many times, to catch a flaky failure.",
         ),
-        click.option("--fetch", is_flag=True, help="Download the model from the hub if it is not here."),
-        click.option("--model", metavar="NAME|PATH", help="Default: the one in the library with the Case's hashes."),
+        click.option("--fetch", is_flag=True, help="Download the model from Hugging Face if it is not in the library."),
+        click.option("--model", metavar="NAME|PATH", help="Default: the model in the library that matches the Case."),
         click.argument("file", metavar="CASE_OR_REPORT", type=click.Path(path_type=Path)),
     ):
         command = option(command)
@@ -43,7 +50,11 @@ def _case_options(command: F) -> F:
 def _with_case(
     work: Callable[[lab.Job, lab.Subject, Case], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
 ) -> tuple[T, list[str]]:
-    """Return the work's result, and the ways in which the Case that it got differs from the file's."""
+    """Open a Case or a report, find its model and device on this computer, and run `work` on it.
+
+    Return what `work` returned, and a notice for each way in which the Case that ran differs from the one in the file.
+    `chosen` holds the model, device or runtime that the user wants instead of the Case's own.
+    """
 
     subject = lab.open_subject(file)
 
@@ -52,7 +63,7 @@ def _with_case(
             try:
                 case, notices = await lab.locate_case(job, subject, lab.Choices(**chosen))
             except lab.ModelNotHereError as error:
-                if not error.source or not (fetch or _agrees(f"The model is not here. Fetch {error.source}?")):
+                if not error.source or not (fetch or _agrees(f"The model is not here. Download {error.source}?")):
                     raise
                 await service.pull(error.source, chosen.get("device") or "auto", report, precision=error.precision)
                 case, notices = await lab.locate_case(job, subject, lab.Choices(**chosen))
@@ -72,9 +83,10 @@ def _agrees(question: str) -> bool:
 @runtime_option
 @_case_options
 def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | None) -> int:
-    """Run a Case or a report exactly as written, on its own release, which is installed if need be.
+    """Run a Case file or a report again, exactly as written and without chat's safety checks.
 
-    For a report, say whether its failure was reproduced, and how this machine differs. Exits with 1 if the run fails.
+    The release of the runtime that it names is installed if it is missing. For a report, say whether its failure was
+    reproduced, and how this computer differs. Exits with 1 if the run fails.
     """
 
     async def work(job: lab.Job, subject: lab.Subject, case: Case) -> tuple[lab.Replay, list[lab.Difference]]:
@@ -99,15 +111,28 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
 
 
 @click.command()
-@click.option("--runtimes", default="", metavar="A,B", help="They are installed if need be. Default: the Case's.")
-@click.option("--devices", default="", metavar="X,Y", help="Default: the Case's.")
-@click.option("--vary", multiple=True, metavar="KEY=A,B", help="As in optimization=none,all, share_buffer=on,off, "
-              "adapter=none,NAME or top_k=1,50. Give it once for each key.")  # fmt: skip
+@click.option(
+    "--runtimes",
+    default="",
+    metavar="A,B",
+    help="The releases to try. Missing ones are installed. Default: the Case's.",
+)
+@click.option("--devices", default="", metavar="X,Y", help="The devices to try. Default: the Case's.")
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="An option and the values to try for it, such as optimization=none,all or share_buffer=on,off or "
+    "adapter=none,NAME or top_k=1,50. Can be repeated.",
+)
 @_case_options
 def matrix(
     file: Path, fetch: bool, repeat: int, as_json: bool, model: str | None, runtimes: str, devices: str, vary: list[str]
 ) -> int:
-    """Run a Case over runtimes, devices and options, and print a Markdown table. Exits with 1 unless all are ok."""
+    """Run a Case on every combination of runtimes, devices and options, and print a Markdown table.
+
+    Exits with 1 unless every combination succeeds.
+    """
 
     variations = dict(map(lab.parse_variation, vary))
 
@@ -123,15 +148,17 @@ def matrix(
 
 
 @click.command()
-@click.option("--from", "first", required=True, metavar="VERSION", help="One end: the older or the newer.")
-@click.option("--to", "last", required=True, metavar="VERSION", help="The other end.")
-@click.option("--scan", is_flag=True, help="Test every release. That is done anyway when the ends agree.")
+@click.option(
+    "--from", "first", required=True, metavar="VERSION", help="The release at one end of the range, older or newer."
+)
+@click.option("--to", "last", required=True, metavar="VERSION", help="The release at the other end.")
+@click.option("--scan", is_flag=True, help="Test every release. This also happens if both ends give the same result.")
 @_device_option
 @_case_options
 def bisect(
     file: Path, fetch: bool, repeat: int, as_json: bool, first: str, last: str, scan: bool, **chosen: str | None
 ) -> int:
-    """Find the releases between which a Case's result changes, installing them as it goes."""
+    """Find the release of the runtime that broke or fixed a Case. Each release to test is installed."""
 
     def on_result(release: str, result: Outcome | str) -> None:
         warn(
@@ -160,9 +187,10 @@ def bisect(
 @runtime_option
 @_case_options
 def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **chosen: str | None) -> None:
-    """Cut a failing Case down while it fails in the same way. Beside it, write a stand-alone script.
+    """Reduce a failing Case to the smallest one that still fails in the same way.
 
-    The script is repro.py, or repro-2.py and so on if that name is taken.
+    A stand-alone script that reproduces the failure is written beside it. The script is repro.py, or repro-2.py and so
+    on if that name is taken.
     """
 
     async def work(job: lab.Job, _: lab.Subject, case: Case) -> lab.Shrunk:

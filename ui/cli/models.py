@@ -1,4 +1,4 @@
-"""dmlchat models, and dmlchat check"""
+"""The `dmlchat models` commands, which manage the library of models, and `dmlchat check`."""
 
 from __future__ import annotations
 
@@ -27,16 +27,17 @@ from ui.cli.running import open_service, with_service
 @json_option
 @click.pass_context
 def models_group(context: click.Context, as_json: bool) -> None:
-    """List, fetch, add, move and remove models."""
+    """List, download, add, move and remove models."""
     list_by_default(context, list_models, as_json)
 
 
 def _install_options(command: Callable[..., None]) -> Callable[..., None]:
-    name = click.option("--name", help="Its name in the library. Default: the repository's or the folder's.")
+    """Add the options that `pull` and `add` share to a command."""
+    name = click.option("--name", help="The name to store it under. Default: the name of the repository or folder.")
     precision = click.option(
         "--precision",
         type=click.Choice(get_args(models.Precision)),
-        help=f"Of the weights, where they are converted. Default: {models.DEFAULT_PRECISION}.",
+        help=f"The precision of the weights, if the model has to be converted. Default: {models.DEFAULT_PRECISION}.",
     )
     return name(precision(device_option(json_option(command))))
 
@@ -56,14 +57,17 @@ def list_models(as_json: bool) -> None:
         rows = ((m.name, m.entry.precision or "", format_bytes(m.size_bytes), str(m.path)) for m in found)
         print_table(("Name", "Precision", "Size", "Path"), rows)
     else:
-        warn("The library is empty. Get the starter with: dmlchat models pull")
+        warn("The library is empty. Get the starter model with: dmlchat models pull")
 
 
 @models_group.command()
 @click.argument("repository", metavar="[REPO[/SUBFOLDER]]", default=models.STARTER)
 @_install_options
 def pull(repository: str, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
-    """Fetch a model from Hugging Face, by default the starter. A checkpoint is converted for the device."""
+    """Download a model from Hugging Face. Without a repository, download the small starter model.
+
+    A checkpoint in safetensors is converted for the device.
+    """
     _print_model(
         with_service(lambda service, report: service.pull(repository, device, report, name, precision)), as_json
     )
@@ -73,7 +77,10 @@ def pull(repository: str, name: str | None, precision: models.Precision | None, 
 @click.argument("path", type=click.Path(path_type=Path))
 @_install_options
 def add(path: Path, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
-    """Add a GenAI model folder where it is, or convert a Hugging Face checkpoint. PATH is never changed."""
+    """Add a GenAI model folder without copying it, or convert a Hugging Face checkpoint.
+
+    The files in PATH are never changed.
+    """
     _print_model(with_service(lambda service, report: service.add(path, device, report, name, precision)), as_json)
 
 
@@ -81,7 +88,7 @@ def add(path: Path, name: str | None, precision: models.Precision | None, device
 @click.argument("name")
 @json_option
 def remove(name: str, as_json: bool) -> None:
-    """Remove a model from the library. A folder of your own stays where it is."""
+    """Remove a model from the library. Only files that DML Chat downloaded or converted are deleted."""
     path = with_service(lambda service, _: service.remove(name))
     if as_json:
         print_json({"name": path.name, "path": path})
@@ -91,10 +98,10 @@ def remove(name: str, as_json: bool) -> None:
 
 @models_group.command()
 @device_option
-@click.option("--context", type=click.IntRange(min=2), help="Default: 4096.")
+@click.option("--context", type=click.IntRange(min=2), help="The context length to estimate memory for. Default: 4096.")
 @json_option
 def catalog(device: str, context: int | None, as_json: bool) -> None:
-    """List models that can be pulled, and whether each fits the device's memory right now."""
+    """List suggested models to download, and whether each fits into the device's memory right now."""
 
     service = open_service()
     found = models.offers(service.device(device).provider, context, budget := service.budget_bytes(device))
@@ -112,7 +119,10 @@ def catalog(device: str, context: int | None, as_json: bool) -> None:
 @models_group.command()
 @json_option
 def scan(as_json: bool) -> None:
-    """Find GenAI models in the caches of Hugging Face, Foundry Local and AI Toolkit. 'add' uses one where it is."""
+    """Find GenAI models in the caches of Hugging Face, Foundry Local and AI Toolkit.
+
+    'dmlchat models add PATH' then adds one to the library without copying it.
+    """
 
     found = models.discover(open_service().library)
     if as_json:
@@ -120,7 +130,7 @@ def scan(as_json: bool) -> None:
     elif found:
         print_table(("Name", "From", "Path"), ((each.name, each.owner, str(each.path)) for each in found))
     else:
-        warn("Those caches hold no GenAI model that is not in the library.")
+        warn("No further GenAI models were found in the caches of Hugging Face, Foundry Local and AI Toolkit.")
 
 
 @models_group.command()
@@ -138,10 +148,17 @@ def move(folder: Path, as_json: bool) -> None:
 @click.command()
 @click.argument("model")
 @device_option
-@click.option("--context", type=click.IntRange(min=2), help="Default: 4096 at most.")
+@click.option(
+    "--context",
+    type=click.IntRange(min=2),
+    help="The context length to check. Default: 4096, or the model's limit if lower.",
+)
 @json_option
 def check(model: str, device: str, context: int | None, as_json: bool) -> int:
-    """Say from MODEL's files whether it will load on the device. Exits with 1 unless all is well or corrected."""
+    """Read MODEL's files, without loading it, and say whether it will load on the device.
+
+    Exits with 1 for a problem or a warning. What DML Chat corrects by itself does not count.
+    """
     clearance = with_service(lambda service, report: service.check(model, device, context, report))
     estimate = clearance.estimate
     if as_json:
@@ -155,6 +172,7 @@ def check(model: str, device: str, context: int | None, as_json: bool) -> int:
 
 
 def _document(model: models.Model) -> dict[str, Any]:
+    """Return the fields that --json prints for a model."""
     entry = model.entry
     details = {"precision": entry.precision, "source": entry.source, "revision": entry.revision}
     return {"name": model.name, "path": model.path, "size_bytes": model.size_bytes, **details}

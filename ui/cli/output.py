@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and problems go to standard error."""
+"""What the commands share for printing. Results go to standard output, and progress and problems to standard error."""
 
 import json
 import re
@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
-device_option = click.option("--device", default="auto", metavar="auto|cpu|gpu:N", help="See 'dmlchat devices'.")
+device_option = click.option(
+    "--device", default="auto", metavar="auto|cpu|gpu:N", help="The device to use: see 'dmlchat devices'."
+)
 runtime_option = click.option(
     "--runtime",
     metavar="VERSION",
-    help="A release of the runtime, which is installed if need be: see 'dmlchat runtimes'.",
+    help="The release of onnxruntime-genai to use. It is installed if it is missing: see 'dmlchat runtimes'.",
 )
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,7 +34,10 @@ _LINE_INTERVAL_S = 2.0
 
 
 def list_by_default(context: click.Context, list_command: click.Command, as_json: bool) -> None:
-    """The body of a group of commands, whose --json may also come before the command's name."""
+    """Run a group's `list` command if no subcommand was given.
+
+    Otherwise pass on a --json that came before the subcommand's name, as in `dmlchat models --json scan`.
+    """
     if context.invoked_subcommand is None:
         context.invoke(list_command, as_json=as_json)
     elif as_json:
@@ -40,18 +45,22 @@ def list_by_default(context: click.Context, list_command: click.Command, as_json
 
 
 def write(text: str, stream: TextIO | None = None) -> None:
-    """A terminal would obey control characters in a model's text or a log, so it never gets them."""
+    """Write text at once, by default to standard output.
+
+    If the stream is a terminal, control characters are removed: it would obey those in a model's reply or in a log.
+    """
     stream = stream or sys.stdout
     stream.write(_CONTROL.sub("", text) if stream.isatty() else text)
     stream.flush()
 
 
 def warn(text: str) -> None:
+    """Write a line to standard error."""
     write(f"{text}\n", sys.stderr)
 
 
 def print_json(document: Any, *, one_line: bool = False) -> None:
-    """Print JSON in ASCII, which survives whichever code page a shell decodes a pipe with."""
+    """Print a document as JSON. It is pure ASCII, so it survives whichever code page a shell reads the pipe with."""
     write(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=None if one_line else 2) + "\n")
 
 
@@ -68,6 +77,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def format_findings(findings: Iterable[Finding]) -> str:
+    """Return the findings as wrapped text, with a paragraph for each. Without findings, the text is empty."""
+
     def paragraph(finding: Finding) -> str:
         parts = {
             "Cause": f"{finding.cause} {finding.evidence}",
@@ -94,7 +105,7 @@ def format_findings(findings: Iterable[Finding]) -> str:
 
 
 class ProgressLine:
-    """A live line on a terminal. Elsewhere, a plain line now and then."""
+    """Shows progress on standard error: as one live line on a terminal, and otherwise as a new line now and then."""
 
     def __init__(self) -> None:
         self._text = ProgressText()
@@ -108,7 +119,7 @@ class ProgressLine:
         self.clear()
 
     def __rich__(self) -> Any:
-        from rich.text import Text
+        from rich.text import Text  # slow to import: see print_table
 
         return Text(self._line())
 
@@ -119,7 +130,7 @@ class ProgressLine:
                 self._printed_at_s = time.monotonic()
                 warn(f"{progress.label}..." if is_new else self._line())
         elif self._status is None:
-            from rich.console import Console
+            from rich.console import Console  # slow to import: see print_table
 
             self._status = Console(stderr=True).status(self)
             self._status.start()

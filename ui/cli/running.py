@@ -1,4 +1,4 @@
-"""Run a command's coroutine with the engine, show its progress, and leave no worker behind."""
+"""Run a command's coroutine against the engine, show its progress, and end the worker process afterwards."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ T = TypeVar("T")
 
 
 def open_service(on_event: Callable[[Event], None] = lambda _: None) -> Service:
-    """Build the engine. Commands import it only here, so that `dmlchat --help` stays quick."""
-    from engine.service import Service
+    """Return the engine's Service, through which commands do their work."""
+    from engine.service import Service  # imported only here, so that `dmlchat --help` stays quick
 
     return Service(on_event)
 
 
 def with_service(work: Callable[[Service, Reporter], Awaitable[T]]) -> T:
-    """Run `work` on an event loop, after warning of whatever is wrong with the settings or the library."""
-    import asyncio  # as slow to import as all that `dmlchat --help` needs
+    """Run `work` on a new event loop and return its result. It gets the Service, and a callback for progress.
+
+    Whatever is wrong with the settings, the devices or the library is printed first.
+    """
+    import asyncio  # importing it at the top would double the import time of `dmlchat --help`
 
     async def main(line: ProgressLine) -> T:
         def on_event(event: Event) -> None:
@@ -47,7 +50,7 @@ def with_service(work: Callable[[Service, Reporter], Awaitable[T]]) -> T:
 @contextlib.contextmanager
 def on_ctrl_c(stop: Callable[[], None]) -> Iterator[None]:
     """Within the block, have Ctrl+C call `stop` on the running event loop instead of ending the command."""
-    import asyncio  # as above
+    import asyncio  # slow to import: see with_service
 
     loop = asyncio.get_running_loop()
     previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop))

@@ -1,4 +1,4 @@
-"""dmlchat runtimes"""
+"""The `dmlchat runtimes` commands, which manage other releases of onnxruntime-genai."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @json_option
 @click.pass_context
 def runtimes_group(context: click.Context, as_json: bool) -> None:
-    """Keep other releases of onnxruntime-genai beside the app's own."""
+    """Install and use other releases of onnxruntime-genai beside the app's own."""
     list_by_default(context, list_runtimes, as_json)
 
 
@@ -62,10 +62,10 @@ def list_runtimes(as_json: bool) -> None:
 @click.option("--fetch-python", is_flag=True, help="Download Python 3.12 too, if the release needs it.")
 @json_option
 def add(version: str, fetch_python: bool, as_json: bool) -> None:
-    """Install a release with the ONNX Runtime that belongs to it.
+    """Install a release of onnxruntime-genai, with the ONNX Runtime that belongs to it.
 
-    VERSION is like 0.5.2. 0.5.2+ort1.20.0 takes another ONNX Runtime, and on Windows, winml-0.18.0 is the
-    package for Windows ML.
+    VERSION is a number such as 0.5.2. Write 0.5.2+ort1.20.0 to pair it with another ONNX Runtime. On Windows,
+    winml-0.18.0 installs the package for Windows ML.
     """
     runtime = with_service(lambda service, report: service.add_runtime(version, report, fetch_python=fetch_python))
     packages = ", ".join(f"{name} {number}" for name, number in runtime.packages.items())
@@ -85,7 +85,10 @@ def remove(version: str, as_json: bool) -> None:
 @click.argument("version")
 @json_option
 def use(version: str, as_json: bool) -> None:
-    """Have the window, 'ask' and 'chat' use this release from now on. 'own' is the app's own."""
+    """Make the window, 'ask' and 'chat' use this release from now on.
+
+    Give 'own' as VERSION to go back to the release that came with the app.
+    """
 
     async def work(service: Service, report: Reporter) -> runtimes.Runtime:
         return await service.use_runtime((await service.add_runtime(version, report)).name)
@@ -95,6 +98,7 @@ def use(version: str, as_json: bool) -> None:
 
 
 def _described(runtime: runtimes.Runtime) -> dict[str, Any]:
+    """Return the fields that --json prints for a release."""
     return {
         "version": runtime.name,
         "onnxruntime": runtime.onnxruntime,

@@ -1,4 +1,4 @@
-"""dmlchat shortcut"""
+"""The `dmlchat shortcut` command, which adds the app to the system's menu or removes it."""
 
 import click
 
@@ -6,11 +6,11 @@ from ui.cli.output import json_option, print_json, write
 
 
 @click.command()
-@click.option("--remove", is_flag=True, help="Take the entry away again.")
+@click.option("--remove", is_flag=True, help="Remove the entry instead.")
 @json_option
 def shortcut(remove: bool, as_json: bool) -> None:
     """Add DML Chat to the Start menu, or on Linux to the applications menu."""
-    from engine import menu  # which loads COM on Windows
+    from engine import menu  # it loads COM on Windows, which would slow the start of every other command
 
     path = menu.entry_path()
     if remove:
