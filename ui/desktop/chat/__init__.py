@@ -1,1 +1,1 @@
-"""The Chat view."""
+"""The Chat view. `view` lays out its widgets, and `state` holds what they share."""

@@ -1,4 +1,4 @@
-"""Attached files: in the composer with their cost, and in the transcript."""
+"""The widgets that stand for attached files, both in a message that is being typed and in one that was sent."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ _NAME_PIXELS = 200
 
 
 class AttachmentButton(Button):
-    """Shows the text that the model gets from the file."""
+    """A button with an attached file's name. A click shows the text that the model gets from that file."""
 
     def __init__(self, file: Attachment, role: str = "") -> None:
         super().__init__("", lambda: dialogs.show_text(self.window(), file.name, file.text), role=role)
@@ -24,6 +24,8 @@ class AttachmentButton(Button):
 
 
 class AttachmentChips(QScrollArea):
+    """The row of files above the message box. Each has its size in tokens, and a button that removes it."""
+
     def __init__(self, on_remove: Callable[[Attachment], None]) -> None:
         super().__init__()
         self._on_remove = on_remove
@@ -46,5 +48,6 @@ class AttachmentChips(QScrollArea):
         self.setVisible(bool(files))
 
     def show_costs(self, tokens: Mapping[Attachment, int]) -> None:
+        """Show how many tokens each file takes. A file that has not been counted yet shows no number."""
         for file, label in self.costs.items():
             label.setText(f"{tokens[file]:,} tokens" if file in tokens else "")

@@ -1,4 +1,4 @@
-"""Where a message is typed. Enter sends, and Shift+Enter breaks a line."""
+"""The composer: the box in which a message is typed, with its attachments, its token count and the Send button."""
 
 from msgspec.structs import replace
 from PySide6.QtCore import QMimeData, Qt, Signal
@@ -16,9 +16,11 @@ _MOST_LINES = 8
 
 
 class _Editor(QPlainTextEdit):
+    """The text box, which grows with its text. Enter sends the message, and Shift+Enter starts a new line."""
+
     submitted = Signal()
-    recalled = Signal()  # Up, with nothing typed
-    paged = Signal(int)  # -1 for Page Up and 1 for Page Down, when there is nothing here to scroll
+    recalled = Signal()  # Up was pressed in an empty box, to edit the last message
+    paged = Signal(int)  # -1 for Page Up and 1 for Page Down, unless the box has text of its own to scroll
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +31,7 @@ class _Editor(QPlainTextEdit):
         self._fit()
 
     def text(self) -> str:
-        """As it was typed: toPlainText would change no-break spaces."""
+        """Return the text exactly as it was typed. Qt's toPlainText would turn no-break spaces into ordinary ones."""
         return self.document().toRawText().replace("\u2029", "\n")
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
@@ -47,25 +49,27 @@ class _Editor(QPlainTextEdit):
             self.submitted.emit()
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
-        """A dropped file is the window's to handle."""
+        """Refuse dropped files, so that the window gets them and attaches them."""
         return not any(url.isLocalFile() for url in source.urls()) and super().canInsertFromMimeData(source)
 
     def _fit(self) -> None:
-        lines = max(1, min(_MOST_LINES, int(self.document().size().height())))  # this layout counts in lines
+        lines = max(1, min(_MOST_LINES, int(self.document().size().height())))  # Qt gives this height in lines
         self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 12)
 
 
 class Composer(QFrame):
+    """Shows the open chat's draft and keeps it in step with ChatState. Its button is Stop while a reply is written."""
+
     def __init__(self, state: ChatState) -> None:
         super().__init__()
         self.setProperty("role", "composer")
         self._state, self._shown = state, state.draft
         self.editor, self.chips, self.meter = _Editor(), AttachmentChips(state.detach), ContextMeter(state)
-        self.editor.setAccessibleDescription("Enter sends, and Shift+Enter breaks a line")
+        self.editor.setAccessibleDescription("Enter sends, and Shift+Enter starts a new line")
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
         self.attach.describe("Attach text, code or PDF files. They can also be dropped on the window.")
-        note = Label("Editing a message. Sending it starts a branch; the old one is kept.", "small", wrap=True)
+        note = Label("Editing a message. Sending it adds a new version, and keeps the old one.", "small", wrap=True)
         cancel = Button("Cancel", state.cancel_edit, role="flat")
         self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
         bottom = row(self.attach, None, self.meter, 4, self.button)
@@ -88,7 +92,7 @@ class Composer(QFrame):
             hint = f"Message {model}" if model else "Get a model first"
         if hint != self.editor.placeholderText():
             self.editor.setPlaceholderText(hint)
-            self.editor.viewport().update()  # which Qt leaves out
+            self.editor.viewport().update()  # Qt does not repaint when the placeholder changes
         self.button.present(*(("Stop", "stop") if state.is_busy else ("Send", "arrow-up")))
         self.button.setEnabled(state.is_busy or (state.can_ask and not state.draft.is_blank))
 

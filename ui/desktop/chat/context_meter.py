@@ -1,4 +1,4 @@
-"""In the composer: the tokens that the next message would take, counted off the event loop as it is typed."""
+"""The meter in the composer that shows how much of the model's context the next prompt would fill."""
 
 from __future__ import annotations  # so that the tokenizer is imported only on the thread that counts
 
@@ -19,13 +19,15 @@ _DELAY_MS = 200
 
 
 class ContextMeter(QWidget):
-    measured = Signal()
+    """Counts the tokens of the whole next prompt as the user types, on a thread so that typing never waits."""
+
+    measured = Signal()  # `usage` and `turns_left_out` have been updated
 
     def __init__(self, state: ChatState) -> None:
         super().__init__()
         self._state = state
         self.usage: prompt.ContextUsage | None = None
-        self.turns_left_out = 0
+        self.turns_left_out = 0  # how many of the oldest turns no longer fit the context
         self._meter: prompt.TokenMeter | None = None
         self._is_measuring = self._is_stale = False
         self.label, self._bar = Label(role="small"), Bar("Context used")
@@ -34,7 +36,7 @@ class ContextMeter(QWidget):
         self.setLayout(row(self._bar, self.label))
         self.setSizePolicy(QSizePolicy.Policy.Maximum, QSizePolicy.Policy.Fixed)
         set_tooltip(
-            self, "What the model will read for your next message. Old turns leave early, to make room for a reply."
+            self, "The tokens that the model will read next. The oldest turns are left out to keep room for a reply."
         )
         self._bar.hide()
         self._delay = QTimer(self, singleShot=True, interval=_DELAY_MS)
@@ -66,7 +68,7 @@ class ContextMeter(QWidget):
             return meter.measure(messages, draft.attachments, options)
 
         try:
-            with contextlib.suppress(UserError, OSError):  # sending the message says what is wrong
+            with contextlib.suppress(UserError, OSError):  # the error is shown when the message is sent
                 usage = await in_thread(work) if model else None
         finally:
             self._is_measuring = False

@@ -1,4 +1,4 @@
-"""A failure, in the transcript: what happened, at which stage, and what to do about it."""
+"""The card that the transcript shows for a failed run: what happened, at which stage, and what to do about it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ class FailureCard(QFrame):
         self.setLayout(column(title, cause, facts, *notices, row(*buttons, None), spacing=10, margins=14))
 
     def show_fixes(self, shown: bool) -> None:
-        """Report, which is the last button, stays."""
+        """Show or hide the buttons that offer fixes. The last button, Report, always stays."""
         for button in self.buttons[:-1]:
             button.setVisible(shown)
 
@@ -35,11 +35,14 @@ class FailureCard(QFrame):
 def offer_fixes(
     state: ChatState, outcome: Outcome, run: Callable[[], Run | None], again: Callable[[], None]
 ) -> FailureCard:
-    """`again` is called once a fix is in place."""
+    """Return the card for a failed run, with a button for each fix that may help, and one for a report.
+
+    `run` returns the run to report. `again` is called once a fix is in place, to repeat what failed.
+    """
     controller = state.controller
 
     def apply(fix: Fix) -> None:
-        if fix.context and (settings := state.conversation.chat.settings).context:  # which would outrank the fix
+        if fix.context and (settings := state.conversation.chat.settings).context:  # it overrides the app's context
             state.configure(replace(settings, context=fix.context))
         controller.apply(fix, again)
 

@@ -1,4 +1,4 @@
-"""Above the transcript: the chat's title, its settings and its menu."""
+"""The bar above the transcript, with the open chat's title, its settings and its menu."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QFrame, QMenu
 from engine.chats import Chat, ChatSettings
 from ui.desktop import dialogs
 from ui.desktop.chat.actions import ChatActions
+from ui.desktop.chat.settings_dialog import SettingsDialog
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
 
@@ -39,11 +40,10 @@ class Header(QFrame):
 
     @property
     def stored_chat(self) -> Chat | None:
+        """The open chat, or None if it has no message yet and so is not in the history."""
         return chat if (chat := self._state.conversation.chat).turns else None
 
     def show_settings(self) -> None:
-        from ui.desktop.chat.settings_dialog import SettingsDialog
-
         dialogs.show(SettingsDialog(self._state, self.window()))
 
     def _fill_menu(self, menu: QMenu) -> None:

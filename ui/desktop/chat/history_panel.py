@@ -1,4 +1,4 @@
-"""The list of chats, grouped by date, or the results of a search."""
+"""The panel that lists the saved chats, grouped by date, or the results of a search among them."""
 
 import asyncio
 import datetime
@@ -24,7 +24,7 @@ from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column, pop_up
 
-_BATCH = 60  # chats; more are read as the list is scrolled
+_BATCH = 60  # how many chats are read at a time, as the list is scrolled
 _SEARCH_DELAY_MS = 120
 _EXCERPT = Qt.ItemDataRole.AccessibleDescriptionRole
 _IS_OPEN = Qt.ItemDataRole.UserRole
@@ -32,7 +32,10 @@ Index = QModelIndex | QPersistentModelIndex
 
 
 class _Rows(QStyledItemDelegate):
-    """A heading, or a title with an excerpt if it has one. The open chat is bold, as well as coloured."""
+    """Paints a row of the list: a date heading, or a chat's title with the excerpt that a search found.
+
+    The open chat is bold as well as coloured, so that it does not stand out by colour alone.
+    """
 
     def sizeHint(self, option: QStyleOptionViewItem, index: Index) -> QSize:
         return QSize(1, option.fontMetrics.height() * (2 if index.data(_EXCERPT) else 1) + 14)
@@ -66,7 +69,7 @@ class _Item(QListWidgetItem):
 
 
 class HistoryPanel(QFrame):
-    chosen = Signal(object, str)  # the Entry, and the search that found it
+    chosen = Signal(object, str)  # the ChatEntry to open, and the text in the search box
 
     def __init__(self, state: ChatState, chat_actions: ChatActions, on_new_chat: Callable[[], None]) -> None:
         super().__init__()
@@ -119,7 +122,7 @@ class HistoryPanel(QFrame):
             event.ignore()
 
     async def listed(self) -> None:
-        """Wait until the list shows what it was last asked to."""
+        """Wait until the latest reading of the history has finished, and the list shows its result."""
         while self._reading and not self._reading.done():
             await asyncio.wait([self._reading])
 
@@ -145,7 +148,7 @@ class HistoryPanel(QFrame):
     def _show(self, entries: list[ChatEntry], query: str) -> None:
         """Show these chats. If they only extend those that are shown, the list keeps its place."""
         today = datetime.date.today()
-        self._empty.setText("No chat has that." if query else "Your chats will be listed here.")
+        self._empty.setText("No chat matches the search." if query else "Your chats will be listed here.")
         self._empty.setVisible(not entries)
         row, scrolled = self.list.currentRow(), self.list.verticalScrollBar().value()
         kept = len(self.entries) if entries[: len(self.entries)] == self.entries and today == self._today else 0

@@ -1,4 +1,7 @@
-"""Turn a model's Markdown into the HTML that Qt shows. Its own HTML stays text, and nothing is ever loaded."""
+"""Turn a model's Markdown into the HTML that Qt shows.
+
+A reply is not trusted: any HTML in it is shown as text, images are never loaded, and only web links are kept.
+"""
 
 import functools
 import html
@@ -20,8 +23,8 @@ WEB_LINK = re.compile(r"https?://", re.IGNORECASE)
 _PLAIN = r"[^\s\x00-\x1f\x7f\\`*_~\[\]<>|#&]"  # a character that is never markup
 _PLAIN_WORDS = re.compile(rf"(?: ?{_PLAIN})*")
 _PLAIN_ENDING = re.compile(rf"[^\W\d_](?: ?{_PLAIN})*\Z")
-_UNSETTLED = re.compile(r"[&<\\|]|\]\(|```|~~~")
-_BREAK_AFTER_BLOCK = re.compile(r"(</(?:p|li|[uo]l|h\d|blockquote)>)\n")  # Qt would show it as a space
+_UNSETTLED = re.compile(r"[&<\\|]|\]\(|```|~~~")  # markup whose meaning the following text can still change
+_BREAK_AFTER_BLOCK = re.compile(r"(</(?:p|li|[uo]l|h\d|blockquote)>)\n")  # Qt would show this newline as a space
 _NO_LEXER = TextLexer(stripnl=False)
 _loader = ThreadPoolExecutor(1, "lexers")
 
@@ -34,39 +37,53 @@ class CodeBlock:
 
 @dataclass
 class Rendered:
+    """The result of rendering one page of a reply: its HTML, and the code blocks in it."""
+
     code_style: str
-    joins: tuple[bool, bool]  # whether a code block goes on from the page before, and onto the next
+    joins: tuple[bool, bool]  # whether a code block continues from the previous page, and onto the next page
     html: str = ""
     code: list[CodeBlock] = field(default_factory=list)
-    lacks_colours: bool = False  # of a language whose lexer is still loading
+    lacks_colours: bool = False  # a code block is not highlighted yet, because its lexer is still loading
 
 
 def render(source: str, code_style: str, joins: tuple[bool, bool] = (False, False)) -> Rendered:
-    """Code blocks become the only tables without a border, in the order of `code`."""
+    """Render Markdown as HTML, with code highlighted in the Pygments style `code_style`.
+
+    Each code block becomes a table without a border, and no other table lacks one. That is how MarkdownPage finds the
+    code blocks in Qt's document, where they come in the same order as in `Rendered.code`.
+    """
     rendered = Rendered(code_style, joins)
     rendered.html = _BREAK_AFTER_BLOCK.sub(r"\1", _parser().render(source, {"rendered": rendered}))
     return rendered
 
 
 def warm_up(code_style: str) -> None:
-    """Do the work that would otherwise hold up the first reply. Its parser is its own, so any thread may call it."""
+    """Do the slow first-time work of parsing and highlighting now, so that it does not hold up the first reply.
+
+    Any thread may call this, because it uses a parser of its own.
+    """
     _new_parser().render("*a* [b](http://c)")
     _formatter(code_style)
 
 
 def parse_blocks(source: str) -> list[Token]:
+    """Return the tokens of the paragraphs, lists and other blocks, without parsing the markup inside them."""
     return _block_parser().parse(source)
 
 
 def plain_addition(before: str, after: str) -> str | None:
-    """The words that `after` adds to a line of prose, if they can be shown as they are. Most tokens are such."""
+    """Return the text that `after` adds to `before`, if it is only plain words at the end of a line of prose.
+
+    Such words can be appended without rendering the Markdown again, and most of a reply's tokens are of this kind. For
+    any other change, return None.
+    """
     shown = before.rstrip(" ")
     added, line = after[len(shown) :].rstrip(" "), shown[shown.rfind("\n") + 1 :]
     return added if after.startswith(before) and _PLAIN_WORDS.fullmatch(added) and _is_prose(line) else None
 
 
 def _is_prose(line: str) -> bool:
-    """It ends in a plain word, and holds nothing that later plain text could complete or break."""
+    """Return whether a line ends in a plain word, and has no markup that more plain text could complete or break."""
     return bool(_PLAIN_ENDING.search(line[-12:])) and not _UNSETTLED.search(line)
 
 
@@ -90,7 +107,7 @@ def _block_parser() -> MarkdownIt:
 
 def _new_parser() -> MarkdownIt:
     parser = _Parser("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
-    return parser.disable("reference")  # a definition on one page could not reach a link on another
+    return parser.disable("reference")  # pages are rendered apart, so a link could not find its definition
 
 
 def _code(_: Any, tokens: Sequence[Token], index: int, options: Any, env: dict[str, Rendered]) -> str:
@@ -119,7 +136,10 @@ def _table(*_: Any) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _highlight(text: str, lexer: Lexer, style: str) -> str:
-    """A space joins the token before it, which halves the spans that Qt has to lay out."""
+    """Return code as highlighted HTML.
+
+    White space takes the style of the token before it, which halves the number of spans that Qt has to lay out.
+    """
     tokens: list[tuple[Any, str]] = []
     for kind, value in lexer.get_tokens(text):
         tokens.append((tokens[-1][0] if tokens and value.isspace() else kind, value))
@@ -128,7 +148,10 @@ def _highlight(text: str, lexer: Lexer, style: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def lexer_for(language: str) -> Future[Lexer]:
-    """Compiling a lexer can take a tenth of a second, which the window must not wait for."""
+    """Return a future of the lexer for a language.
+
+    It is loaded on a thread, because compiling a lexer can take a tenth of a second and would freeze the window.
+    """
     return _loader.submit(_load_lexer, language)
 
 

@@ -1,4 +1,4 @@
-"""One page of a reply, rendered: its prose, its tables, its code with Copy, and its links."""
+"""The widget that shows one page of a reply as rendered Markdown. `paging` explains why replies have pages."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,11 +22,13 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import CopyButton, Label, row, set_tooltip
 
 _HEADER_HEIGHT = 30
-_BEYOND_PIXELS = 40
+_BEYOND_PIXELS = 40  # a code block that continues on the next page is painted this far past the edge, to hide its end
 _LEXER_WAIT_MS = 150
 
 
 class CodeHeader(QWidget):
+    """The strip at the top of a code block, with its language and a Copy button."""
+
     def __init__(self, parent: QWidget, code: Callable[[], str]) -> None:
         super().__init__(parent)
         self.language, self.copy = Label(role="small"), CopyButton(code)
@@ -36,12 +38,16 @@ class CodeHeader(QWidget):
 
 
 class MarkdownPage(TextView):
-    """Code lives in the same document as the prose, so a selection can span both. Its frame is painted beneath."""
+    """Shows one page of a reply: prose, tables, links and code blocks.
+
+    Code is in the same document as the prose, so that a selection can span both. The box around a code block is painted
+    behind the text, and its CodeHeader is laid over it.
+    """
 
     def __init__(self, name: str) -> None:
         self.headers: list[CodeHeader] = []
         super().__init__(name)
-        self._source, self._is_exact = "", True
+        self._source, self._is_exact = "", True  # not exact while the document differs from a full rendering
         self._code: list[markdown.CodeBlock] = []
         self._is_joined = self._awaits_lexer = False
         self._following: MarkdownPage | None = None
@@ -53,11 +59,17 @@ class MarkdownPage(TextView):
         theme().changed.connect(self._on_theme_changed)
 
     def join(self, following: "MarkdownPage") -> None:
-        """This page's last code block goes on there. They look like one, and Copy takes both."""
+        """Mark this page's last code block as continuing on `following`.
+
+        The two parts then look like one block, and its Copy button takes both.
+        """
         self._following, following._is_joined, self._is_exact = following, True, False
 
     def show_markdown(self, source: str, *, growing: bool = False) -> None:
-        """While it is `growing`, plain words are only typed onto the end, which costs far less than rendering."""
+        """Show `source`, and keep whatever the reader has selected.
+
+        While the reply is `growing`, new plain words are just appended, which costs far less than rendering the page.
+        """
         if source == self._source and (growing or self._is_exact):
             return
         ends_in_prose = growing and self.document().lastBlock().length() > 1
@@ -70,7 +82,7 @@ class MarkdownPage(TextView):
         else:
             cursor.movePosition(QTextCursor.MoveOperation.End)
             cursor.insertText(added)
-        if anchor != position:  # the reader's selection outlasts the next token
+        if anchor != position:  # restore the reader's selection
             cursor, end = self.textCursor(), self.document().characterCount() - 1
             cursor.setPosition(min(anchor, end))
             cursor.setPosition(min(position, end), QTextCursor.MoveMode.KeepAnchor)
@@ -112,6 +124,7 @@ class MarkdownPage(TextView):
         super().paintEvent(event)
 
     def _code_boxes(self, parent: QTextFrame) -> Iterator[QRectF]:
+        """Yield the rectangle around each code block, with room for its header, in the viewport's coordinates."""
         for child in parent.childFrames():
             if isinstance(child, QTextTable) and child.format().border() == 0:
                 layout = self.document().documentLayout()

@@ -1,6 +1,8 @@
-"""Cut a long reply into pages. Only the last is drawn again while it streams, so a token costs the same early and late.
+"""Split a long reply into pages, each of which is shown by a widget of its own.
 
-A cut depends only on the text before it and a little after, so the pages are the same however the text arrived.
+While a reply streams, only its last page is drawn again, so a late token costs no more than an early one. Where a page
+ends depends only on the text before that point and a little after it. The pages are therefore the same whether the text
+arrived token by token or all at once.
 """
 
 import bisect
@@ -11,20 +13,27 @@ from markdown_it.token import Token
 
 from ui.desktop.chat import markdown
 
-# Sizes are weights, which stand for the time to draw: characters, and more for each line and each cell of a table.
+# A text's weight estimates the time to draw it: 1 for each character, plus more for each line and each table cell.
+# A page ends at the first gap between blocks after PAGE_WEIGHT. If there is none by LONGEST_WEIGHT, it ends earlier.
 PAGE_WEIGHT, LONGEST_WEIGHT = 4000, 5000
 _LINE_WEIGHT, _CELL_WEIGHT = 60, 20
 
 
 @dataclass(frozen=True)
 class Cut:
+    """The place where a page ends, as an index into its Markdown."""
+
     at: int
-    lead: str = ""  # what the next page must begin with, to go on with the block that was cut
+    lead: str = ""  # what the next page must repeat to continue a split block: a table's header, or a code fence
     in_code: bool = False
 
 
 def next_cut(source: str) -> Cut | None:
-    """Between two blocks, which changes nothing in the rendering, unless one block alone is too long for a page."""
+    """Return where the first page of `source` ends, or None if it is not yet time to end it.
+
+    The cut is between two blocks, where it does not change the rendering. A block is split only if it is too long for a
+    page by itself.
+    """
     full, overfull = _reach(source, PAGE_WEIGHT), _reach(source, LONGEST_WEIGHT)
     if len(source) <= full:
         return None
@@ -40,7 +49,7 @@ def next_cut(source: str) -> Cut | None:
 
 
 def _reach(source: str, weight: int) -> int:
-    """How many characters make up that weight."""
+    """Return how many characters from the start of `source` it takes to reach this weight."""
 
     def weight_of(end: int) -> int:
         lines = source.count("\n", 0, end) - source.count("\n\n", 0, end)
@@ -50,6 +59,8 @@ def _reach(source: str, weight: int) -> int:
 
 
 class _Lines:
+    """Parses the complete lines of some Markdown, and finds the places where it can be cut."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._starts = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", source))]
@@ -57,12 +68,13 @@ class _Lines:
         self._tokens = markdown.parse_blocks(source[: self._starts[-1]])
 
     def between_blocks(self) -> list[int]:
+        """Return the index at which each top-level block starts, if a blank line separates it from the one before."""
         lines = [token.map[0] for token in self._tokens if token.level == 0 and token.map][1:]
         return [self._starts[line] for line in lines if not self._text(line - 1, line).strip()]
 
     def inside_a_block(self) -> Cut | None:
-        """As late as can be: between a list's items, a table's rows, or the lines of code or of a paragraph."""
-        cut, head, earlier = None, "", 0  # the last counts the parts of the current block
+        """Return the latest cut between a list's items, a table's rows, or the lines of code or of a paragraph."""
+        cut, head, earlier = None, "", 0  # `earlier` counts the items or rows so far in the current block
         for token in self._tokens:
             if not token.map:
                 continue
@@ -78,7 +90,7 @@ class _Lines:
         return cut
 
     def inside_a_line(self) -> Cut | None:
-        """A model that is caught in a loop can write one line without end."""
+        """Return a cut in the middle of a paragraph's line. A model that is stuck in a loop may never end the line."""
         if [token.type for token in markdown.parse_blocks(self._source)[-1:]] != ["paragraph_close"]:
             return None
         return Cut(self._source.rfind(" ", len(self._source) // 2) + 1 or len(self._source))

@@ -1,4 +1,4 @@
-"""A reply that grows: its thinking, folded, and its answer, in pages."""
+"""The widget that shows a reply as it streams: the model's thinking, folded away, and then its answer."""
 
 import time
 
@@ -11,20 +11,24 @@ from ui.desktop.chat import paging
 from ui.desktop.chat.markdown_page import MarkdownPage
 from ui.desktop.widgets import Button, column, frame, row
 
-# Drawing takes processor time from the worker, so it gets a small share, however much one frame costs.
+# Drawing takes processor time from the worker, so the pause between frames grows with the time that a frame takes.
+# It is 30 times that cost, kept between 120 and 250 ms, but never less than 4 times the cost.
 _SHORTEST_FRAME_MS, _FRAME_TO_COST = 120, 30
 _LONGEST_FRAME_MS, _LEAST_FRAME_TO_COST = 250, 4
-_MOST_FRAME_CHARACTERS = 400  # more at once, from a very fast model, would make one frame long
+_MOST_FRAME_CHARACTERS = 400  # with this much new text, from a very fast model, draw early to keep the frame short
 
 
 class _Pages(QWidget):
+    """Shows Markdown as a column of MarkdownPages. When the text grows, only the last page is drawn again."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.pages: list[MarkdownPage] = []
         self._name = name
-        self._settled = self._lead = ""  # the text of every page but the last, and what that one begins with
+        self._settled = self._lead = ""  # the text of all finished pages, and the Cut.lead of the last page
         self._layout = column(spacing=0)
-        # It grows first. Otherwise each frame would squeeze all pages into the old height, and then move them back.
+        # This makes the widget grow before its pages are placed. Otherwise each frame would squeeze all pages into
+        # the old height, and then move them back.
         self._layout.setVerticalSizeConstraint(QLayout.SizeConstraint.SetFixedSize)
         self.setLayout(self._layout)
 
@@ -57,6 +61,8 @@ class _Pages(QWidget):
 
 
 class Thinking(QWidget):
+    """Shows what a reasoning model wrote inside <think>, behind a button that unfolds it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.text, self._is_over = "", True
@@ -81,7 +87,7 @@ class Thinking(QWidget):
 
 
 class ReplyView(QWidget):
-    """Tokens are gathered and shown a frame at a time."""
+    """Shows one reply. Tokens that arrive are collected, and drawn together a few times a second."""
 
     def __init__(self, text: str = "") -> None:
         super().__init__()
@@ -100,6 +106,7 @@ class ReplyView(QWidget):
         return self._answer.pages
 
     def append(self, text: str) -> None:
+        """Add text to the reply. It is drawn with the next frame."""
         self.text += text
         self._is_growing = True
         if not text or not self.isVisible():
@@ -110,12 +117,12 @@ class ReplyView(QWidget):
             self._frame.start(self._frame_ms)
 
     def flush(self) -> None:
-        """The text is whole."""
+        """Draw the reply in its final form. Call this when no more text will come."""
         self._is_growing = False
         self._draw()
 
     def showEvent(self, event: QShowEvent) -> None:
-        """Text is first drawn now: any earlier, it would be laid out for the wrong width."""
+        """Draw the text that is waiting. Before the widget is shown, it would be laid out for the wrong width."""
         if self._drawn_characters < len(self.text):
             self._draw()
 
@@ -132,5 +139,5 @@ class ReplyView(QWidget):
         if self.text.strip():
             cost_ms = 1000 * (time.perf_counter() - started_s)
             usual_ms = min(_LONGEST_FRAME_MS, max(_SHORTEST_FRAME_MS, _FRAME_TO_COST * cost_ms))
-            # A block that could not be paged is drawn less often still.
+            # A huge block that could not be split into pages is slow to draw, so its pause may exceed the limit.
             self._frame_ms = int(max(usual_ms, _LEAST_FRAME_TO_COST * cost_ms))

@@ -1,4 +1,4 @@
-"""The settings of one chat, and saved presets. An empty field is the model's own value, which it shows in grey."""
+"""The dialog for one chat's settings, and for the presets that save such settings under a name."""
 
 import contextlib
 import re
@@ -16,19 +16,22 @@ from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
 
+# The label, the type and the tooltip of each numeric field of ChatSettings.
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
     "temperature": ("Temperature", float, "0 always takes the likeliest token. Higher is more varied."),
-    "top_k": ("Top-k", int, "Sample among this many tokens; 0 is no limit."),
-    "top_p": ("Top-p", float, "Sample among the tokens that make up this probability."),
+    "top_k": ("Top-k", int, "Sample among this many likeliest tokens. 0 means no limit."),
+    "top_p": ("Top-p", float, "Sample among the likeliest tokens whose probabilities add up to this."),
     "repetition_penalty": ("Repetition penalty", float, "Above 1, tokens that were used already are less likely."),
     "seed": ("Seed", int, "With the same seed and settings, a reply can be repeated."),
-    "max_tokens": ("Reply limit", int, "Cut a reply after this many tokens."),
+    "max_tokens": ("Reply limit", int, "End a reply after this many tokens."),
     "context": ("Context length", int, "Tokens for the conversation and the reply together. More needs more memory."),
 }
 _COLUMNS = 4
 
 
 class SettingsDialog(QDialog):
+    """Edits the open chat's settings. An empty field means the model's own value, which it shows in grey."""
+
     def __init__(self, state: ChatState, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Chat settings")
@@ -36,7 +39,7 @@ class SettingsDialog(QDialog):
         self._presets: dict[str, ChatSettings | None] = {}
         self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
-        self.stop = self._text_box("Stop strings", "One a line. Write \\n for a line break.", 2)
+        self.stop = self._text_box("Stop strings", "One per line. Write \\n for a line break.", 2)
         self.fields = {name: QLineEdit(maxLength=16) for name in _NUMBERS}
         grid = QGridLayout()
         grid.setSpacing(10)
@@ -71,7 +74,7 @@ class SettingsDialog(QDialog):
         self.system.setFocus()
 
     def save_preset(self, name: str) -> None:
-        """Save the fields as a preset, in the place of any that has this name."""
+        """Save the fields as a preset, replacing any preset that already has this name."""
 
         async def save() -> None:
             if not (title := clean_title(name)):
@@ -84,7 +87,7 @@ class SettingsDialog(QDialog):
     async def _show_defaults(self) -> None:
         """Show the model's own values in the empty fields."""
         controller = self._state.controller
-        with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
+        with contextlib.suppress(UserError, OSError):  # the error is shown when the model is loaded
             library = controller.service.library
             config = await off_loop(lambda: open_folder(library.find(controller.model or "").path).config)
             own = search_options(Options(context=controller.context), config)
@@ -106,6 +109,7 @@ class SettingsDialog(QDialog):
             box.setText("" if (value := getattr(settings, name)) is None else str(value))
 
     def _read(self) -> ChatSettings:
+        """Return the settings in the fields, or raise a UsageError if one of them is not valid."""
         numbers: dict[str, Any] = {name: _number(name, box.text().strip()) for name, box in self.fields.items()}
         lines = filter(None, self.stop.toPlainText().split("\n"))
         stop = tuple(re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), line) for line in lines)
@@ -131,7 +135,7 @@ class SettingsDialog(QDialog):
         self._remove.setEnabled(chosen is not None)
 
     def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Do something that waits for the disk, in order with the chat's other changes, and show why if it fails."""
+        """Run `work` after the chat's earlier changes have been saved, and show in the dialog why it failed, if so."""
 
         async def run() -> None:
             self.problem.hide()
@@ -143,7 +147,7 @@ class SettingsDialog(QDialog):
                 self._show_problem(describe(error))
 
         task = self._state.in_order(run)
-        self.finished.connect(lambda: task.cancel())  # the dialog is deleted then
+        self.finished.connect(lambda: task.cancel())  # the task must not touch a dialog that has been deleted
 
     def _show_problem(self, text: str) -> None:
         self.problem.setText(text)
@@ -168,7 +172,7 @@ class SettingsDialog(QDialog):
 
     def _on_save_as_clicked(self) -> None:
         dialogs.ask_text(
-            self, "Save as a preset", "Name (the name of a saved preset replaces it)", "", self.save_preset
+            self, "Save as a preset", "Name (a preset with the same name is replaced)", "", self.save_preset
         )
 
     def _on_remove_clicked(self) -> None:
@@ -188,7 +192,10 @@ class SettingsDialog(QDialog):
 
 
 def _number(name: str, text: str) -> float | None:
-    """A comma groups the digits of a whole number, and is the decimal mark of any other."""
+    """Parse the text of a numeric field, or return None if it is empty.
+
+    In a field for whole numbers, a comma separates thousands. In any other field it is a decimal mark.
+    """
     label, kind, _ = _NUMBERS[name]
     try:
         return kind(re.sub(r"[, ](?=\d{3})", "", text) if kind is int else text.replace(",", ".")) if text else None

@@ -1,4 +1,4 @@
-"""Selectable text that is as tall as its content, so that only the transcript scrolls."""
+"""The base widget for the text of messages and replies."""
 
 import math
 from typing import Any
@@ -14,6 +14,8 @@ _MOST_HIGHLIGHTS = 50
 
 
 class TextView(QTextBrowser):
+    """Selectable, read-only text. It is as tall as its content, so that only the transcript scrolls vertically."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.setAccessibleName(name)
@@ -27,12 +29,12 @@ class TextView(QTextBrowser):
         self.horizontalScrollBar().rangeChanged.connect(self._fit)
 
     def highlight(self, query: str) -> int | None:
-        """Mark a search's hits, and return how far down the first is."""
+        """Mark the matches of a search. Return the y position of the first, or None if there is no match."""
         text, look, selections = self.toPlainText(), QTextCharFormat(), []
         look.setBackground(QColor(theme().colours.hit))
         look.setFontUnderline(True)
         for span in find_hits(query, text, _MOST_HIGHLIGHTS):
-            start, end = (len(text[:at].encode("utf-16-le", "replace")) // 2 for at in span)  # as Qt counts
+            start, end = (len(text[:at].encode("utf-16-le", "replace")) // 2 for at in span)  # in UTF-16 units
             cursor, selection = QTextCursor(self.document()), QTextEdit.ExtraSelection()
             cursor.setPosition(start)
             cursor.setPosition(end, QTextCursor.MoveMode.KeepAnchor)
@@ -42,11 +44,12 @@ class TextView(QTextBrowser):
         return self.cursorRect(selections[0].cursor).top() if selections else None
 
     def loadResource(self, type: int, name: QUrl | str) -> Any:
+        """Load nothing, so that no text can make Qt read a file or an address."""
         return None
 
     def focusInEvent(self, event: QFocusEvent) -> None:
         if event.reason() in (Qt.FocusReason.TabFocusReason, Qt.FocusReason.BacktabFocusReason):
-            self._show_caret(True)  # which shows where the focus is, and lets the keyboard select
+            self._show_caret(True)  # the caret shows where the focus is, and lets the keyboard select
         super().focusInEvent(event)
 
     def focusOutEvent(self, event: QFocusEvent) -> None:

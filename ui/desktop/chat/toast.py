@@ -1,4 +1,4 @@
-"""Above the composer: what was just done with a chat, and Undo where it can be undone."""
+"""The one-line message above the composer that confirms an action on a chat, such as deleting or exporting it."""
 
 from collections.abc import Callable
 
@@ -16,6 +16,7 @@ class Toast(QFrame):
         self.hide()
 
     def say(self, text: str, can_undo: bool) -> None:
+        """Show the text, with an Undo button if `can_undo` is set. Empty text hides the message."""
         self.label.setText(text)
         set_tooltip(self.label, text)
         self.undo.setVisible(can_undo)

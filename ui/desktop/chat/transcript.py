@@ -1,7 +1,8 @@
-"""The conversation on screen. It follows a growing reply only while the reader is at the bottom.
+"""The transcript: the scrolling area that shows the turns of the open chat.
 
-Only the turns near the viewport have widgets; the others have an estimated height. The scroll position is kept as a
-turn and an offset into it, so the text stays still when an estimate gives way to a measure.
+To keep long chats fast, only the turns near the viewport have widgets, and the heights of the others are estimated. The
+scroll position is kept as a turn and an offset into it, so the text stays still when an estimate is replaced by a
+measured height.
 """
 
 import bisect
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
 
 _AT_BOTTOM_PIXELS = 12
 _MARGIN, _GAP, _BAR_WIDTH = 24, 14, 12
-_AHEAD_PIXELS = 300
-_MOST_VIEWS = 16
+_AHEAD_PIXELS = 300  # turns get their widgets when they are this close to the viewport
+_MOST_VIEWS = 16  # beyond this many, the widgets of the farthest turns are deleted
 
 
 class Transcript(QScrollArea):
-    view_built = Signal(int, object)  # the turn's place in the branch, and its TurnView
+    """Shows a list of turns. It scrolls along with a growing reply only while the reader is at the bottom."""
+
+    view_built = Signal(int, object)  # the turn's index in the list, and its new TurnView
 
     def __init__(self, make_view: Callable[[Turn], "TurnView"]) -> None:
         super().__init__()
@@ -34,13 +37,13 @@ class Transcript(QScrollArea):
         self.setAccessibleName("Conversation")
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self._make_view = make_view
-        self.held: TurnView | None = None  # kept while its reply grows, wherever the reader goes
+        self.held: TurnView | None = None  # the view whose reply is being written: see `hold`
         self._turns: list[Turn] = []
         self._views: dict[int, TurnView] = {}
         self._heights: list[int] = []
-        self._anchor: tuple[int, int] | None = None  # None at the bottom
+        self._anchor: tuple[int, int] | None = None  # a turn's index and an offset, or None to stay at the bottom
         self._is_arranging = False
-        self._content, self.below = QWidget(), column(spacing=_GAP)  # for what belongs to no turn
+        self._content, self.below = QWidget(), column(spacing=_GAP)  # `below` holds cards that belong to no turn
         self._below = frame(self.below)
         self._below.setParent(self._content)
         self.setWidget(self._content)
@@ -48,10 +51,11 @@ class Transcript(QScrollArea):
 
     @property
     def views(self) -> dict[int, "TurnView"]:
-        """Those that exist, in order, by their turn's place in the branch."""
+        """The views that exist at the moment, in order, keyed by the index of their turn."""
         return dict(sorted(self._views.items()))
 
     def show_turns(self, turns: list[Turn]) -> None:
+        """Show these turns. The views of the leading turns that have not changed are kept."""
         same = sum(
             1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(self._turns, turns, strict=False))
         )
@@ -61,6 +65,10 @@ class Transcript(QScrollArea):
         self._arrange()
 
     def hold(self, view: "TurnView | None") -> None:
+        """Keep a view alive while its reply is written, even if it scrolls away or another chat is opened.
+
+        Pass None to release it.
+        """
         if self.held and self.held not in self._views.values():
             self.held.deleteLater()
         self.held = view
@@ -68,15 +76,17 @@ class Transcript(QScrollArea):
             view.setParent(self._content)
 
     def follow(self) -> None:
+        """Scroll to the bottom, and stay there as the conversation grows."""
         self._anchor = None
         self._arrange()
 
     def turn_page(self, direction: int) -> None:
+        """Scroll up (-1) or down (1) by nearly the height of the viewport."""
         bar = self.verticalScrollBar()
         bar.setValue(bar.value() + direction * bar.pageStep() * 9 // 10)
 
     def reveal(self, turn: Turn, find: Callable[["TurnView"], int] = lambda _: 0) -> None:
-        """Scroll to a turn, and then to the height in it that `find` returns."""
+        """Scroll to a turn. `find` gets the turn's view, and returns the y position in it that must be visible."""
         index = self._turns.index(turn)
         self._anchor = index, -_GAP
         self._arrange()
@@ -99,6 +109,7 @@ class Transcript(QScrollArea):
         self._arrange()
 
     def _arrange(self) -> None:
+        """Build the views near the viewport, place all views, and scroll to the anchor."""
         if self._is_arranging or not self.isVisible():
             return
         self._is_arranging = True
@@ -118,7 +129,10 @@ class Transcript(QScrollArea):
             self._is_arranging = False
 
     def _build_around_viewport(self, width: int, below: int) -> tuple[list[int], int]:
-        """Return the top of each turn and then the end of the last, and the scroll position."""
+        """Build the views that are missing near the viewport, and drop distant ones if there are too many.
+
+        Return the y position of each turn followed by that of the end of the last one, and the scroll position.
+        """
         height, count = self.viewport().height(), len(self._turns)
         while True:
             tops = self._tops()
@@ -172,13 +186,17 @@ class Transcript(QScrollArea):
 
 
 def _settle(view: QWidget) -> None:
-    """Work out the layouts now, innermost first. Qt would take several passes, and the text would jump at each."""
+    """Lay out a widget and its children now, innermost first.
+
+    Left to itself, Qt would take several passes over this, and the text would jump at each.
+    """
     for part in reversed([view, *view.findChildren(QWidget)]):
         if layout := part.layout():
             layout.activate()
 
 
 def _measure(view: QWidget, width: int) -> int:
+    """Return the height that a view needs at this width, with the gap below it."""
     if view.width() != width:
         view.resize(width, view.height())
         _settle(view)

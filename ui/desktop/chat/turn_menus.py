@@ -1,4 +1,4 @@
-"""The menu under a reply, and the sheet of all that the reply recorded."""
+"""The "⋯" menu under a reply, and the dialog with the reply's details."""
 
 from functools import partial
 
@@ -11,7 +11,11 @@ from ui.desktop.widgets import add_action
 
 
 def fill(state: ChatState, turn: Turn, parent: QWidget, menu: QMenu) -> None:
-    """Each choice changes one thing from the reply's own run, for this once, and shows both side by side."""
+    """Add the entries for one turn to its menu.
+
+    Each "Regenerate with" entry changes the model, the LoRA adapter or the GPU for one reply only, and shows the new
+    reply beside the old one. Another model runs without an adapter.
+    """
     controller = state.controller
     service, request = controller.service, turn.request
     adapters = controller.adapters if request.model == controller.model else controller.stored_adapters

@@ -1,4 +1,4 @@
-"""One turn: the message, its reply, what wrote it, and what can be done with it."""
+"""The widget for one turn of a chat: the user's message, the reply, what wrote it, and the buttons below it."""
 
 import math
 from functools import partial
@@ -23,6 +23,8 @@ _MEASURED_CHARACTERS = 4000
 
 
 class _PromptText(TextView):
+    """The user's message. It asks for just the width of its text, so that a short message gets a small bubble."""
+
     def __init__(self, text: str) -> None:
         super().__init__("Your message")
         self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
@@ -43,7 +45,11 @@ class _PromptText(TextView):
 
 
 class TurnView(QWidget):
-    """The parts that few turns have are made only when needed, because turns are built while the reader scrolls."""
+    """Shows one turn.
+
+    Views are built while the reader scrolls, so that has to be quick. Parts that few turns have, such as the version
+    switcher and the failure card, are therefore made only when they are needed.
+    """
 
     def __init__(self, state: ChatState, turn: Turn) -> None:
         super().__init__()
@@ -75,6 +81,7 @@ class TurnView(QWidget):
         self.refresh()
 
     def refresh(self) -> None:
+        """Bring the footer and the buttons up to date with the state of the turn and of the chat."""
         state, turn = self._state, self.turn
         is_live, versions = state.is_writing(turn), state.conversation.tree.versions(turn)
         if not is_live and not self._has_ended:
@@ -97,7 +104,7 @@ class TurnView(QWidget):
             self._card.show_fixes(state.can_ask and state.conversation.turns[-1:] == [turn])
 
     def compare_with(self, version: Turn | None) -> None:
-        """Show another version beside this one, or none."""
+        """Show another version of this turn beside it, or close the comparison if `version` is None."""
         if self.other:
             self.other.hide()
             self.other.deleteLater()
@@ -111,12 +118,13 @@ class TurnView(QWidget):
         self.refresh()
 
     def mark_context(self, *, is_left_out: bool, is_first_seen: bool) -> None:
+        """Say above the turn that it no longer fits the model's context, or that it is the oldest one that does."""
         text = "The model no longer sees the turns above: they do not fit its context" if is_first_seen else ""
         self.context_mark.setText("Out of context: the model no longer sees this turn" if is_left_out else text)
         self.context_mark.setVisible(is_left_out or is_first_seen)
 
     def highlight(self, query: str) -> int:
-        """Mark a search's hits, and return how far down the first is."""
+        """Mark the matches of a search, and return the y position of the first. Thinking that matches is unfolded."""
         thinking = self.reply.thinking
         if thinking and not thinking.toggle.isChecked() and find_hits(query, thinking.text, 1):
             thinking.toggle.click()

@@ -1,4 +1,7 @@
-"""The versions of a turn: the "2/3" switcher, and another version beside the one that is shown."""
+"""The widgets for switching between the versions of a turn, and for comparing two of them.
+
+A turn gets another version each time it is edited, regenerated or continued.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,12 +18,15 @@ _QUOTED_CHARACTERS = 300
 
 
 def caption(state: ChatState, turn: Turn) -> str:
+    """Return the label of a version, such as "2/3 · model + adapter"."""
     versions, request = state.conversation.tree.versions(turn), turn.request
     adapter = f" + {request.adapter}" if request.adapter else ""
     return f"{versions.index(turn) + 1}/{len(versions)} · {request.model}{adapter}"
 
 
 class Switcher(QWidget):
+    """The "2/3" control under a reply, which steps through its versions and opens a comparison."""
+
     def __init__(self, state: ChatState, turn: Turn, compare_with: Compare) -> None:
         super().__init__()
         self._state, self._turn, self._compare_with = state, turn, compare_with
@@ -49,6 +55,8 @@ class Switcher(QWidget):
 
 
 class OtherVersion(QFrame):
+    """The card that shows `version` beside the version that is `shown`, with a dropdown to choose another."""
+
     def __init__(self, state: ChatState, shown: Turn, version: Turn, compare_with: Compare) -> None:
         super().__init__()
         self.setProperty("role", "card")

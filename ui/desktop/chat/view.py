@@ -1,4 +1,4 @@
-"""The Chat view: the list of chats, the open one's transcript, and the composer."""
+"""The Chat view, which lays out the list of chats, the open chat's transcript and the composer."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -33,7 +33,9 @@ _WARM_UP_DELAY_MS = 500
 
 
 class ChatView(QWidget):
-    fold_requested = Signal()  # of the list of chats
+    """Builds the chat's widgets, and updates them from the signals of ChatState and the events of the engine."""
+
+    fold_requested = Signal()  # the user wants to show or hide the list of chats
 
     def __init__(self, controller: Controller) -> None:
         super().__init__()
@@ -80,6 +82,7 @@ class ChatView(QWidget):
 
     @property
     def streaming(self) -> "TurnView | None":
+        """The view of the turn whose reply is being written, if there is one."""
         return self.transcript.held
 
     def stop(self) -> None:
@@ -90,6 +93,7 @@ class ChatView(QWidget):
         self.composer.setFocus()
 
     def escape(self) -> None:
+        """Handle Esc: clear the search if it has the focus, or else stop the reply, or else cancel an edit."""
         if self.history.search.hasFocus():
             self.history.search.clear()
         elif self.state.is_busy:
@@ -104,7 +108,7 @@ class ChatView(QWidget):
         return not self.conversation.turns and not self.transcript.below.count()
 
     def _make_view(self, turn: Turn) -> "TurnView":
-        from ui.desktop.chat.turn_view import TurnView  # with Markdown, which an empty chat starts faster without
+        from ui.desktop.chat.turn_view import TurnView  # imports Markdown, which would slow the start
 
         return TurnView(self.state, turn)
 
@@ -130,7 +134,7 @@ class ChatView(QWidget):
         self.transcript.follow()
 
     def _on_chosen(self, entry: ChatEntry, query: str) -> None:
-        """Open a chat from the list. If a search found it, go to the hit."""
+        """Open a chat from the list. If a search found it, scroll to the match."""
 
         async def open_at_hit() -> None:
             await self.state.open_now(entry.id)
@@ -184,7 +188,8 @@ class ChatView(QWidget):
                 self._on_background_failure(outcome)
 
     def _on_background_failure(self, outcome: Outcome) -> None:
-        if outcome.stage == "start" and outcome.exit is None:  # refused, in words that say it all
+        """Show a failure that belongs to no reply, such as a model that did not load or a worker that died idle."""
+        if outcome.stage == "start" and outcome.exit is None:  # no worker ran, and the message says why
             self._controller.problem.emit(outcome.error)
             return
         run = self._controller.service.run_to_report()
@@ -204,7 +209,7 @@ class ChatView(QWidget):
 
 
 async def _warm_up() -> None:
-    """Load what a turn needs, once the window is up and before the first one is shown."""
+    """Import the code that shows a turn, soon after the window has opened, so that the first reply does not wait."""
 
     def work(_: object) -> None:
         from ui.desktop.chat import markdown  # slow to import, so it is done on this thread
@@ -213,4 +218,4 @@ async def _warm_up() -> None:
 
     code_style = theme().colours.code_style
     await in_thread(work)
-    importlib.import_module("ui.desktop.chat.turn_view")  # here, because Qt's classes belong to this thread
+    importlib.import_module("ui.desktop.chat.turn_view")  # Qt's classes must be loaded on the main thread

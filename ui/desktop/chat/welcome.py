@@ -1,4 +1,4 @@
-"""What an empty chat shows: the way to a first model, or an invitation to type."""
+"""The page that an empty chat shows. It offers a first model to download, or else invites the user to type."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ from ui.desktop.widgets import Button, Label, centred, column, frame, row
 
 
 class OfferCard(QWidget):
+    """A card that describes one model of the catalog, with a button that downloads it."""
+
     def __init__(self, controller: Controller, caption: str, action: str, role: str = "") -> None:
         super().__init__()
         self._address = ""
@@ -47,7 +49,7 @@ class Welcome(QWidget):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self.starter = OfferCard(controller, "QUICK START", "Get the starter", "primary")
         self.starter.show_offer(next(offer for offer in offers(CPU, None, None) if offer.address == STARTER))
-        self.best = OfferCard(controller, "THE BEST THAT FITS", "Get this model")
+        self.best = OfferCard(controller, "BEST FOR THIS DEVICE", "Get this model")
         self.best.hide()
         other = row(None, Button("See all models", self.models_requested.emit, role="flat"), None)
         self._choices = frame(column(row(self.starter, self.best, spacing=12), other))
