@@ -1,1 +1,1 @@
-"""The Diagnostics view and the report."""
+"""The Diagnostics view, and the dialog that makes a bug report."""

@@ -1,4 +1,4 @@
-"""One figure for each device, as bars."""
+"""The horizontal bar chart with which the Speed tab compares devices."""
 
 from PySide6.QtCore import QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPaintEvent
@@ -11,6 +11,8 @@ _BAR_HEIGHT = 12
 
 
 class ChartBar(QWidget):
+    """One bar, filled to a `share` between 0 and 1 of its width."""
+
     def __init__(self, share: float) -> None:
         super().__init__()
         self.share = share
@@ -26,7 +28,7 @@ class ChartBar(QWidget):
 
 
 def bar_chart(title: str, hint: str, bars: list[tuple[str, float, str]]) -> QFrame:
-    """Each bar is a name, a value and that value in words."""
+    """Return a card with a bar for each (name, value, value as text), scaled so that the largest fills the width."""
     grid, most = QGridLayout(), max(value for _, value, _ in bars)
     grid.setHorizontalSpacing(14)
     grid.setColumnStretch(0, 2)

@@ -1,4 +1,4 @@
-"""Measure the chosen model on each device, and chart the result."""
+"""The Speed tab, which benchmarks the chosen model on each device and charts the results."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ from ui.desktop.diagnostics.bar_chart import bar_chart
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, row
 
-_CHARTS = (  # a heading of engine.lab.bench_figures, its field, and what it means
+_CHARTS = (  # for each chart: its key in engine.lab.bench_figures, the field of a result to plot, and a hint
     ("Decode", "tokens_per_second", "Writing the reply. More is better."),
     ("Prefill", "prefill_tokens_per_second", "Reading the prompt. More is better."),
     ("First token", "first_token_seconds", "Less is better."),

@@ -1,4 +1,4 @@
-"""A paste box for anyone's log."""
+"""The "Explain a log" tab, which names the known failures in a log that the user pastes or opens."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class ExplainPane(Page):
         self.box.setTabChangesFocus(True)
         self.box.setFixedHeight(170)
         self._results = column()
-        hint = Label("The text is read here, and sent nowhere.", "small", wrap=True)
+        hint = Label("The text is analysed on this computer, and is not sent anywhere.", "small", wrap=True)
         open_file = Button("Open a log…", lambda: choose_file(self, "Open a log", self.open), "file-document-outline")
         super().__init__(column(self.box, row(hint, open_file), self._results, None, margins=PANE_MARGINS))
         self._controller = controller
@@ -34,6 +34,8 @@ class ExplainPane(Page):
         self.box.textChanged.connect(self._pause.start)
 
     def open(self, path: Path) -> None:
+        """Explain a log file. The box shows only the start of a long one, but all of it is analysed."""
+
         async def read() -> None:
             with path.open("rb") as file:
                 text = read_log(file, path.name)
@@ -47,11 +49,11 @@ class ExplainPane(Page):
         self._text = text
         explanation = await in_thread(lambda _: explain_log(text))
         if text is not self._text:
-            return  # a later text has overtaken this one
+            return  # the text has changed meanwhile, so this result is out of date
         clear(self._results)
         for card in finding_cards(explanation.findings):
             self._results.addWidget(card)
         if text.strip() and not explanation.findings:
-            self._results.addWidget(Label("No known failure is in this text.", "strong"))
+            self._results.addWidget(Label("No known failure was found in this text.", "strong"))
         for code in explanation.codes:
             self._results.addWidget(Label(f"{code.name}: {code.meaning}", "muted", wrap=True))

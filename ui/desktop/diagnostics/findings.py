@@ -1,4 +1,4 @@
-"""Show findings: what is wrong, why, what helps, and the facts of the run."""
+"""The widgets that show a Finding (a known cause and its fix) and the facts of a run. Several views share them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,11 +13,12 @@ _SHOWN_CHARACTERS = 700
 
 
 def shortened(text: str) -> str:
+    """Cut a text that is too long for a label, such as a runtime's error, and end it with an ellipsis."""
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
 
 
 def facts_grid(facts: Mapping[str, str | None]) -> QGridLayout:
-    """Empty ones are left out."""
+    """Return a grid of names and values. A fact without a value is left out."""
     grid = QGridLayout()
     grid.setHorizontalSpacing(14)
     grid.setVerticalSpacing(3)
@@ -28,6 +29,7 @@ def facts_grid(facts: Mapping[str, str | None]) -> QGridLayout:
 
 
 def finding_text(finding: Finding) -> QVBoxLayout:
+    """Return a column with a finding's title, its cause and its fix."""
     return column(
         Label(finding.title, "strong", wrap=True),
         Label(f"{finding.cause} {finding.evidence}".strip(), wrap=True),
@@ -37,6 +39,7 @@ def finding_text(finding: Finding) -> QVBoxLayout:
 
 
 def finding_cards(findings: Iterable[Finding]) -> list[QFrame]:
+    """Return a card for each finding, which also has its id, what it affects and a link to its source."""
     return [_card(finding) for finding in findings]
 
 

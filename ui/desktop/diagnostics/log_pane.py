@@ -1,4 +1,4 @@
-"""The merged log of every worker, live, with a filter and a search."""
+"""The "Live log" tab, which shows the log of chat's workers as it arrives, with filters and a search."""
 
 from typing import get_args
 
@@ -18,6 +18,8 @@ _SEVERITY_COLOURS = {"error": "danger", "warning": "warning", "verbose": "muted"
 
 
 class _Highlighter(QSyntaxHighlighter):
+    """Colours each line by its severity, which is the line's second word."""
+
     def highlightBlock(self, text: str) -> None:
         severity = "".join(text.split(maxsplit=2)[1:2])
         if colour := _SEVERITY_COLOURS.get(severity):
@@ -28,7 +30,7 @@ class LogPane(QWidget):
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._log = WorkerLog()
-        self._unshown: list[LogLine] | None = None  # None when everything must be drawn again
+        self._unshown: list[LogLine] | None = None  # the lines still to append, or None to draw the whole log again
         self.capture = QCheckBox("Keep capture on during chat")
         self.capture.setChecked(controller.service.host.options.capture)
         self.source, self.severity = Dropdown("Source", characters=9), Dropdown("Lowest severity", characters=9)
@@ -42,7 +44,9 @@ class LogPane(QWidget):
         self.text.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self._highlighter = _Highlighter(self.text.document())
         hint = Label(
-            "Debug layers and verbose logs, from the next message on. They slow the model down.", "small", wrap=True
+            "Capture switches on debug layers and verbose logs, from the next message on. It slows the model down.",
+            "small",
+            wrap=True,
         )
         filters = row(self.source, self.severity, self.search, CopyButton(self.text.toPlainText, role=""))
         self.setLayout(

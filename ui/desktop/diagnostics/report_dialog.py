@@ -1,4 +1,4 @@
-"""Make a report at one click, and show every file of it before it is shared."""
+"""The dialog that makes a bug report, and lets the user read each of its files before sharing it."""
 
 import asyncio
 import time
@@ -27,6 +27,11 @@ from ui.desktop.widgets import Button, CopyButton, Label, column, frame, row
 
 
 class ReportDialog(QDialog):
+    """Makes a report on `run`, or on a self-test if that is None, and saves it in the data folder.
+
+    It starts as soon as it opens, unless repeating the run is risky. In that case it asks first.
+    """
+
     def __init__(self, controller: Controller, run: Run | None, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Report")
@@ -70,11 +75,13 @@ class ReportDialog(QDialog):
         self.minidump.hide()
         self._set_ready(False)
         if risk := risk_of_repeating(run):
-            self.status.setText(f"{risk} Only a repeat gives the debug layers' logs.")
+            self.status.setText(f"{risk} The report has the debug layers' logs only if it is run again.")
         else:
             self._gather(repeat=True)
 
     def _gather(self, repeat: bool) -> None:
+        """Collect the report's contents and save them. With `repeat`, the Case first runs again with capture on."""
+
         async def gather() -> None:
             self._report = await self._controller.service.report(
                 self._run,
@@ -92,6 +99,8 @@ class ReportDialog(QDialog):
         self._begin(gather())
 
     def _begin(self, work: Awaitable[None]) -> None:
+        """Run `work` with the buttons disabled, and show in the dialog why it failed, if it does."""
+
         async def run_and_show() -> None:
             try:
                 await work
@@ -107,6 +116,7 @@ class ReportDialog(QDialog):
         self._task = self._controller.spawn(run_and_show())
 
     async def _pack(self) -> None:
+        """Turn the report into files, with or without the prompts, and then list them and save the zip."""
         report, include_prompts = self._report, self.prompts.isChecked()
         assert report
         self.files = await in_thread(lambda _: render_report(report, include_prompts=include_prompts))
@@ -136,7 +146,7 @@ class ReportDialog(QDialog):
     def _on_file_selected(self, name: str) -> None:
         is_dump = name.endswith(".dmp")
         text = (
-            "A copy of the worker's stacks. Nothing in it is removed."
+            "A minidump: a copy of the worker's stacks. Private text has not been removed from it."
             if is_dump
             else self.files.get(name, b"").decode()
         )

@@ -1,4 +1,4 @@
-"""The check-up: self-tests and the version matrix, and on Windows the way to the debug layers."""
+"""The System tab, which does what `dmlchat doctor` does, and on Windows helps to install the debug layers."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,9 @@ class SystemPane(Page):
         self.layer_status = Label(wrap=True)
         self._layers = self._layers_card()
         text = Label(
-            "Checks the installation, and runs a built-in model on each device against the CPU.", "muted", wrap=True
+            "Checks the installation, runs a built-in model on each device, and compares its result with the CPU's.",
+            "muted",
+            wrap=True,
         )
         super().__init__(
             column(
@@ -47,7 +49,7 @@ class SystemPane(Page):
 
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
-        with contextlib.suppress(UserError):  # no DirectML, no card
+        with contextlib.suppress(UserError):  # without DirectML, the card about debug layers stays hidden
             self.layer_status.setText(str(debug_layer_status()))
             self._layers.show()
 
@@ -59,7 +61,7 @@ class SystemPane(Page):
                 row(self.layer_status, Button("Download…", self._on_download_clicked, "download"), choose),
                 row(
                     Label(
-                        "Direct3D's layer comes with Graphics Tools. Install it in an elevated PowerShell.",
+                        "Direct3D's layer comes with Graphics Tools. Install it in PowerShell, as administrator.",
                         wrap=True,
                     ),
                     CopyButton(lambda: GRAPHICS_TOOLS_COMMAND, "Copy the command", role=""),
@@ -70,6 +72,8 @@ class SystemPane(Page):
         )
 
     def install(self, source: Path | None) -> None:
+        """Install DirectML's debug layer from a file, or from the user's NuGet feed if `source` is None."""
+
         async def install() -> None:
             status = await self._controller.service.install_debug_layer(source, None, self._activity.show_progress)
             self.layer_status.setText(str(status))
@@ -79,7 +83,7 @@ class SystemPane(Page):
     def _on_download_clicked(self) -> None:
         feed = configured_feed()
         if feed is None:
-            self.install(None)  # which downloads nothing, and says where to get the file
+            self.install(None)  # without a feed this downloads nothing, and says where to get the file
             return
         question = f"Download {DEBUG_LAYER_PACKAGE} (about 200 MB) from {feed}? Microsoft's licence for it applies."
         confirm(self, "DirectML debug layer", question, "Download", lambda: self.install(None))

@@ -1,4 +1,4 @@
-"""The Diagnostics view."""
+"""The Diagnostics view, with its tabs for the live log, explaining a log, the system check-up and the benchmark."""
 
 from PySide6.QtWidgets import QTabWidget
 

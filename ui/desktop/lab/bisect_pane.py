@@ -1,4 +1,4 @@
-"""Find the releases between which the Case's result changes."""
+"""The Bisect tab, which finds the release of the runtime at which the open Case's result changes."""
 
 from PySide6.QtWidgets import QCheckBox
 
@@ -10,11 +10,14 @@ from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import CopyButton, Dropdown, field, row
 
-_ABOUT = "Finds the release that broke or fixed the Case, and which package did it. Each one tested is a download."
+_ABOUT = (
+    "Finds the release of the runtime that broke or fixed the Case, and which package is responsible. Each release "
+    "to test is downloaded if it is not installed."
+)
 
 
 def release_dropdown(name: str, chosen: str) -> Dropdown:
-    """A release that is newer than the list can be typed."""
+    """Return a dropdown of the runtime's known releases. It is editable, so that a newer release can be typed in."""
     dropdown = Dropdown(name, 12)
     dropdown.setEditable(True)
     dropdown.setMaxVisibleItems(16)
@@ -54,7 +57,9 @@ class BisectPane(Pane):
         lines = result.sentences()
         ranges = grid_of(("Releases", "Result"), ((each.status, (each.span, each.result)) for each in result.ranges))
         copied = "\n".join([*(f"{each.span}: {each.result}" for each in result.ranges), *lines])
-        title = f"It changes after {result.last_same}" if result.first_changed else "No release changes it"
+        title = (
+            f"The result changes after {result.last_same}" if result.first_changed else "No release changes the result"
+        )
         worst = next((each.status for each in result.ranges if each.status != "ok"), "ok")
         self.show_results(
             result_card(worst, title, lines, ranges, row(CopyButton(lambda: copied, "Copy", ""), None)),

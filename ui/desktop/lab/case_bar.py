@@ -1,4 +1,4 @@
-"""The open Case, and what to use instead of its model, device and runtime."""
+"""The card at the top of the Lab's tabs that opens a Case and describes it."""
 
 import asyncio
 
@@ -18,6 +18,8 @@ _AS_WRITTEN = "As in the Case"
 
 
 class CaseBar(QFrame):
+    """Shows the open Case, with dropdowns to run it on another model, device or runtime than the one it names."""
+
     def __init__(self, bench: Workbench) -> None:
         super().__init__()
         self.setProperty("role", "card")
@@ -27,7 +29,7 @@ class CaseBar(QFrame):
         self.details = Label("Drop a report (.zip) or a Case (.json) here, or take the last run.", "small", wrap=True)
         self.models, self.devices, self.runtimes = (Dropdown(name, 7) for name in ("Model", "Device", "Runtime"))
         self.repeat = QSpinBox(minimum=1, maximum=1000)
-        self.repeat.setToolTip("More than one, for a failure that does not come every time")
+        self.repeat.setToolTip("Raise this to catch a failure that does not happen every time")
         self.last_run = Button("Last run", self._on_last_run_clicked, "history")
         open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
         fields = row(spacing=10)
@@ -88,6 +90,7 @@ class CaseBar(QFrame):
 
 
 def describe(case: Case) -> str:
+    """Return a one-line summary of a Case: its model, device, runtime and size, and the options that it sets."""
     options = [f"{name} {value}" for name, value in asdict(case.options).items() if value not in (None, ())]
     model = case.model.name + (f" + {case.adapter}" if case.adapter else "")
     return " · ".join(

@@ -1,4 +1,4 @@
-"""Compare the chosen model's results on the chosen GPU with the CPU's."""
+"""The Compare tab, which checks whether the chosen model gives the same results on the chosen GPU as on the CPU."""
 
 from engine.base import UserError
 from engine.inference import Choice
@@ -8,8 +8,8 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Label, row
 
 _ABOUT = (
-    "Garbage can come without an error. This runs the same tokens on the GPU and on the CPU, and names the first node"
-    " that departs."
+    "A GPU can give wrong results without any error. This runs the same tokens on the GPU and on the CPU, and names "
+    "the first node whose output differs."
 )
 
 
@@ -39,6 +39,7 @@ class ComparePane(Pane):
         )
 
     async def _repair(self, job: Job) -> None:
+        """Add a copy of the model that computes its norms in fp32, select that copy, and compare again."""
         assert self.result
         controller = self.bench.controller
         copy = await controller.service.spell_out_norms(self.result.model, self.result.device, job.report)

@@ -1,4 +1,4 @@
-"""One Case over runtimes, devices and options, as a grid that fills while it runs."""
+"""The Matrix tab, which runs the open Case on combinations of runtimes, devices and options, and fills in a grid."""
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
@@ -14,9 +14,10 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import CopyButton, Label, column, field, frame, row
 
 _ABOUT = (
-    "Runs the Case in every combination. Releases that are not here are installed. The next report includes the grid."
+    "Runs the Case in every combination of the runtimes, devices and options below. Missing releases are installed. "
+    "The next report of this Case includes the grid."
 )
-_TINT = 36  # of 255
+_TINT = 36  # the opacity of a cell's status colour, out of 255
 _CELL_WIDTH = 150
 
 
@@ -37,7 +38,9 @@ class MatrixPane(Pane):
         self.table.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.table.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
         self.table.horizontalHeader().setMinimumSectionSize(_CELL_WIDTH)
-        self._grid = frame(column(self.table, row(Label("Click a cell to see its Outcome.", "small"), None, self.copy)))
+        self._grid = frame(
+            column(self.table, row(Label("Click a cell to see its result and log.", "small"), None, self.copy))
+        )
         boxes = row(self.all_devices, self.optimization, self.share_buffer, self.adapter, None, spacing=14)
         fields = row(field(self.runtimes, "Runtimes"), field(self.other, "Other options"), spacing=10)
         super().__init__(bench, _ABOUT, fields, boxes, self._grid, needs_case=True)
@@ -89,7 +92,7 @@ class MatrixPane(Pane):
 
     def _on_cell_chosen(self, line: int, place: int) -> None:
         rows, columns, places = arrange_matrix(self.cells)
-        if self.findChild(OutcomeDialog):  # a double click is a click too
+        if self.findChild(OutcomeDialog):  # a double click also counts as a click, and must not open two dialogs
             return
         if outcome := (cell := places[rows[line], columns[place]]).outcome:
             dialogs.show(OutcomeDialog(outcome, self))

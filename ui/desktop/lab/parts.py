@@ -1,4 +1,4 @@
-"""The pieces that the Lab's panes are made of."""
+"""The base class of the Lab's tabs, and the cards, grids and buttons that they show their results with."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.theme import theme
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Icon, Item, Label, Page, clear, column, frame, row
 
-# A status is never told by its colour alone.
+# The icon and the colour for each status. Each has an icon of its own, so that colour is never the only cue.
 LOOKS = {
     "ok": ("check-circle-outline", "ok"),
     "error": ("alert-outline", "warning"),
@@ -30,7 +30,11 @@ _SHOWN_LINES = 3000
 
 
 class Pane(Page):
-    """A line that says what the job does, its controls, and its results."""
+    """One tab of the Lab: a sentence about what it does, then its controls, then its results.
+
+    If it `needs_case`, the view moves the one CaseBar into its `case_slot` while it is showing, and its results are
+    cleared when another Case is opened.
+    """
 
     def __init__(self, bench: Workbench, about: str, *controls: Item, needs_case: bool = False) -> None:
         self.case_slot, self.results = column(), column(spacing=12)
@@ -42,6 +46,7 @@ class Pane(Page):
             bench.opened.connect(self.show_results)
 
     def start_button(self, text: str, on_click: Callable[[], object], icon: str = "play") -> Button:
+        """Return the button that starts this tab's job. It is disabled while a job runs or a needed Case is missing."""
         button, bench = Button(text, on_click, icon, "primary"), self.bench
 
         def refresh() -> None:
@@ -52,25 +57,30 @@ class Pane(Page):
         return button
 
     def show_results(self, *widgets: QWidget) -> None:
+        """Replace the results with these widgets. Without any, clear them."""
         clear(self.results)
         for widget in widgets:
             self.results.addWidget(widget)
 
 
 def at_bottom(widget: QWidget) -> QVBoxLayout:
-    """In line with the fields beside it, below their captions."""
+    """Put an empty caption above a widget, so that it lines up with the captioned fields beside it."""
     widget.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
     return column(Label(role="caption"), widget, spacing=3)
 
 
 def result_card(status: str, title: str, lines: Iterable[str] = (), *more: Item) -> QFrame:
+    """Return a card with the icon for `status`, a title, lines of text, and any `more` widgets or layouts."""
     head = row(Icon(*LOOKS[status], size=22), Label(shortened(title), "heading", wrap=True), spacing=10)
     body = (Label(shortened(line), wrap=True) for line in lines)
     return frame(column(head, *body, *more, spacing=8, margins=14), "card")
 
 
 def grid_of(header: Sequence[str], rows: Iterable[tuple[str | None, Sequence[str]]]) -> QGridLayout:
-    """Each row has a status, or None, and its texts. The last column takes the spare width."""
+    """Return a table. Each row is a status, shown as an icon unless it is None, and the texts of its cells.
+
+    The last column takes the spare width.
+    """
     grid = QGridLayout()
     grid.setHorizontalSpacing(14)
     grid.setVerticalSpacing(6)
@@ -105,6 +115,7 @@ def folder_button(folder: Path) -> Button:
 
 
 def outcome_grid(outcome: Outcome) -> QLayout:
+    """Return a grid with the facts of a run, its runtime and its reply."""
     return facts_grid({"Runtime": outcome.runtime, **outcome_facts(outcome), "Reply": outcome.text})
 
 
@@ -114,6 +125,8 @@ def log_button(outcome: Outcome, text: str = "Show the log") -> Button:
 
 
 class OutcomeDialog(QDialog):
+    """Shows how a run ended, its likeliest cause if it failed, and the end of the worker's log."""
+
     def __init__(self, outcome: Outcome, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Outcome")

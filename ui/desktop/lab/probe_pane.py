@@ -1,4 +1,4 @@
-"""Try any ONNX file on the chosen GPU."""
+"""The Probe tab, which runs any ONNX file on the chosen GPU and isolates the node that fails."""
 
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from ui.desktop.lab.parts import Pane, at_bottom, card, folder_button, grid_of, 
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, field, row
 
-_ABOUT = "Tries any ONNX file, chat model or not, on the GPU that is chosen above, and cuts out the node that fails."
+_ABOUT = (
+    "Runs any ONNX file, chat model or not, on the GPU that is chosen above. If a node fails, it is saved as a small "
+    "model of its own."
+)
 
 
 class ProbePane(Pane):

@@ -1,4 +1,4 @@
-"""Show what a report says beside what this machine has, and run it again."""
+"""The Replay tab, which shows what a report says, how this computer differs, and whether the failure comes back."""
 
 from PySide6.QtWidgets import QCheckBox, QFrame, QWidget
 
@@ -11,7 +11,10 @@ from ui.desktop.lab.parts import Pane, card, grid_of, log_button, outcome_grid, 
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import column, frame, row
 
-_ABOUT = "Runs a Case exactly as written, with chat's guards off. Its release of the runtime is installed if need be."
+_ABOUT = (
+    "Runs a Case (a saved model, options and messages) exactly as written, without the safety checks that chat "
+    "applies. The release of the runtime that it names is installed if it is missing."
+)
 _SHOWN_FINDINGS = 5
 
 
@@ -38,6 +41,7 @@ class ReplayPane(Pane):
         await self._compare(job, case)
 
     async def _compare(self, job: Job, case: Case) -> None:
+        """If a report is open, show how the versions in it differ from those on this computer."""
         if self.bench.subject and (report := self.bench.subject.report):
             self.differences = await differences(
                 job, report.versions, case, self.result.outcome if self.result else None
@@ -65,7 +69,7 @@ class ReplayPane(Pane):
             cards += finding_cards(report.findings[:_SHOWN_FINDINGS])
             if report.matrix:
                 cards.append(
-                    card("Its matrix", text_box("The report's matrix", matrix_as_markdown(report.matrix), 140))
+                    card("The report's matrix", text_box("The report's matrix", matrix_as_markdown(report.matrix), 140))
                 )
         self.show_results(*cards)
 
@@ -82,7 +86,7 @@ def _versions_card(rows: list[Difference]) -> QFrame:
     show_all = QCheckBox(f"Show all {len(rows)} rows")
     show_all.toggled.connect(everything.setVisible)
     show_all.toggled.connect(lambda on: few.setVisible(bool(differing) and not on))
-    title = f"Versions: {len(differing)} differ" if differing else "Versions: none differs"
+    title = f"Versions: {len(differing)} differ" if differing else "Versions: no differences"
     made = card(title, few, everything, show_all)
     everything.hide()
     few.setVisible(bool(differing))

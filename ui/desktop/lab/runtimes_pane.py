@@ -1,4 +1,4 @@
-"""The installed releases of the runtime, and the one that chat uses."""
+"""The Runtimes tab, which installs and removes releases of onnxruntime-genai, and chooses the one that chat uses."""
 
 import asyncio
 from functools import partial
@@ -15,8 +15,8 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Icon, Label, column, field, frame, row
 
 _ABOUT = (
-    "Other releases of onnxruntime-genai, each with its own ONNX Runtime. If an update broke your model, let chat use"
-    " one that works."
+    "Installs other releases of onnxruntime-genai, each with its own ONNX Runtime. If an update broke your model, let "
+    "chat use a release that works."
 )
 
 
@@ -34,6 +34,8 @@ class RuntimesPane(Pane):
         self._render()
 
     def use(self, name: str) -> None:
+        """Make chat use this release from now on."""
+
         async def switch() -> None:
             await self._service.use_runtime(name)
             self._render()

@@ -1,4 +1,4 @@
-"""Cut the Case down, and show the script for an upstream bug report."""
+"""The Shrink tab, which reduces the open Case to the smallest that still fails, and shows a script that repeats it."""
 
 from engine.case import Case
 from engine.lab import Job, Shrinker, Shrunk

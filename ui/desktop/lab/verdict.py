@@ -1,4 +1,4 @@
-"""In the side panel: whether the GPU's results match the CPU's. The check waits for a quiet moment, and gives way."""
+"""The row in the side panel that says whether the loaded model gives the same results on the GPU as on the CPU."""
 
 from __future__ import annotations  # so that the lab, with onnx, is imported only on a thread
 
@@ -15,14 +15,20 @@ from engine.providers import provider_of
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Icon, Label, column, row, set_role
 
-QUIET_MS = 15_000
+QUIET_MS = 15_000  # how long chat must have been idle before the comparison starts
 
 
 class VerdictRow(QWidget):
+    """Shows the remembered result of the comparison, or runs a short one if there is none yet.
+
+    The comparison must not slow chat down. It starts only after chat has been idle for a while, and a new message
+    cancels it until the next pause.
+    """
+
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self._controller = controller
-        self._check: lab.SpotCheck | None = None  # the one that is still to do
+        self._check: lab.SpotCheck | None = None  # the comparison that has yet to finish, if any
         self._task: asyncio.Task[None] | None = None
         self._looking_up: asyncio.Task[None] | None = None
         self._icon, self.title, self.detail = Icon("clock-outline"), Label(wrap=True), Label(role="small", wrap=True)
@@ -64,6 +70,7 @@ class VerdictRow(QWidget):
                 self._quiet.start()
 
     def _give_way(self) -> None:
+        """Cancel the comparison, or the wait for it, because chat is busy or its model was unloaded."""
         self._quiet.stop()
         if self._task and self._task.cancel():
             self._task = None
@@ -77,7 +84,7 @@ class VerdictRow(QWidget):
     async def _run(self, check: lab.SpotCheck) -> None:
         try:
             self._conclude(await check.run())
-        except (UserError, OSError) as error:  # nobody asked for this, so it does not interrupt anyone
+        except (UserError, OSError) as error:  # the user did not ask for this, so it gets no banner
             self._check = None
             self._show("Not compared with the CPU", str(error), "help-circle-outline", "muted")
 
@@ -91,7 +98,7 @@ class VerdictRow(QWidget):
             self._show("Not compared with the CPU", verdict.summary[:200], "help-circle-outline", "muted")
 
     def _show_pending(self) -> None:
-        self._show("Not yet compared with the CPU", "That is done once, in a quiet moment.", "clock-outline", "muted")
+        self._show("Not yet compared with the CPU", "This runs once, when chat is idle.", "clock-outline", "muted")
 
     def _show(self, title: str, detail: str, icon: str, role: str) -> None:
         self.title.setText(title)

@@ -1,4 +1,7 @@
-"""The Lab view. Its jobs have workers of their own, so chat goes on meanwhile."""
+"""The Lab view, which lays out the tabs of the lab's tools.
+
+A job in the lab starts workers of its own, so the user can go on chatting while it runs.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -42,6 +45,7 @@ class LabView(QWidget):
         self._on_tab_changed()
 
     def open(self, path: Path) -> None:
+        """Open an ONNX file in the Probe tab, and any other file as a Case or a report."""
         if path.suffix.lower() == ".onnx":
             self.tabs.setCurrentWidget(self.probe)
             self.probe.open(path)
@@ -54,6 +58,7 @@ class LabView(QWidget):
         self.bench.open_run(run)
 
     def start_comparison(self) -> None:
+        """Switch to the Compare tab and start it, as if the user had clicked its button."""
         self.tabs.setCurrentWidget(self.compare)
         self.compare.start.click()
 
@@ -71,5 +76,5 @@ class LabView(QWidget):
             self._pane().case_slot.addWidget(self.case_bar)
 
     def _on_fetch_offered(self, source: str, on_yes: Callable[[], object]) -> None:
-        question = f"The model of this Case is not here. Download {source} from Hugging Face?"
-        confirm(self, "Fetch the model", question, "Download", on_yes)
+        question = f"This Case's model is not in your library. Download {source} from Hugging Face?"
+        confirm(self, "Download the model", question, "Download", on_yes)

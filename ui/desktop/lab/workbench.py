@@ -1,4 +1,4 @@
-"""What the Lab's panes share: the open Case, what the user chose instead of its own, and the one job that runs."""
+"""The state that the Lab's tabs share."""
 
 import asyncio
 import time
@@ -20,9 +20,11 @@ Work = Callable[[Job], Awaitable[object]]
 
 
 class Workbench(QObject):
-    opened = Signal()
+    """Holds the open Case and the user's overrides for it, and runs the Lab's jobs, one at a time."""
+
+    opened = Signal()  # `subject` is now another Case or report
     progressed = Signal(object)  # a Progress, or None when the job is over
-    noticed = Signal(str)  # empty when a job begins
+    noticed = Signal(str)  # a notice or an error to show, or an empty string to clear it
     fetch_offered = Signal(str, object)  # a repository, and what to call if the user agrees
 
     def __init__(self, controller: Controller) -> None:
@@ -35,12 +37,16 @@ class Workbench(QObject):
         self._next: Work | None = None
 
     def open(self, path: Path) -> None:
+        """Open a Case file or a report."""
+
         async def read(_: Job) -> None:
             self._show(await in_thread(lambda _: open_subject(path)))
 
         self.begin(read)
 
     def open_run(self, run: Run) -> None:
+        """Open one of this app's own runs, such as a reply in a chat."""
+
         async def show(_: Job) -> None:
             case = replace(run.case, runtime=run.case.runtime or (run.outcome.runtime if run.outcome else None))
             self._show(Subject("A run from this app", as_it_ran(case, run.outcome), run.outcome))
@@ -48,6 +54,8 @@ class Workbench(QObject):
         self.begin(show)
 
     def begin(self, work: Work) -> None:
+        """Start `work` as the Lab's job. If another job is still running, tell the user so instead."""
+
         async def run() -> None:
             try:
                 await self.controller.service.host.refresh_devices()
@@ -68,6 +76,12 @@ class Workbench(QObject):
     def begin_with_case(
         self, work: Callable[[Job, Case], Awaitable[object]], fetch: ModelNotHereError | None = None
     ) -> None:
+        """Start a job that gets the open Case, with its model and device found on this computer.
+
+        If the model is missing, offer to download it. When the user agrees, this is called again with that error as
+        `fetch`, and the job begins with the download.
+        """
+
         async def located(job: Job) -> None:
             assert self.subject
             if fetch and fetch.source:
@@ -85,10 +99,11 @@ class Workbench(QObject):
         self.begin(located)
 
     def then(self, work: Work) -> None:
-        """Begin it once the job that runs now has ended."""
+        """Start `work` once the current job has ended, unless that job is cancelled."""
         self._next = work
 
     def new_folder(self, kind: str) -> Path:
+        """Return a path in the data folder for a job's files, named after the time. The folder is not created here."""
         return self.controller.service.home / "lab" / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
 
     def cancel(self) -> None:

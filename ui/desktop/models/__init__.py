@@ -1,1 +1,1 @@
-"""The Models view."""
+"""The Models view, in which the user downloads, adds and removes models and LoRA adapters."""

@@ -1,4 +1,4 @@
-"""The stored LoRA adapters, and the ways to add one."""
+"""The "LoRA adapters" tab, which lists the stored adapters and adds new ones."""
 
 import asyncio
 
@@ -39,6 +39,7 @@ class AdaptersPane(Page):
         self._reading = self._controller.spawn_instead(self._reading, read())
 
     def _facts(self, name: str) -> list[str | None]:
+        """Return the details to show for an adapter, or the reason why it cannot be read."""
         try:
             entry = self._controller.service.adapters.entry(name)
         except (UserError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Models to download, and whether each fits the chosen device at the chosen context."""
+"""The Catalog tab, which lists models to download and says whether each fits the chosen device and context."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from ui.desktop.models.cards import card
 from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row
 
 _CONTEXTS = [2**power for power in range(8, 18)]
-_VERDICTS = {True: ("Fits", "ok"), False: ("Too large", "warning"), None: ("Not known", "muted")}
+_VERDICTS = {True: ("Fits", "ok"), False: ("Too large", "warning"), None: ("Unknown", "muted")}
 
 
 class CatalogPane(Page):
@@ -32,7 +32,7 @@ class CatalogPane(Page):
         self._refresh()
 
     def _refresh(self) -> None:
-        if self.isVisible():  # a hidden list must not wake the GPU for its budget
+        if self.isVisible():  # reading the free memory can wake a sleeping GPU, so do it only when it is shown
             self._reading = self._controller.spawn_instead(self._reading, self._read())
 
     async def _read(self) -> None:

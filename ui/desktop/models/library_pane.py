@@ -1,4 +1,4 @@
-"""The user's models, the ways to add one, and those that other programs have downloaded."""
+"""The Library tab, which lists the user's models, adds new ones, and offers those that other programs downloaded."""
 
 import asyncio
 from typing import get_args
@@ -22,9 +22,9 @@ class LibraryPane(Page):
         self._precision = Dropdown("Precision", characters=3)
         self._precision.addItems(get_args(Precision))
         self._precision.setCurrentText(DEFAULT_PRECISION)
-        set_tooltip(self._precision, "The precision of the weights, for a model that is converted here")
+        set_tooltip(self._precision, "The precision of the weights, if the model has to be converted")
         self._place = Label(role="small", wrap=True)
-        hint = Label("Or drop a folder on the window. A GenAI model is used where it is.", "small", wrap=True)
+        hint = Label("Or drop a folder on the window. A GenAI model is used in place, not copied.", "small", wrap=True)
         get = column(
             row(self.address, self._precision, Button("Download", self._on_download, "download", "primary")),
             row(hint, Button("Add a folder…", self._on_add_clicked, "folder-outline")),

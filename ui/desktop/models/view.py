@@ -1,4 +1,4 @@
-"""The Models view."""
+"""The Models view: its three tabs, and below them the progress of a download or a conversion."""
 
 from PySide6.QtWidgets import QTabWidget, QWidget
 
