@@ -1,4 +1,4 @@
-"""Show what the app is busy with: a label, a bar, and the progress or the elapsed time."""
+"""The progress bar that every view uses to show what the app is busy with."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,8 @@ from ui.progress_text import ProgressText
 
 
 class ActivityBar(QWidget):
+    """Shows a task's label, its progress or elapsed time, and a Cancel button. It is hidden when there is no task."""
+
     def __init__(self, on_cancel: Callable[[], object]) -> None:
         super().__init__()
         self._text = ProgressText()
@@ -25,6 +27,7 @@ class ActivityBar(QWidget):
         self.hide()
 
     def show_progress(self, progress: Progress | None) -> None:
+        """Show the latest progress of a task, or hide the bar if `progress` is None."""
         self._text.update(progress)
         self.setVisible(progress is not None)
         if progress is None:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 
 def run_window() -> int:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Qt's loop would sit on Python's own handler
+    """Open the window, and return the process's exit status once it has been closed."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so Ctrl+C works: Python's handler cannot run while Qt waits
     if sys.platform == "linux":
         list_gpus_ahead()
     app = _start_qt()
@@ -32,11 +33,15 @@ def run_window() -> int:
 
 
 def show_window() -> "Window":
-    """The collector would go through every module again and again: now, as they load, and in each full collection."""
-    # Each call into Qt gives the GIL up, and by default waits 5 ms to get it back from a busy thread.
+    """Import, build and show the main window, with the interpreter tuned to keep it responsive.
+
+    The garbage collector is off meanwhile, and the objects that exist afterwards are frozen. Otherwise it would scan
+    every module again and again, both while they load and in each later full collection.
+    """
+    # Each call into Qt releases the GIL. By default, it would then wait 5 ms to get it back from a busy thread.
     sys.setswitchinterval(0.0005)
     gc.disable()
-    from ui.desktop.window import Window  # loads while the GPUs are listed, and with the collector off
+    from ui.desktop.window import Window  # imported here, while the GPUs are being listed and the collector is off
 
     window = Window()
     window.show()
@@ -55,6 +60,8 @@ async def _show_until_closed() -> None:
 
 
 def _start_qt() -> QApplication:
+    """Create the application. If Qt cannot start, explain why and exit, instead of letting Qt abort."""
+
     def on_message(kind: QtMsgType, _: QMessageLogContext, __: str) -> None:
         if kind == QtMsgType.QtFatalMsg:
             plugins = Path(QLibraryInfo.path(QLibraryInfo.LibraryPath.PluginsPath))
@@ -64,5 +71,5 @@ def _start_qt() -> QApplication:
     app = QApplication(sys.argv[:1])
     qInstallMessageHandler(None)
     app.setApplicationName("DML Chat")
-    app.setQuitOnLastWindowClosed(False)  # the worker is ended first
+    app.setQuitOnLastWindowClosed(False)  # the loop must keep running until the worker has been ended
     return app

@@ -1,4 +1,7 @@
-"""Dialogs that answer through a callback. exec() would run a second event loop inside asyncio's."""
+"""Common dialogs. Each function returns at once, and passes the user's answer to a callback.
+
+None of them uses Qt's blocking exec(), which would run a second event loop inside asyncio's.
+"""
 
 import html
 from collections.abc import Callable, Mapping
@@ -12,11 +15,13 @@ from ui.desktop.widgets import Button, Label, column, row
 
 
 def show(dialog: QDialog) -> None:
+    """Open a modal dialog without waiting for it, and delete it once it is closed."""
     dialog.finished.connect(dialog.deleteLater)
     dialog.open()
 
 
 def confirm(parent: QWidget, title: str, question: str, action: str, on_yes: Callable[[], object]) -> None:
+    """Ask a question with two buttons: Cancel, and one labelled `action`, which calls `on_yes`."""
     box = QMessageBox(QMessageBox.Icon.NoIcon, title, question, parent=parent)
     box.setTextFormat(Qt.TextFormat.PlainText)
     box.addButton(QMessageBox.StandardButton.Cancel)
@@ -25,6 +30,7 @@ def confirm(parent: QWidget, title: str, question: str, action: str, on_yes: Cal
 
 
 def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callable[[str], object]) -> None:
+    """Ask for one line of text, in a field that is labelled `name` and starts out holding `text`."""
     dialog, field = QDialog(parent), QLineEdit(text)
     dialog.setWindowTitle(title)
     field.setAccessibleName(name)
@@ -40,6 +46,7 @@ def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callab
 
 
 def show_text(parent: QWidget, title: str, text: str) -> None:
+    """Show read-only text in the code font."""
     box = QPlainTextEdit(readOnly=True, tabChangesFocus=True)
     box.setFont(theme().code_font)
     box.setPlainText(text)
@@ -47,7 +54,10 @@ def show_text(parent: QWidget, title: str, text: str) -> None:
 
 
 def show_facts(parent: QWidget, title: str, facts: Mapping[str, str]) -> None:
-    """As text that the keyboard can move through and copy, which a grid of labels would not be."""
+    """Show a table of names and values.
+
+    The table is a text document and not a grid of labels, so that the keyboard can move through it and copy from it.
+    """
     box, cell = QTextBrowser(), '<td style="padding: 3px 18px 3px 0; white-space: {}; font-weight: {}">{}</td>'.format
     rows = (
         cell("pre", 600, html.escape(name)) + cell("pre-wrap", 400, html.escape(value)) for name, value in facts.items()
@@ -72,6 +82,7 @@ def choose_folder(parent: QWidget, title: str, on_chosen: Callable[[Path], objec
 
 
 def choose_target(parent: QWidget, title: str, name: str, on_chosen: Callable[[Path], object]) -> None:
+    """Ask where to save a file, and suggest `name` for it."""
     dialog = QFileDialog(parent, title, acceptMode=QFileDialog.AcceptMode.AcceptSave)
     dialog.selectFile(name)
     _choose(dialog, on_chosen)

@@ -1,6 +1,7 @@
 """Material Design icons, drawn from the font that QtAwesome ships.
 
-QtAwesome itself is not imported: it makes PySide build every one of Qt's classes, a third of the app's start-up time.
+QtAwesome itself is not imported. Importing it makes PySide build every one of Qt's classes, which would take a third of
+the app's start-up time.
 """
 
 import functools
@@ -16,10 +17,13 @@ _GLYPH_TO_BOX = 0.9
 
 @functools.cache
 def icon(name: str, colour: str, disabled_colour: str) -> QIcon:
+    """Return the Material Design icon with this name, such as "bug-outline", in the given colours."""
     return QIcon(_Glyph(name, colour, disabled_colour))
 
 
 class _Glyph(QIconEngine):
+    """Draws one character of the icon font at whatever size Qt asks for, so the icon is sharp on any screen."""
+
     def __init__(self, name: str, colour: str, disabled_colour: str) -> None:
         super().__init__()
         self._look = name, colour, disabled_colour
@@ -51,6 +55,7 @@ def _draw(name: str, colour: str, width: int, height: int) -> QPixmap:
 
 @functools.cache
 def _font() -> tuple[str, dict[str, str]]:
+    """Load the icon font. Return its family name, and the hexadecimal code point of each icon by name."""
     package = importlib.util.find_spec("qtawesome")
     if package is None or package.origin is None:
         raise ModuleNotFoundError(name="qtawesome")

@@ -1,4 +1,4 @@
-"""The shortcuts, their list, and the order in which Tab goes through the window."""
+"""The window's keyboard shortcuts, the list of them that F1 shows, and the order in which Tab moves the focus."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,18 +17,18 @@ from ui.desktop.preferences import set_text_size
 from ui.desktop.theme import TEXT_PERCENTS, theme
 
 Action = Callable[[], object]
-# The widgets that have these keys handle them themselves.
+# These keys are handled by individual widgets. They are named here only so that F1 lists them.
 _IN_WIDGETS = {
-    "Enter, Shift+Enter": "Send; break a line",
-    "Up": "In an empty composer, edit the last message",
-    "Page Up, Page Down": "In the composer, scroll the conversation",
-    "Enter, F2, Delete, Menu": "In the list of chats: open, rename, delete, more",
-    "Tab, Shift+Tab": "Go through every control, message and link",
+    "Enter, Shift+Enter": "Send the message; start a new line",
+    "Up": "In an empty message box, edit the last message",
+    "Page Up, Page Down": "In the message box, scroll the conversation",
+    "Enter, F2, Delete, Menu": "In the list of chats: open, rename, delete, show the menu",
+    "Tab, Shift+Tab": "Move through every control, message and link",
 }
 
 
 class WindowCommands(Protocol):
-    """What the shortcuts ask of the main window."""
+    """The methods of the main window that shortcuts call."""
 
     def show_view(self, view: QWidget) -> None: ...
     def show_preferences(self) -> None: ...
@@ -38,22 +38,24 @@ class WindowCommands(Protocol):
 
 
 class Shortcuts:
+    """Installs the window's shortcuts, and keeps a description of each for the list that F1 shows."""
+
     def __init__(
         self, commands: WindowCommands, chat: ChatView, controller: Controller, views: Sequence[QAbstractButton]
     ) -> None:
-        """`views` are the rail's buttons, in order."""
+        """`views` are the buttons that switch between the views, in the order in which Ctrl+1, Ctrl+2... click them."""
         self._commands, self._chat, self._controller = commands, chat, controller
         self._window, self._listed, state = chat.window(), dict(_IN_WIDGETS), chat.state
         self._add("Stop the reply, or cancel an edit or a search", {"Esc": chat.escape})
         in_chat: dict[str, dict[str, Action]] = {
             "Start a new chat": {"Ctrl+N": chat.new_chat},
             "Search the chats": {"Ctrl+F": commands.search_chats},
-            "Go to the composer": {"Ctrl+L": chat.composer.setFocus},
+            "Go to the message box": {"Ctrl+L": chat.composer.setFocus},
             "Attach files": {"Ctrl+O": chat.composer.attach.click},
             "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(state.regenerate)},
             "Continue the last reply": {"Ctrl+G": self._on_last_turn(state.extend)},
             "Copy the last reply": {"Ctrl+Shift+C": self._on_last_turn(_copy)},
-            "Show its previous or next version": {
+            "Show the last reply's previous or next version": {
                 "Alt+Left": self._on_last_turn(partial(state.step, by=-1)),
                 "Alt+Right": self._on_last_turn(partial(state.step, by=1)),
             },
@@ -73,10 +75,10 @@ class Shortcuts:
             {f"Ctrl+{number}": button.click for number, button in enumerate(views, 1)},
         )
         self._add(
-            "Make the text larger, smaller, as it was",
+            "Make the text larger, smaller, or its normal size",
             {"Ctrl++": partial(self._zoom, 1), "Ctrl+-": partial(self._zoom, -1), "Ctrl+0": partial(self._zoom, 0)},
         )
-        QShortcut(QKeySequence("Ctrl+="), self._window, partial(self._zoom, 1))  # the same key, without Shift
+        QShortcut(QKeySequence("Ctrl+="), self._window, partial(self._zoom, 1))  # the + key, pressed without Shift
         self._add("Open the app's settings", {"Ctrl+,": commands.show_preferences})
         self._add("List the shortcuts", {"F1": self.show_list})
 
@@ -89,6 +91,7 @@ class Shortcuts:
             QShortcut(QKeySequence(key), self._window, action)
 
     def _in_chat(self, action: Action) -> None:
+        """Switch to the Chat view if another one is showing, and then run the action."""
         if not self._chat.isVisible():
             self._commands.show_view(self._chat)
         action()
@@ -97,12 +100,17 @@ class Shortcuts:
         return lambda: (turns := self._chat.conversation.turns) and action(turns[-1])
 
     def _zoom(self, steps: int) -> None:
+        """Make the text one size larger (1) or smaller (-1), or reset it to 100% (0)."""
         index = min(max(0, TEXT_PERCENTS.index(theme().text_percent) + steps), len(TEXT_PERCENTS) - 1)
         set_text_size(self._controller, TEXT_PERCENTS[index] if steps else 100)
 
 
 def move_focus(window: QWidget, step: int) -> None:
-    """Follow the layouts. Qt's own order is that of creation, and turns are created as they scroll into view."""
+    """Move the keyboard focus to the next (1) or the previous (-1) widget, in the order of the layouts.
+
+    Qt's own Tab order is the order in which widgets were created. That would jump about in a chat, because a turn's
+    widgets are created only when it scrolls into view.
+    """
     focus = window.focusWidget()
     stops = [widget for widget in _in_reading_order(window) if widget is focus or _takes_tab(widget)]
     target = stops[(stops.index(focus) + step if focus in stops else 0) % len(stops)]

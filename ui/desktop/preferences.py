@@ -1,4 +1,4 @@
-"""The settings of the app as a whole. Each applies as soon as it is changed."""
+"""The dialog for the settings of the whole app. Each setting applies as soon as it is changed."""
 
 from collections.abc import Callable
 from typing import get_args
@@ -12,6 +12,7 @@ from ui.desktop.widgets import Button, Dropdown, Label, column, row
 
 
 def set_text_size(controller: Controller, percent: int) -> None:
+    """Change the size of all text in the window, and save the choice."""
     theme().set_text_size(percent)
     controller.remember(text_percent=theme().text_percent)
 
@@ -39,7 +40,9 @@ class Preferences(QDialog):
         for field in self.theme, self.text_size, self.idle:
             form.addRow(Label(field.accessibleName()), field)
         hint = Label(
-            "An unloaded model holds no memory, and loads with your next message. 0 is never.", "small", wrap=True
+            "Unloading a model frees its memory. It loads again with your next message. Choose 0 to keep it loaded.",
+            "small",
+            wrap=True,
         )
         buttons = row(
             Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"), None, Button("Close", self.accept)

@@ -1,4 +1,4 @@
-"""The strip at the left: one button for each view, and the app's settings."""
+"""The rail: the strip at the window's left edge, with a button for each view and one for the app's settings."""
 
 from collections.abc import Callable
 

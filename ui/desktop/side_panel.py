@@ -1,4 +1,7 @@
-"""What the worker was seen to use, and how it is doing. It shows nothing that was merely asked for."""
+"""The panel at the window's right edge, which shows the device in use, the reply's speed and the worker's memory.
+
+It shows what the worker was seen to use, which is not always what the user asked for.
+"""
 
 import time
 from collections import deque
@@ -18,13 +21,15 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import Bar, Button, Icon, Label, Page, column, frame, row, set_role, set_tooltip
 
 NOTHING = "–"
-_SPILL = "The model spills out of GPU memory, which is slow. Use a shorter context or a smaller model."
+_SPILL = (
+    "The model needs more GPU memory than is available, which slows it down. Use a shorter context or a smaller model."
+)
 _SHORTEST_SAMPLE_S = 0.2
 _REPLY_INTERVAL_MS = 500  # drawing at every token would take processor time from the worker
 
 
 class Sparkline(QWidget):
-    """The speed over the last stretch of tokens."""
+    """A small chart of the generation speed, over the last 60 samples."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,6 +38,7 @@ class Sparkline(QWidget):
         self._sampled_at_s, self._sampled_tokens = 0.0, 0
 
     def count(self, tokens: int) -> None:
+        """Take a sample, given how many tokens the reply has so far. Pass 0 when a new reply is about to begin."""
         now_s = time.monotonic()
         if tokens > self._sampled_tokens > 0 and now_s - self._sampled_at_s > _SHORTEST_SAMPLE_S:
             self._speeds.append((tokens - self._sampled_tokens) / (now_s - self._sampled_at_s))
@@ -57,6 +63,8 @@ class Sparkline(QWidget):
 
 
 class Reading(QWidget):
+    """One named figure in the panel. With `meter`, a bar below it shows how much of a total is used."""
+
     def __init__(self, name: str, *, meter: bool = False) -> None:
         super().__init__()
         self.value, self._bar = Label(NOTHING, "strong"), Bar(name)
@@ -70,12 +78,14 @@ class Reading(QWidget):
 
 
 class SidePanel(QFrame):
+    """Follows the engine's events to show what is loaded and how it performs, and has the Load or Eject button."""
+
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self.setObjectName("side")
         self._controller = controller
         self.loaded: ModelLoaded | None = None
-        self._measured: tuple[str, str] | None = None
+        self._measured: tuple[str, str] | None = None  # the model and the device that the figures belong to
         self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
         self._badge, self.verdict, self.evidence = Icon("sleep"), Label(), Label(role="small", wrap=True)
         self.adapter, self.spill = Label(role="muted", wrap=True), Label(_SPILL, "warning", wrap=True)
@@ -99,7 +109,7 @@ class SidePanel(QFrame):
         )  # fmt: skip
         page.setAccessibleName("In use")
         self.setLayout(column(page, margins=(1, 0, 0, 0)))
-        self._unshown: Outcome | None = None
+        self._unshown: Outcome | None = None  # the reply's latest figures, until they are drawn
         self._reply_clock = QTimer(self, singleShot=True, interval=_REPLY_INTERVAL_MS)
         self._reply_clock.timeout.connect(self._show_reply)
         self._memory_clock = QTimer(self, interval=1000)
@@ -111,6 +121,7 @@ class SidePanel(QFrame):
         self._show_unloaded()
 
     def forget_reply(self) -> None:
+        """Clear the figures of the last reply, as when another chat is opened."""
         for reading in self.speed, self.first_token, self.context:
             reading.show_value()
 
@@ -140,7 +151,7 @@ class SidePanel(QFrame):
                 set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that the system gives it")
 
     def _show_loaded(self, event: ModelLoaded) -> None:
-        if self._measured != (event.model, event.device.id):  # or else they would pass for this one's figures
+        if self._measured != (event.model, event.device.id):  # the figures are of another model or device
             self.forget_reply()
         self.loaded, device, self._measured = event, event.device, (event.model, event.device.id)
         self.device.setText(device.name)
@@ -160,7 +171,7 @@ class SidePanel(QFrame):
     def _show_unloaded(self) -> None:
         self.loaded = None
         self.device.setText("Nothing loaded")
-        self.provider.setText("No memory is held.")
+        self.provider.setText("No memory is in use.")
         self._show_verdict("No worker is running", "sleep", "muted")
         self.evidence.setText("The model loads with your next message.")
         self._worker.clear()
@@ -177,6 +188,7 @@ class SidePanel(QFrame):
         self._badge.show_icon(icon, role)
 
     def _show_reply(self) -> None:
+        """Draw the reply's latest figures, if there are new ones, and start the wait before the next drawing."""
         outcome, self._unshown = self._unshown, None
         if outcome is None:
             return

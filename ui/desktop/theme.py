@@ -1,4 +1,4 @@
-"""Light and dark colours, chosen by the system unless the user says otherwise."""
+"""The window's colours, fonts and text size. Light or dark follows the system, unless the user chooses one."""
 
 import functools
 from dataclasses import asdict, dataclass
@@ -21,6 +21,8 @@ TEXT_PERCENTS = (80, 90, 100, 110, 125, 150, 175, 200)
 
 @dataclass(frozen=True)
 class Colours:
+    """A colour scheme. Each field can be used by name in resources/style.qss, and as the colour of an icon."""
+
     window: str
     surface: str
     raised: str
@@ -39,8 +41,8 @@ class Colours:
     danger: str
     danger_soft: str
     danger_border: str
-    hit: str  # behind what a search found
-    code_style: str  # a Pygments style
+    hit: str  # the background of text that a search found
+    code_style: str  # the name of the Pygments style for code blocks
 
 
 LIGHT = Colours(
@@ -60,6 +62,8 @@ DARK = Colours(
 
 
 class Theme(QObject):
+    """Applies the colour scheme and the text size to the whole application, and emits `changed` when it has."""
+
     changed = Signal()
 
     def __init__(self, app: QApplication) -> None:
@@ -78,6 +82,7 @@ class Theme(QObject):
         app.styleHints().colorSchemeChanged.connect(self._on_system_scheme)
 
     def choose(self, choice: Choice, text_percent: int | None = None) -> None:
+        """Apply a colour scheme, and optionally a text size, which is rounded to the nearest of TEXT_PERCENTS."""
         self._choice = choice
         self.text_percent = min(TEXT_PERCENTS, key=lambda known: abs(known - (text_percent or self.text_percent)))
         schemes = {"system": Qt.ColorScheme.Unknown, "light": Qt.ColorScheme.Light, "dark": Qt.ColorScheme.Dark}
@@ -88,10 +93,14 @@ class Theme(QObject):
         self.choose(self._choice, percent)
 
     def widened(self, pixels: int) -> int:
-        """A size that holds text. It grows half as fast as the text, so that the window still fits the screen."""
+        """Scale a width or a height that has to hold text, for the chosen text size.
+
+        Above 100%, it grows half as fast as the text does, so that the window still fits the screen.
+        """
         return pixels * (100 + max(100, self.text_percent)) // 200
 
     def icon(self, name: str, colour: str = "muted") -> QIcon:
+        """Return a Material Design icon. `colour` is the name of a field of Colours."""
         disabled = self.colours.border_strong if colour == "muted" else self.colours.muted
         return icons.icon(name, getattr(self.colours, colour), disabled)
 
@@ -122,6 +131,7 @@ class Theme(QObject):
 
 @functools.cache
 def theme() -> Theme:
+    """Return the application's one Theme. The first call creates it, so the QApplication must exist by then."""
     app = QApplication.instance()
     assert isinstance(app, QApplication)
     return Theme(app)

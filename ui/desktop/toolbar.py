@@ -1,4 +1,4 @@
-"""The dropdowns for the model, the GPU and the LoRA adapter, and the Report button."""
+"""The bar at the top of the window: the dropdowns for the model, the GPU and the LoRA adapter, and Report."""
 
 from collections.abc import Callable
 
@@ -56,7 +56,7 @@ class Toolbar(QFrame):
         for device in devices.devices:
             self.devices.addItem(_describe(device), device.key)
             items.item(self.devices.count() - 1).setEnabled(device.usable)
-        if self.devices.findData(controller.device) < 0:  # unplugged; we do not pick another in its place
+        if self.devices.findData(controller.device) < 0:  # it was unplugged, and we never silently use another GPU
             self.devices.addItem("The GPU you chose is not connected", controller.device)
         self.devices.setCurrentIndex(self.devices.findData(controller.device))
         set_tooltip(self.devices, self.devices.currentText())
@@ -66,6 +66,6 @@ def _describe(device: Device) -> str:
     if not device.is_gpu:
         return f"CPU · {device.name}"
     if not device.usable:
-        return f"{device.name} · software, which {provider_of(device).title} skips"
+        return f"{device.name} · software GPU, which {provider_of(device).title} does not use"
     driver = f" · driver {device.driver}" if device.driver else ""
     return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

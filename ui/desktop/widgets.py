@@ -1,4 +1,8 @@
-"""Small building blocks that take their look from the theme. Their text is always plain, never HTML."""
+"""Small widgets and layout helpers that take their look from the theme.
+
+A `role`, such as "muted" or "card", selects a style in resources/style.qss. Text is always shown as plain text and
+never as HTML, because much of it comes from models, logs and other people's files.
+"""
 
 import html
 from collections.abc import Callable
@@ -26,7 +30,7 @@ from PySide6.QtWidgets import (
 from ui.desktop.theme import theme
 
 Box = TypeVar("Box", bound=QBoxLayout)
-Item = QWidget | QLayout | int | None  # a number is a gap; None is a stretch
+Item = QWidget | QLayout | int | None  # in a row or a column, a number is a gap in pixels and None is a stretch
 Margins = int | tuple[int, int, int, int]
 PAGE_WIDTH = 820
 PANE_MARGINS = (24, 12, 24, 20)
@@ -56,6 +60,7 @@ def column(*items: Item, spacing: int = 8, margins: Margins = 0) -> QVBoxLayout:
 
 
 def frame(layout: QLayout, role: str = "") -> QFrame:
+    """Wrap a layout in a widget, so that it can be styled, shown and hidden as one."""
     widget = QFrame()
     widget.setProperty("role", role)
     widget.setLayout(layout)
@@ -63,13 +68,16 @@ def frame(layout: QLayout, role: str = "") -> QFrame:
 
 
 def field(widget: QWidget, caption: str = "") -> QVBoxLayout:
-    """A control below its name, which a `caption` sets."""
+    """Return a column with the widget below a caption. The caption is also the widget's name for screen readers.
+
+    Without `caption`, the accessible name that the widget already has is shown.
+    """
     widget.setAccessibleName(caption or widget.accessibleName())
     return column(Label(widget.accessibleName(), "caption"), widget, spacing=3)
 
 
 def centred(layout: QLayout, width: int = PAGE_WIDTH) -> QHBoxLayout:
-    """As wide as there is room, up to a width that is still comfortable to read."""
+    """Centre a layout and let it fill the available width, up to `width`, so that its text stays easy to read."""
     middle = frame(layout)
     middle.setMaximumWidth(width)
     outer = row(None, middle, None, spacing=0)
@@ -78,6 +86,7 @@ def centred(layout: QLayout, width: int = PAGE_WIDTH) -> QHBoxLayout:
 
 
 def clear(layout: QLayout) -> None:
+    """Remove everything from a layout, and delete the widgets that were directly in it."""
     while item := layout.takeAt(0):
         if widget := item.widget():
             widget.hide()
@@ -85,22 +94,25 @@ def clear(layout: QLayout) -> None:
 
 
 def set_role(widget: QWidget, role: str) -> None:
+    """Change a widget's role, and have Qt apply the style of the new one."""
     if widget.property("role") != role:
         widget.setProperty("role", role)
         widget.style().polish(widget)
 
 
 def set_tooltip(widget: QWidget, text: str) -> None:
+    """Set a tooltip that wraps, and that shows any HTML in `text` as plain text."""
     widget.setToolTip(f"<p style='white-space: pre-wrap'>{html.escape(text)}</p>" if text else "")
 
 
 def announce(widget: QWidget, text: str) -> None:
-    """Have a screen reader say it, without moving the focus."""
+    """Have a screen reader speak the text, without moving the focus."""
     if text and QAccessible.isActive():
         QAccessible.updateAccessibility(QAccessibleAnnouncementEvent(widget, text))
 
 
 def pop_up(parent: QWidget, point: QPoint, fill: Callable[[QMenu], None]) -> None:
+    """Show a menu at a point on the screen. `fill` adds its entries, and the menu is deleted when it closes."""
     menu = QMenu(parent)
     menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     fill(menu)
@@ -108,12 +120,15 @@ def pop_up(parent: QWidget, point: QPoint, fill: Callable[[QMenu], None]) -> Non
 
 
 def add_action(menu: QMenu, text: str, on_chosen: Callable[[], object], *, enabled: bool = True) -> None:
+    """Add an entry to a menu. An & in `text` is shown as it is, and does not mark a shortcut key."""
     action = menu.addAction(text.replace("&", "&&"))
     action.setEnabled(enabled)
     action.triggered.connect(lambda: on_chosen())
 
 
 class Page(QScrollArea):
+    """A page that scrolls vertically, with its content centred at a readable width."""
+
     def __init__(self, layout: QLayout) -> None:
         super().__init__()
         self.setObjectName("page")
@@ -124,6 +139,8 @@ class Page(QScrollArea):
 
 
 class Label(QLabel):
+    """A plain-text label. With `wrap`, it breaks into lines and its text can be selected with the mouse."""
+
     def __init__(self, text: str = "", role: str = "", *, wrap: bool = False) -> None:
         super().__init__()
         self.setTextFormat(Qt.TextFormat.PlainText)
@@ -137,7 +154,7 @@ class Label(QLabel):
 
 
 class ShortenedLabel(Label):
-    """One line that takes the room there is, and ends in an ellipsis if that is too little."""
+    """A one-line label that takes whatever width is left, and ends in an ellipsis if its text does not fit."""
 
     def __init__(self, role: str = "") -> None:
         super().__init__(role=role)
@@ -165,11 +182,13 @@ class Icon(QWidget):
 
 
 class Button(QPushButton):
+    """A push button whose icon follows the theme. It takes the focus from Tab, but not from a click."""
+
     def __init__(self, text: str, on_click: Callable[[], object], icon: str = "", role: str = "") -> None:
         super().__init__()
         self.setProperty("role", role)
         self.setCursor(Qt.CursorShape.PointingHandCursor)
-        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # a click leaves the caret in the composer
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that a click leaves the cursor in the message box
         self.setIconSize(QSize(14, 14) if role == "flat" and text else QSize(17, 17))
         self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
         self.setAutoDefault(False)
@@ -179,13 +198,14 @@ class Button(QPushButton):
         theme().changed.connect(self._on_theme_changed)
 
     def present(self, text: str, icon: str) -> None:
+        """Change the button's text and icon."""
         self.setText(text.replace("&", "&&"))
         if icon != self._icon:
             self._icon = icon
             self._on_theme_changed()
 
     def describe(self, name: str) -> None:
-        """For a screen reader and as a tooltip, where the button's own text says too little."""
+        """Set the button's tooltip and its name for screen readers, where its own text says too little."""
         self.setAccessibleName(name)
         set_tooltip(self, name)
 
@@ -196,12 +216,16 @@ class Button(QPushButton):
 
 
 class IconButton(Button):
+    """A button with only an icon. `name` is its tooltip, and what a screen reader calls it."""
+
     def __init__(self, name: str, icon: str, on_click: Callable[[], object]) -> None:
         super().__init__("", on_click, icon, "flat")
         self.describe(name)
 
 
 class MenuButton(IconButton):
+    """A "⋯" button. Each click opens a new menu, to which `fill` adds the entries."""
+
     def __init__(self, name: str, fill: Callable[[QMenu], None]) -> None:
         super().__init__(name, "dots-horizontal", self._on_clicked)
         self._fill = fill
@@ -211,6 +235,8 @@ class MenuButton(IconButton):
 
 
 class CopyButton(Button):
+    """A button that copies the text that `source` returns, and then briefly shows that it did."""
+
     def __init__(self, source: Callable[[], str], text: str = "Copy", role: str = "flat") -> None:
         super().__init__(text, self._on_clicked, "content-copy", role)
         self._source, self._text = source, text
@@ -223,6 +249,8 @@ class CopyButton(Button):
 
 
 class Dropdown(QComboBox):
+    """A combo box that can shrink to about `characters` characters, while its open list shows the entries in full."""
+
     def __init__(self, name: str, characters: int = 12) -> None:
         super().__init__()
         self.setAccessibleName(name)
@@ -241,6 +269,8 @@ class Dropdown(QComboBox):
 
 
 class Bar(QProgressBar):
+    """A thin progress bar without text, which also serves as a meter."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.setAccessibleName(name)
@@ -248,13 +278,13 @@ class Bar(QProgressBar):
         self.set_share(0, 1)
 
     def set_share(self, done: float, total: float) -> None:
-        """A total of 0 shows motion without a measure."""
+        """Fill the bar to `done` out of `total`. If `total` is 0, show an animation for progress that is not known."""
         self.setRange(0, 1000 if total else 0)
         self.setValue(min(1000, round(1000 * done / total)) if total else 0)
 
 
 class Notice(QFrame):
-    """A message that stays until it is dismissed."""
+    """A banner for a warning, which screen readers announce. It stays until it is dismissed."""
 
     def __init__(self) -> None:
         super().__init__()

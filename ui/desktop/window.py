@@ -1,4 +1,4 @@
-"""The main window: the rail, the dropdowns, the current view and the side panel."""
+"""The main window, which lays out the rail, the toolbar, the current view and the side panel."""
 
 import asyncio
 import time
@@ -35,14 +35,16 @@ if TYPE_CHECKING:
 
 View = TypeVar("View", bound=QWidget)
 USUAL_SIZE = QSize(1360, 840)
-_ROOM_FOR_BOTH_PANELS = 1200
+_ROOM_FOR_BOTH_PANELS = 1200  # the width in pixels from which the list of chats and the side panel both show
 _MODEL_SUFFIXES = (".onnx", ".gguf", ".safetensors")
-_TOGETHER_S = 1.0
+_TOGETHER_S = 1.0  # problems that arrive within this time share one banner
 
 
 class Window(QMainWindow):
+    """Creates the Controller and the views, and passes requests between them, such as opening a run in the Lab."""
+
     def __init__(self) -> None:
-        theme()  # which sets the font that the first widget takes
+        theme()  # sets the application's font, which must happen before the first widget is made
         super().__init__()
         self.closed = asyncio.Event()
         self.controller = controller = Controller()
@@ -64,7 +66,7 @@ class Window(QMainWindow):
         self._views = QStackedWidget()
         self._views.addWidget(self.chat)
         self._names: dict[QWidget, str] = {self.chat: "chat"}
-        self._early_log: deque[Logged] = deque(maxlen=TAIL_LINES)  # until the Diagnostics view is there to listen
+        self._early_log: deque[Logged] = deque(maxlen=TAIL_LINES)  # the worker's log, until Diagnostics is built
         self._is_side_open_when_narrow = False
         self._problem_at_s = 0.0
         rail = Rail(list(self.buttons.values()), self.show_preferences)
@@ -72,7 +74,8 @@ class Window(QMainWindow):
         middle.setStretchFactor(self._views, 1)
         self.setCentralWidget(frame(row(rail, middle, self.side, spacing=0)))
         settings = controller.service.settings.values
-        theme().choose(settings.theme, settings.text_percent)  # not before: each move into a layout would style again
+        # The style sheet is applied only now, because Qt restyles a widget each time it is moved into a layout.
+        theme().choose(settings.theme, settings.text_percent)
         self.resize(self.screen().availableSize().boundedTo(USUAL_SIZE))
 
         self.shortcuts = Shortcuts(self, self.chat, controller, list(self.buttons.values()))
@@ -156,6 +159,7 @@ class Window(QMainWindow):
             event.acceptProposedAction()
 
     def dropEvent(self, event: QDropEvent) -> None:
+        """Hand a dropped file to the view that is showing, if it has a use for it, or else add it to the library."""
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
         path, shown = paths[0], self._names[self._views.currentWidget() or self.chat]
         if shown == "diagnostics" and path.is_file():
@@ -177,7 +181,7 @@ class Window(QMainWindow):
         return self.width() < theme().widened(_ROOM_FOR_BOTH_PANELS)
 
     def _fit_panels(self) -> None:
-        """A narrow window shows one panel at a time."""
+        """Show or hide the list of chats and the side panel. A narrow window has room for only one of them."""
         settings = self.controller.service.settings.values
         side = self._is_side_open_when_narrow if self._is_narrow else settings.show_side_panel
         history = settings.show_history and not (self._is_narrow and side)
@@ -188,7 +192,7 @@ class Window(QMainWindow):
     def _add_view(self, name: str, view: View) -> View:
         self._names[view] = name
         self._views.addWidget(view)
-        self.controller.selection_changed.emit()  # what the view would have heard at the start
+        self.controller.selection_changed.emit()  # the new view missed these signals at start-up
         self.controller.adapters_changed.emit()
         return view
 
@@ -200,7 +204,7 @@ class Window(QMainWindow):
         self.show_view(getattr(self, name))
 
     def _on_problem(self, text: str) -> None:
-        """Problems that come together, as at the start, are shown together."""
+        """Show a problem in the banner. If another was shown a moment ago, as at start-up, keep that one too."""
         is_together = not self.notice.isHidden() and time.monotonic() - self._problem_at_s < _TOGETHER_S
         earlier = self.notice.label.text() if is_together else ""
         self._problem_at_s = time.monotonic()
@@ -223,7 +227,7 @@ class Window(QMainWindow):
         self._on_report_requested(None)
 
     def _on_report_requested(self, run: Run | None) -> None:
-        from ui.desktop.diagnostics.report_dialog import ReportDialog  # like the other views, on first use
+        from ui.desktop.diagnostics.report_dialog import ReportDialog  # imports onnx, which would slow the start
 
         async def open_dialog() -> None:
             await self.chat.state.finish_turn()  # a reply under way is stopped, and becomes the run to report
@@ -234,6 +238,7 @@ class Window(QMainWindow):
 
 
 def _is_for_the_library(path: Path) -> bool:
+    """Return whether a path that was dropped on the chat is a model or a LoRA adapter, and not a file to attach."""
     is_part_of_an_adapter = path.name.startswith("adapter_") or path.suffix == ".onnx_adapter"
     is_part_of_a_model = path.suffix in _MODEL_SUFFIXES or path.name == CONFIG_NAME
     return path.is_dir() or is_part_of_a_model or (is_part_of_an_adapter and is_adapter(path))
