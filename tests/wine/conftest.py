@@ -1,4 +1,4 @@
-"""The Windows lane. tests/wine/run runs it in Windows Python under Wine, on the real DirectML.dll."""
+"""The Windows tests. tests/wine/run runs them in Windows Python under Wine, on the real DirectML.dll."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Play a Windows machine's part, through the doubles in tests/wine/rig."""
+"""Play a Windows machine's part, through the fakes in tests/wine/rig."""
 
 import ctypes
 from ctypes import c_void_p

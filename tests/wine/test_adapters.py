@@ -8,8 +8,8 @@ from engine.models.convert import convert
 from engine.models.folder import open_folder
 from engine.models.lora import mounting
 from engine.prompt.prompter import Prompter
-from engine.providers import usage
 from engine.providers.device_list import DeviceList
+from engine.providers.directml import DirectML
 from engine.service import Service
 from tests.reference import cases
 from tests.support import case
@@ -96,4 +96,4 @@ async def test_each_family_gives_the_cpus_tokens_on_directml(service, tmp_path, 
 
 
 def test_an_integrated_gpus_budget_includes_shared_memory(laptop):
-    assert [usage.budget_bytes(device) >> 30 for device in DeviceList().devices[:2]] == [8 + 8, 6]
+    assert [DirectML().budget_bytes(device, None) >> 30 for device in DeviceList().devices[:2]] == [8 + 8, 6]

@@ -1,4 +1,4 @@
-"""Microsoft's debug layers do not exist under Wine. Their absence is real; their presence is played by doubles."""
+"""Microsoft's debug layers do not exist under Wine. Their absence is real; their presence is faked."""
 
 import asyncio
 import hashlib
@@ -142,18 +142,18 @@ def test_the_layer_is_downloaded_from_the_users_feed_and_checked(layer_place, hu
     monkeypatch.setattr(debug_layer, "packages", lambda: {"1.15.4": known})
 
     with pytest.raises(UserError, match="No NuGet feed"):
-        debug_layer.download(None, tmp_path / "downloads", lambda _: None)
+        debug_layer.download_debug_layer(None, tmp_path / "downloads", lambda _: None)
     (tmp_path / "NuGet").mkdir()
     source = f'<add key="local" value="{base}/index.json"/>'
     (tmp_path / "NuGet" / "NuGet.Config").write_text(
         f"<configuration><packageSources>{source}</packageSources></configuration>"
     )
     with pytest.raises(UserError, match="hash"):
-        debug_layer.download(None, tmp_path / "downloads", lambda _: None)
+        debug_layer.download_debug_layer(None, tmp_path / "downloads", lambda _: None)
     assert not layer_place.exists()
 
     known["sha256"] = hashlib.sha256(package).hexdigest()
-    assert debug_layer.download(None, tmp_path / "downloads", lambda _: None).matches
+    assert debug_layer.download_debug_layer(None, tmp_path / "downloads", lambda _: None).matches
 
 
 def test_a_file_of_another_version_is_refused(layer_place):

@@ -62,7 +62,7 @@ def test_gpus_are_listed_with_their_kind_and_auto_prefers_the_discrete_one(lapto
     assert [device.kind for device in found.devices] == ["integrated", "discrete", "software", "software", "cpu"]
     auto = found.resolve("auto")
     assert (auto.id, auto.name, auto.memory_bytes, auto.driver) == ("gpu:1", DISCRETE.name, 6 * 2**30, "32.0.15.6576")
-    with pytest.raises(UserError, match="software adapter"):
+    with pytest.raises(UserError, match="software GPU"):
         found.resolve("gpu:2")
 
 
