@@ -46,11 +46,12 @@ class Service:
     async def __aexit__(self, *_: object) -> None:
         await self.host.close()
 
-    def open_history(self, on_problem: Callable[[str], object] = lambda _: None) -> chats.History:
+    def open_history(
+        self, on_problem: Callable[[str], object] = lambda _: None, *, in_memory: bool = False
+    ) -> chats.History:
         """Build the store of chats, which the caller closes. `on_problem` is told if the file had to be rescued."""
-        return chats.History(
-            chats.history_path(), on_problem, lambda chat: diagnostics.erase_copies(self.home, self.last_run, chat)
-        )
+        path = None if in_memory else chats.history_path()
+        return chats.History(path, on_problem, lambda chat: diagnostics.erase_copies(self.home, self.last_run, chat))
 
     def default_model(self) -> str | None:
         """Return the model that was chosen last, or else the first in the library."""

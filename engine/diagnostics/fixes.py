@@ -32,16 +32,17 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
         return []
     current, fixes = outcome.device, []
     for action in outcome.findings[0].actions if outcome.findings else ["other-gpu", "cpu"]:
-        if action == "cpu" and provider_of(current).is_gpu:
-            fixes.append(Fix("Run on the CPU", device=CPU))
-        elif action == "other-gpu" and provider_of(current).is_gpu:
-            others = [d for d in devices if d.usable and d.is_gpu and d.id != current.id]
-            fixes += [Fix(f"Run on {device.name}", device=device.key) for device in others[:1]]
-        elif action == "shorter-context" and (half := (outcome.context or 0) // 2) >= _SHORTEST_CONTEXT:
-            fixes.append(Fix(f"Use a context of {half:,}", context=half))
-        elif action == "variant" and outcome.model:
-            with contextlib.suppress(UserError):
-                fixes += _variant(library.find(outcome.model), current.provider)
+        match action:
+            case "cpu" if provider_of(current).is_gpu:
+                fixes.append(Fix("Run on the CPU", device=CPU))
+            case "other-gpu" if provider_of(current).is_gpu:
+                others = [d for d in devices if d.usable and d.is_gpu and d.id != current.id]
+                fixes += [Fix(f"Run on {device.name}", device=device.key) for device in others[:1]]
+            case "shorter-context" if (half := (outcome.context or 0) // 2) >= _SHORTEST_CONTEXT:
+                fixes.append(Fix(f"Use a context of {half:,}", context=half))
+            case "variant" if outcome.model:
+                with contextlib.suppress(UserError):
+                    fixes += _variant(library.find(outcome.model), current.provider)
     if outcome.can_be_forced:
         fixes.append(Fix("Load it anyway", force=True))
     return fixes

@@ -62,7 +62,7 @@ class ModelHost:
         self._turn = asyncio.Lock()  # which serves those who wait for it in order
         self._queue: set[asyncio.Task[None]] = set()  # all that runs or waits for its turn
         self._preloading: asyncio.Task[None] | None = None
-        self._latest: Execution | None = None
+        self._latest: Execution | None = None  # the one that `choice` comes from
         self._afterwork: set[asyncio.Task[Any]] = set()
         self._submitted = 0
         self._idle_limit_s: float | None = None
@@ -152,6 +152,7 @@ class ModelHost:
 
     async def _execute(self, execution: Execution, reply: Reply | None = None) -> None:
         async with self._turn:
+            earlier, earlier_pid = self._latest, self.worker_pid
             self.choice, self._running, self._latest = execution.choice, reply, execution
             if reply:
                 reply.has_begun = True
@@ -159,6 +160,8 @@ class ModelHost:
                 await execution.run()
             finally:
                 self._running = None
+                if earlier and earlier_pid and earlier_pid == self.worker_pid and not execution.builder.device:
+                    self.choice, self._latest = earlier.choice, earlier  # it never got to replace the loaded model
 
     async def _preload(self, choice: Choice, submitted_before: int) -> None:
         execution = Execution(self._parts, choice, None)

@@ -69,6 +69,8 @@ class Reply:
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
         await asyncio.wait([self._ending])
+        if not self._ending.cancelled():
+            self._ending.exception()  # a caller that has left needs no error, and asyncio would log it as lost
 
     # The rest is for the host.
 

@@ -64,7 +64,7 @@ async def test_a_chat_is_pinned_renamed_deleted_and_brought_back(open_window, hi
     assert listed(window) == ["Pinned", "<b>Mine", "Today", "New"]
 
     choose_in_menu(window.chat.header.more, "Delete")
-    await until(window.chat.toast.isVisible)
+    await until(window.chat.toast.undo.isVisible)
     await settled(window)
     assert listed(window) == ["Today", "New"] and not history.search("kept", 5) and not turns(window)
     window.chat.toast.undo.click()

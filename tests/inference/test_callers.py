@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 
+import psutil
 import pytest
 
 from engine.base.errors import UserError
-from engine.events import Logged, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
+from engine.events import BackgroundFailure, Logged, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from engine.inference import TextDelta
 from engine.inference.plan import Choice, Planner
 from engine.inference.worker_client import WorkerClient
@@ -80,6 +81,17 @@ async def test_a_reply_that_is_cancelled_at_once_or_refused_does_not_hold_up_the
     with pytest.raises(UserError, match="no model named"):
         await refused.outcome
     assert (await good.outcome).output_tokens == 8
+
+
+async def test_after_one_caller_is_refused_a_crash_brings_back_the_model_that_was_loaded(service, events, tiny):
+    await service.ask(case(tiny))
+    with pytest.raises(UserError):
+        await service.ask(case("missing"))
+
+    psutil.Process(service.host.worker_pid).kill()
+
+    assert (await events.wait_for(BackgroundFailure)).outcome.model == str(tiny)
+    assert (await events.wait_for(ModelLoaded, 2)).model == str(tiny)
 
 
 async def test_a_caller_that_leaves_cancels_its_reply_but_one_that_only_stops_waiting_does_not(service, tiny):

@@ -79,12 +79,13 @@ async def _reply(
             print_json(inference.refused_outcome(str(error), request.model), one_line=True)
         return False
     if as_json:
-        print_json(outcome, one_line=True)
+        print_json(replace(outcome, notices=[*outcome.notices, *filter(None, [responder.problem])]), one_line=True)
     else:
         write("\n")
         ask.print_outcome(outcome, with_evidence=len(conversation.turns) == 1)
     if responder.problem:
-        raise UserError(responder.problem)
+        warn(f"Error: {responder.problem}")
+        raise click.exceptions.Exit(1)  # and not a UserError, for which --json would print a second line
     return outcome.status == "ok"
 
 

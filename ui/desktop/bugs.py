@@ -48,7 +48,10 @@ class BugCatcher(QObject):
         self._loop.set_exception_handler(loop_handler)
 
     def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        self.report(context.get("exception"))  # the rest of the context can quote a callback's arguments
+        if error := context.get("exception"):
+            self.report(error)  # without asyncio's own message, which quotes a callback's arguments
+        else:
+            _log.warning("asyncio: %s", context["message"])
 
 
 class BugCard(QWidget):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # so that the export code is imported only when it is used
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from PySide6.QtCore import QObject, QStandardPaths, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from engine import chats
-from engine.base import off_loop
+from engine.base import UserError, off_loop
 from engine.chats import Chat, ChatEntry, Draft, clean_title
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
@@ -55,9 +56,16 @@ class ChatActions(QObject):
                 await state.finish_turn()
             if state.conversation.chat.id == chat_id:
                 await state.open_now(None)
-            await state.notes.flush()  # so that no later save brings its draft back
+            with contextlib.suppress(UserError):  # deleting has to work on a full disk too
+                await state.notes.flush()  # so that no save that is under way brings its draft back
             chat, draft = await off_loop(state.history.load, chat_id), await state.notes.get("draft", chat_id, Draft)
-            warnings = await off_loop(state.history.delete, chat_id)
+            self.said.emit(f"Deleting “{chat.title}”…", False)  # which takes seconds in a very large history
+            try:
+                warnings = await off_loop(state.history.delete, chat_id)
+            except (UserError, OSError):
+                self.said.emit("", False)
+                raise
+            state.notes.set("draft", chat_id, None)
             self._deleted.append((chat, draft))
             state.listing_changed.emit()
             self.said.emit(f"Deleted “{chat.title}”", True)

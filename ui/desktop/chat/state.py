@@ -282,7 +282,7 @@ class ChatState(QObject):
             self._revision = await off_loop(self.history.revision)
             chat_id = await self.notes.get("window", "chat", str)
         except (UserError, OSError) as error:
-            self._use(History(None))
+            self._use(self.controller.service.open_history(in_memory=True))
             self.is_saved, chat_id = False, None
             self.controller.problem.emit(f"{describe(error)} Until DML Chat is started again, chats are not saved.")
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QPlainTextEdit
 
-from engine.base import in_thread
+from engine.base import in_thread, off_loop
 from engine.diagnostics import explain_log, read_log
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
@@ -36,9 +36,12 @@ class ExplainPane(Page):
     def open(self, path: Path) -> None:
         """Explain a log file. The box shows only the start of a long one, but all of it is analysed."""
 
-        async def read() -> None:
+        def read_file() -> str:
             with path.open("rb") as file:
-                text = read_log(file, path.name)
+                return read_log(file, path.name)
+
+        async def read() -> None:
+            text = await off_loop(read_file)
             self.box.setPlainText(text[:_SHOWN_CHARACTERS])
             self._pause.stop()
             await self._explain(text)

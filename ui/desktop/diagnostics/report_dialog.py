@@ -108,7 +108,7 @@ class ReportDialog(QDialog):
                 self.status.setText(describe(error))
             except Exception as error:
                 self.status.setText(f"The report failed through a bug in DML Chat: {error!r}")
-                raise
+                self._controller.bugs.report(error)
             self.activity.show_progress(None)
             self._set_ready(bool(self.files))
 
