@@ -14,11 +14,11 @@ from engine.models.library import Library
 from engine.models.lora import container, graft
 from engine.models.lora.base_model import open_base, require_same_base
 from engine.models.lora.matrices import AdapterError, Pair, Place, named_tensors
-from engine.models.lora.mounting import Mounter
+from engine.models.lora.mounting import Mount, Mounter
 from engine.models.lora.store import AdapterStore, read_adapter
 from tests.reference import cases
 from tests.support import case, dmlchat_json, posix_only
-from tests.support.models import last_logits
+from tests.support.models import cpu_generator, last_logits
 
 
 @pytest.fixture(scope="module")
@@ -227,3 +227,26 @@ def test_the_commands_add_from_the_hub_list_what_fits_ask_and_remove(hub, checkp
     assert dmlchat_json("ask", "Hi", "--adapter", "ours", "--device", "cpu", "--max-tokens", 1)["adapter"] == "ours"
     dmlchat_json("adapters", "remove", "foreign")
     assert len(dmlchat_json("adapters")["adapters"]) == 1 and foreign.exists()
+
+
+@pytest.mark.parametrize("constants", [False, True], ids=["switchable", "constants"])
+def test_a_graph_with_an_adapter_and_only_the_last_logits_is_written_once(bases, home, tmp_path, constants):
+    folder, adapter = bases / "cpu", str(cases.write_adapter(tmp_path / "peft", "q-and-v"))
+    mounter, model = Mounter(AdapterStore(home / "adapters"), home / "cache"), Library(home).find(str(folder))
+
+    mount = mounter.mount(model, open_folder(folder), "cpu", adapter, constants, last_logits=True)
+
+    assert list((home / "cache").glob("*.onnx")) == [mount.graph] and mount.switchable != constants
+    logits = cpu_generator(folder, cases.TOKENS, mount).get_output("logits")
+    assert logits.shape[1] == 1
+    np.testing.assert_allclose(logits[0, 0, cases.KEPT], cases.expected("q-and-v"), atol=1e-3)
+
+
+def test_a_cache_that_cannot_be_written_stops_an_adapter_but_not_a_plain_chat(bases, home, tmp_path):
+    (cache := tmp_path / "not a folder").touch()
+    folder, adapter = open_folder(bases / "cpu"), str(cases.write_adapter(tmp_path / "peft", "q-and-v"))
+    mounter, model = Mounter(AdapterStore(home / "adapters"), cache), Library(home).find(str(folder.path))
+
+    assert mounter.mount(model, folder, "cpu", None, False, last_logits=True) == Mount()
+    with pytest.raises(OSError):
+        mounter.mount(model, folder, "cpu", adapter, True, last_logits=True)

@@ -12,7 +12,7 @@ from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.models import last_token
 from engine.models.folder import GenaiFolder
-from engine.models.graph_facts import load_graph, outline
+from engine.models.graph_facts import outline
 from engine.models.library import Model
 from engine.models.lora import graft
 from engine.models.lora.base_model import Base, open_base, require_same_base
@@ -70,43 +70,47 @@ class Mounter:
         key = (folder.stamp, provider, name, constants, last_logits, stamps)
         known = self._mounts.get(key)
         if known is None or not all(path.exists() for path in (known.graph, known.file) if path):
-            known = self._make(model, folder, provider, name, constants)
-            if last_logits and last_token.applies_to(outline(folder.graph_path)):
-                with contextlib.suppress(OSError):  # a full disk costs only speed
-                    known = self._with_last_logits(known, folder)
-            self._mounts[key] = known
+            known = self._mounts[key] = self._make(model, folder, provider, name, constants, last_logits)
         return known
 
-    def _with_last_logits(self, mount: Mount, folder: GenaiFolder) -> Mount:
-        graph = load_graph(mount.graph) if mount.graph else graft.sharing_weights(folder)
-        last_token.keep_last_logits(graph)
-        path, weights_folder = self._keep_graph(graph, folder)
-        return replace(mount, graph=path, weights_folder=weights_folder)
+    def _make(
+        self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool, last_logits: bool
+    ) -> Mount:
+        mount, graph = self._apply_adapter(model, folder, provider, name, constants)
+        adapter_needs_graph = graph is not None
+        if last_logits and last_token.applies_to(outline(folder.graph_path)):
+            graph = graph or graft.sharing_weights(folder)
+            last_token.keep_last_logits(graph)
+        if graph is None:
+            return mount
+        try:
+            path = self._keep(graph.SerializeToString(deterministic=True), ".onnx")
+        except OSError:
+            if adapter_needs_graph:
+                raise
+            return mount  # the model's own graph gives the same reply, so a full disk costs only speed
+        return replace(mount, graph=path, weights_folder=graft.weights_folder(folder))
 
-    def _make(self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool) -> Mount:
+    def _apply_adapter(
+        self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool
+    ) -> tuple[Mount, onnx.ModelProto | None]:
+        """Return a Mount that has no graph yet, and the unsaved graph that it needs, if the model's own will not do."""
         base = open_base(folder)
         adapter = self._store.open(name) if name is not None else None
         fitted = fit(adapter, model, base) if adapter else {}
         label, tensors = adapter.name if adapter else None, base.tensors(fitted)
         if constants:
-            graph = graft.with_constants(folder, base, fitted, tensors) if tensors else None
-            return Mount(label, *self._keep_graph(graph, folder))
+            return Mount(label), graft.with_constants(folder, base, fitted, tensors) if tensors else None
         # Every stored adapter's projections get a branch, so that any of them can be switched on without a reload.
         places = sorted({place for lora in (fitted, *fitting(self._store, model, base).values()) for place in lora})
         graph = None
         if places and not base.has_inputs:
             # Empty defaults cost the CPU next to nothing, but DirectML refuses them.
-            graph = graft.with_inputs(
-                folder, base, places, default_rank=0 if provider_named(provider).takes_empty_tensors else 1
-            )
+            default_rank = 0 if provider_named(provider).takes_empty_tensors else 1
+            graph = graft.with_inputs(folder, base, places, default_rank)
         file = self._keep(write_container(tensors), ".onnx_adapter") if tensors else None
         baseline = self._keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
-        return Mount(label, *self._keep_graph(graph, folder), file, baseline, base.has_inputs or graph is not None)
-
-    def _keep_graph(self, graph: onnx.ModelProto | None, folder: GenaiFolder) -> tuple[Path | None, Path | None]:
-        if graph is None:
-            return None, None
-        return self._keep(graph.SerializeToString(deterministic=True), ".onnx"), graft.weights_folder(folder)
+        return Mount(label, file=file, baseline=baseline, switchable=base.has_inputs or graph is not None), graph
 
     def _keep(self, content: bytes, suffix: str) -> Path:
         """Named by its content, so that an unchanged graph does not cause a reload."""
