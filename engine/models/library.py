@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import write_json
+from engine.base.files import publish, write_json
 from engine.base.formats import JsonFormat
 from engine.base.units import format_bytes
 from engine.case import ModelRef
@@ -125,7 +125,8 @@ class Library:
         if model.entry.checkpoint and not path.exists():
             with self.workspace(model.name, report) as workspace:
                 if not path.exists():  # another process may have been quicker
-                    _convert(model.home / model.entry.checkpoint, workspace, provider, model.entry, report).rename(path)
+                    checkpoint = model.home / model.entry.checkpoint
+                    publish(_convert(checkpoint, workspace, provider, model.entry, report), path)
         return path
 
     def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
@@ -184,7 +185,7 @@ class Library:
             copies = [shutil.copytree(home, Path(scratch, home.name), copy_function=copy) for home in homes]
             report(Progress("Moving the library", total, total, "bytes"))
             for folder in copies:
-                folder.rename(root / folder.name)
+                publish(folder, root / folder.name)
         return homes
 
     def choose_name(self, wanted: str | None, natural: str, entry: ModelEntry) -> tuple[str, Model | None]:
@@ -225,7 +226,7 @@ class Library:
         if entry.checkpoint:
             _convert(workspace / entry.checkpoint, workspace, entry.folder, entry, report)
         write_json(workspace / ENTRY_NAME, entry)
-        return Model(name, workspace.rename(self.root / name), entry)
+        return Model(name, publish(workspace, self.root / name), entry)
 
     def _home_of(self, name: str) -> Path | None:
         homes = (path.parent for path in self.root.glob(f"*/{ENTRY_NAME}"))

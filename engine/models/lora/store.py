@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import write_json
+from engine.base.files import publish, write_json
 from engine.base.formats import JsonFormat
 from engine.events import Reporter
 from engine.models.lora.matrices import AdapterError, Lora, named_tensors, pair_up
@@ -81,9 +81,10 @@ class AdapterStore:
             write_json(folder / ENTRY_NAME, adapter.entry)
             tensors = {key: np.ascontiguousarray(matrix) for key, matrix in named_tensors(adapter.lora).items()}
             save_file(tensors, folder / WEIGHTS_NAME)
-            if existing:  # trained further since
+            if existing:  # the same adapter, trained further
+                folder = publish(folder, Path(scratch, "flushed"))  # slow, and can fail, so the old copy goes after it
                 (self.root / existing).rename(Path(scratch, "old"))
-            folder.rename(self.root / name)
+            publish(folder, self.root / name)
         return name
 
     def remove(self, name: str) -> str:
