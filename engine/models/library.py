@@ -9,6 +9,7 @@ A model is built under .partial and appears in one rename. A folder of the user'
 """
 
 import contextlib
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ from pathlib import Path
 
 import msgspec
 
+from engine.base.background import AbandonedError
 from engine.base.errors import UserError
 from engine.base.files import publish, write_json
 from engine.base.formats import JsonFormat
 from engine.base.units import format_bytes
 from engine.case import ModelRef
 from engine.events import Progress, Reporter
+from engine.models import conversions
 from engine.models.folder import (
     CONFIG_NAME,
     choose_variant,
@@ -36,6 +39,8 @@ from engine.providers.table import provider_named
 
 LIBRARY_VERSION = 1
 ENTRY_NAME = "model.json"
+
+_log = logging.getLogger(__name__)
 
 
 class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,7 +65,8 @@ class Model:
 
     @property
     def path(self) -> Path:
-        return self.home / self.entry.folder
+        folder = self.home / self.entry.folder
+        return conversions.folder_in_use(folder) if self.entry.checkpoint else folder
 
     @property
     def size_bytes(self) -> int:
@@ -76,9 +82,10 @@ class Model:
     def path_for(self, provider: str) -> Path:
         if not self.entry.checkpoint:
             return self.path
-        can_have = (self.home / provider).exists() or (self.home / self.entry.checkpoint).is_dir()
+        own = conversions.folder_in_use(self.home / provider)
+        can_have = own.exists() or (self.home / self.entry.checkpoint).is_dir()
         can_borrow = provider_named(provider).is_gpu and provider_named(provider).runs_cpu_graphs
-        return self.path if can_borrow and not can_have else self.home / provider
+        return self.path if can_borrow and not can_have else own
 
     def reference(self, provider: str) -> ModelRef:
         """Reads every file, so it takes a second or two for each gigabyte."""
@@ -120,14 +127,22 @@ class Library:
         return Model(str(path), path, ModelEntry(folder=str(path)))
 
     def prepare(self, model: Model, provider: str, report: Reporter) -> Path:
-        """The model's folder for `provider`, converted now if this is the first time."""
+        """Return the model's folder for `provider`, after converting it if that folder is missing or out of date.
+
+        Only a first conversion can fail. If an out-of-date one cannot be replaced, it stays in use.
+        """
         path = model.path_for(provider)
-        if model.entry.checkpoint and not path.exists():
+        if not model.entry.checkpoint:
+            return path
+        checkpoint = model.home / model.entry.checkpoint
+        if path.exists():
+            with contextlib.suppress(OSError):  # such as a library on a read-only drive
+                self._update_conversion(model, checkpoint, provider, report)
+        else:
             with self.workspace(model.name, report) as workspace:
-                if not path.exists():  # another process may have been quicker
-                    checkpoint = model.home / model.entry.checkpoint
+                if not model.path_for(provider).exists():  # another process may have been quicker
                     publish(_convert(checkpoint, workspace, provider, model.entry, report), path)
-        return path
+        return model.path_for(provider)
 
     def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
         """Use a GenAI folder where it is, or convert a checkpoint. Of several variants, take the device's."""
@@ -223,10 +238,38 @@ class Library:
 
     def install(self, workspace: Path, name: str, entry: ModelEntry, report: Reporter) -> Model:
         """Convert if `entry` says so, and make `workspace` the model's folder."""
+        for leftover in set(workspace.iterdir()) - {
+            workspace / part for part in (entry.folder, entry.checkpoint or "")
+        }:
+            shutil.rmtree(leftover, ignore_errors=True)  # from a killed app, and perhaps of another model of this name
         if entry.checkpoint:
             _convert(workspace / entry.checkpoint, workspace, entry.folder, entry, report)
         write_json(workspace / ENTRY_NAME, entry)
         return Model(name, publish(workspace, self.root / name), entry)
+
+    def _update_conversion(self, model: Model, checkpoint: Path, provider: str, report: Reporter) -> None:
+        """Finish a swap that was refused or interrupted, and redo a conversion that an older converter made."""
+        folder = model.home / provider
+        pending = conversions.pending_folder(folder)
+
+        def can_redo() -> bool:
+            return conversions.is_due_for_redo(folder) and checkpoint.is_dir()
+
+        if not pending.exists() and not can_redo():
+            return  # the usual case, which comes before every message and so takes no lock
+        with self.workspace(model.name, report) as workspace:
+            conversions.swap_in_pending(folder, workspace)
+            if pending.exists() or not can_redo():  # the swap was refused, or another process was quicker
+                return
+            try:
+                publish(_convert(checkpoint, workspace, provider, model.entry, report), pending)
+            except AbandonedError:
+                raise  # the user pressed Stop, which is no failure
+            except Exception:
+                _log.exception("Converter %d could not redo a conversion", conversions.CONVERTER_VERSION)
+                shutil.rmtree(workspace / provider, ignore_errors=True)
+                conversions.record_failed_redo(folder)
+            conversions.swap_in_pending(folder, workspace)
 
     def _home_of(self, name: str) -> Path | None:
         homes = (path.parent for path in self.root.glob(f"*/{ENTRY_NAME}"))

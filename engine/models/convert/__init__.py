@@ -8,6 +8,7 @@ import onnx
 
 from engine.base.files import read_json, write_json
 from engine.events import Progress, Reporter
+from engine.models.conversions import record_conversion
 from engine.models.convert.architecture import Architecture, read_architecture
 from engine.models.convert.checkpoint import Checkpoint
 from engine.models.convert.decoder import DecoderBuilder
@@ -35,6 +36,7 @@ def convert(source: Path, out: Path, provider: str, precision: Precision, report
         if (source / name).exists():
             shutil.copyfile(source / name, out / name)
     write_json(out / CONFIG_NAME, _genai_config(source, architecture, provider))
+    record_conversion(out)
 
 
 def _genai_config(source: Path, architecture: Architecture, provider: str) -> dict[str, Any]:
