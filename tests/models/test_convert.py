@@ -1,5 +1,7 @@
 import numpy as np
+import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from engine.models.convert import checkpoint as checkpoint_module
 from engine.models.convert import convert, decoder
@@ -10,7 +12,7 @@ from engine.models.lora.mounting import Mounter
 from engine.models.lora.store import AdapterStore
 from engine.models.tiny import write_tiny_checkpoint
 from tests.reference import cases
-from tests.support.models import cpu_generator, last_logits
+from tests.support.models import cpu_generator, edit_graph, last_logits
 
 
 @pytest.mark.parametrize("name", cases.MODELS)
@@ -22,11 +24,70 @@ def test_each_family_gives_transformers_logits(tmp_path, name, provider, toleran
     np.testing.assert_allclose(last_logits(tmp_path / "model"), cases.expected(name), atol=tolerance)
 
 
-@pytest.mark.parametrize(("precision", "least"), [("int8", 0.995), ("int4", 0.8)])
-def test_quantised_weights_stay_close(tmp_path, precision, least):
-    convert(cases.write_model(tmp_path / "source", "llama"), tmp_path / "model", "cpu", precision)
+def blocks_and_steps(matrix, bits):
+    """Cut the rows into blocks of 32, and give each the step that puts its largest weight on the lowest level."""
+    blocks = matrix.astype(np.float32).reshape(len(matrix), -1, 32)
+    most, least = blocks.max(-1, keepdims=True), blocks.min(-1, keepdims=True)
+    return blocks, np.where(most > -least, most, least) / -(2 ** (bits - 1))
 
-    assert np.corrcoef(last_logits(tmp_path / "model"), cases.expected("llama"))[0, 1] > least
+
+def rounded(matrix, bits, scale_type):
+    """Quantise and dequantise without the converter's arithmetic, by searching all levels for the nearest one."""
+    blocks, steps = blocks_and_steps(matrix, bits)
+    levels = steps.astype(scale_type).astype(np.float32) * np.arange(-(2 ** (bits - 1)), 2 ** (bits - 1))
+    nearest = np.abs(blocks[..., None] - levels[..., None, :]).argmin(-1)
+    return np.take_along_axis(levels, nearest, -1).reshape(matrix.shape).astype(np.float32)
+
+
+def without_int8_arithmetic(model):
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("provider", "tolerance"), [("cpu", 1e-3), ("dml", 0.03), ("webgpu", 0.03)])
+def test_a_quantised_model_gives_the_logits_of_independently_rounded_weights(tmp_path, bits, provider, tolerance):
+    write_tiny_checkpoint(source := tmp_path / "source")
+    convert(source, model := tmp_path / "quantised", provider, f"int{bits}")
+    weights, scale_type = load_file(source / "model.safetensors"), np.float32 if provider == "cpu" else np.float16
+    for name, matrix in weights.items():
+        if "embed_tokens" in name:
+            weights[name] = matrix.astype(np.float16).astype(np.float32)
+        elif matrix.ndim == 2:
+            weights[name] = rounded(matrix, 8 if "lm_head" in name else bits, scale_type)
+    save_file(weights, source / "model.safetensors")
+    convert(source, tmp_path / "reference", "cpu", "fp32")
+    expected = last_logits(tmp_path / "reference")
+
+    # The CPU also rounds its activations to 8 bits. That noise could hide a fault, so the tight check goes without it.
+    np.testing.assert_allclose(last_logits(model), expected, atol=0.25)
+    edit_graph(model, without_int8_arithmetic)
+    np.testing.assert_allclose(last_logits(model), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_each_stored_weight_is_within_half_a_step_of_the_checkpoints(tmp_path, bits):
+    """DirectML's layout packs no projections together, so each MatMulNBits holds one of the checkpoint's matrices."""
+    convert(source := cases.write_model(tmp_path / "source", "llama"), tmp_path / "model", "dml", f"int{bits}")
+    originals = {name: array for shard in source.glob("*.safetensors") for name, array in load_file(shard).items()}
+    graph = onnx.load(tmp_path / "model" / "model.onnx").graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    nodes = [node for node in graph.node if node.op_type == "MatMulNBits"]
+    assert len(nodes) == 2 * len(cases.ALL) + 1
+
+    for node in nodes:
+        name = node.name[1:].replace("/attn/", "/self_attn/").replace("/MatMul", "/weight").replace("/", ".")
+        width, codes, scales = 8 if "lm_head" in name else bits, stored[node.input[1]], stored[node.input[2]]
+        blocks, steps = blocks_and_steps(originals[name], width)
+        if width == 4:  # the operator reads the low half of each byte first
+            codes = np.stack([codes % 16, codes // 16], -1).reshape(blocks.shape)
+        highest = 2 ** (width - 1) - 1
+        restored = (codes.astype(np.float32) - highest - 1) * scales[..., None]
+        # The levels reach one step less far on one side, and a weight beyond the last can be a whole step away.
+        allowed = np.where(blocks * np.sign(steps) > highest * np.abs(steps), 1, 0.5) * np.abs(steps)
+        assert (np.abs(restored - blocks) <= allowed + 1e-7).all(), name
 
 
 def test_a_wide_model_gets_wide_blocks_where_its_rows_allow_and_stays_close(tmp_path):
