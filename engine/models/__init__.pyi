@@ -12,10 +12,10 @@ from .folder import open_folder as open_folder
 from .graph_facts import read_graph_facts as read_graph_facts
 from .library import Library as Library
 from .library import Model as Model
-from .lora.adding import adapters_that_fit as adapters_that_fit
 from .lora.adding import add_adapter as add_adapter
 from .lora.mounting import Mount as Mount
 from .lora.mounting import Mounter as Mounter
+from .lora.mounting import adapters_that_fit as adapters_that_fit
 from .lora.store import AdapterStore as AdapterStore
 from .lora.store import is_adapter as is_adapter
 from .moving import move_library as move_library

@@ -218,7 +218,7 @@ class Library:
     @contextlib.contextmanager
     def workspace(self, key: str, report: Reporter) -> Iterator[Path]:
         """A folder that one process at a time may build in. Downloads in it outlast a failure; conversions do not."""
-        from filelock import FileLock, Timeout
+        from filelock import FileLock, Timeout  # takes about 20 ms, and the window starts without it
 
         folder = self.root / ".partial" / key
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -293,7 +293,7 @@ def _origin(entry: ModelEntry) -> tuple[str, str | None]:
 
 
 def _convert(checkpoint: Path, workspace: Path, provider: str, entry: ModelEntry, report: Reporter) -> Path:
-    from engine.models.convert import convert
+    from engine.models.convert import convert  # imports numpy and onnx, which the window starts without
 
     if not checkpoint.is_dir():
         raise UserError(f"This device needs a new conversion, but the checkpoint {checkpoint} is gone. Put it back.")

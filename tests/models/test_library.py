@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -7,7 +9,7 @@ from engine.base.errors import UsageError, UserError
 from engine.models.discovery import discover
 from engine.models.folder import file_hashes, open_folder
 from engine.models.library import Library
-from tests.support import dmlchat_json
+from tests.support import ROOT, dmlchat_json
 from tests.support.models import edit_json
 
 
@@ -143,3 +145,12 @@ def test_the_library_moves_to_another_folder_and_takes_only_its_own_files(librar
     assert library.models() == [] and (library.root / "notes.txt").exists()
     (tmp_path / "drive").rename(tmp_path / "unplugged")
     assert "Connect its drive" in dmlchat_json("models", "list")["problems"][0]
+
+
+def test_what_the_window_imports_at_its_start_needs_no_slow_package():
+    modules = ", ".join(f"engine.models.{name}" for name in ("library", "lora.store", "catalog", "folder", "names"))
+    script = f"import sys, {modules}; print(*sys.modules)"
+
+    loaded = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+    assert not {"onnx", "numpy", "safetensors", "huggingface_hub", "filelock"} & set(loaded.split())

@@ -1,14 +1,18 @@
 """Bring a LoRA adapter into the store, and find the stored ones that fit a model."""
 
+import shutil
 from pathlib import Path
 
 from engine.base.errors import UserError
 from engine.base.progress import Reporter
 from engine.models.folder import open_folder
+from engine.models.hub import Repository, parse_address
 from engine.models.library import Model
+from engine.models.lora import peft
 from engine.models.lora.base_model import open_base
-from engine.models.lora.mounting import fit, fitting
-from engine.models.lora.store import AdapterStore, download_adapter, read_adapter
+from engine.models.lora.matrices import AdapterError
+from engine.models.lora.mounting import fit
+from engine.models.lora.store import AdapterStore, LoraAdapter, read_adapter
 
 
 def add_adapter(
@@ -24,6 +28,20 @@ def add_adapter(
     return store.save(adapter, name)
 
 
-def adapters_that_fit(store: AdapterStore, model: Model) -> list[str]:
-    """Return the names of the stored adapters that can be used with a model."""
-    return list(fitting(store, model, open_base(open_folder(model.path))))
+def download_adapter(text: str, downloads: Path, report: Reporter) -> LoraAdapter:
+    repository = Repository(address := parse_address(text))
+    files = {file.path.name: file for file in repository.files_in(address.subfolder)}
+    folder = downloads / repository.key
+    packed = [name for name in files if name.endswith(".onnx_adapter")]
+    if peft.CONFIG_NAME in files:
+        repository.download([files[peft.CONFIG_NAME]], folder, lambda _: None)
+        peft.read_config(folder)  # refuse before the weights
+        repository.download([files[name] for name in (peft.WEIGHTS_NAME,) if name in files], folder, report)
+        adapter = read_adapter(folder, str(address))
+    elif len(packed) == 1:
+        repository.download([files[packed[0]]], folder, report)
+        adapter = read_adapter(folder / packed[0], str(address))
+    else:
+        raise AdapterError(f"{address} holds no {peft.CONFIG_NAME}, and not one .onnx_adapter. Check the address.")
+    shutil.rmtree(folder)
+    return LoraAdapter(str(address).rpartition("/")[2], adapter.entry, adapter.lora)

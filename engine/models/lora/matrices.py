@@ -1,14 +1,12 @@
 """One form for every adapter: for each projection, y = xW + (xA)B, with the scale already in B."""
 
-from __future__ import annotations  # numpy is imported late, so that the window opens sooner
-
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from engine.base.errors import UserError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # Tools spell the same projection as self_attn.q_proj, attn.q_proj or attn/q_proj.
 PROJECTION = re.compile(r"layers[./](\d+)[./](?:self_attn|attn|mlp)[./]([a-z_]+?_proj)(?=[./]|$)")
@@ -48,8 +46,6 @@ def input_name(place: Place, side: str) -> str:
 
 def pair_up(tensors: dict[str, NDArray[Any]], source: object) -> Lora:
     """`tensors` are already oriented as in a Pair."""
-    import numpy as np
-
     sides: dict[Place, dict[str, NDArray[Any]]] = {}
     for name, tensor in tensors.items():
         parsed = parse_name(name)

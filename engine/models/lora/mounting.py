@@ -11,7 +11,7 @@ import onnx
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.models import last_token
-from engine.models.folder import GenaiFolder
+from engine.models.folder import GenaiFolder, open_folder
 from engine.models.graph_facts import outline
 from engine.models.library import Model
 from engine.models.lora import graft
@@ -47,6 +47,11 @@ def fitting(store: AdapterStore, model: Model, base: Base) -> dict[str, Lora]:
         with contextlib.suppress(UserError):
             fitted[name] = fit(store.open(name), model, base)
     return fitted
+
+
+def adapters_that_fit(store: AdapterStore, model: Model) -> list[str]:
+    """Return the names of the stored adapters that can be used with a model."""
+    return list(fitting(store, model, open_base(open_folder(model.path))))
 
 
 class Mounter:

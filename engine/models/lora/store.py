@@ -4,19 +4,20 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from engine.base.errors import UserError
 from engine.base.files import publish, write_json
 from engine.base.formats import JsonFormat
-from engine.events import Reporter
-from engine.models.lora.matrices import AdapterError, Lora, named_tensors, pair_up
 from engine.models.names import legal_name, require_name
+
+if TYPE_CHECKING:
+    from engine.models.lora.matrices import Lora
 
 ADAPTERS_VERSION = 1
 ENTRY_NAME, WEIGHTS_NAME = "adapter.json", "weights.safetensors"
-SIZE_LIMIT_BYTES = 4 * 2**30
 
 
 class AdapterEntry(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,7 +35,7 @@ _ENTRY_FORMAT = JsonFormat(AdapterEntry, ADAPTERS_VERSION)
 class LoraAdapter:
     name: str
     entry: AdapterEntry
-    lora: Lora
+    lora: "Lora"
 
 
 class AdapterStore:
@@ -55,21 +56,16 @@ class AdapterStore:
 
     def open(self, name_or_path: str) -> LoraAdapter:
         """A stored adapter, or one that is read from where it lies."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
+        from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
         if name := self._stored(name_or_path):
-            try:
-                return LoraAdapter(name, self.entry(name), pair_up(load_file(self.root / name / WEIGHTS_NAME), name))
-            except SafetensorError as error:
-                raise AdapterError(f"The stored copy of {name} is damaged. Remove it and add it again.") from error
+            return LoraAdapter(name, self.entry(name), weight_files.read_stored(self.root / name / WEIGHTS_NAME, name))
         if not name_or_path or not Path(name_or_path).expanduser().exists():
             raise UserError(f"There is no adapter named '{name_or_path}', and no such path. {self._offer()}")
         return read_adapter(Path(name_or_path))
 
     def save(self, adapter: LoraAdapter, name: str | None) -> str:
-        import numpy as np
-        from safetensors.numpy import save_file
+        from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
         name = require_name(name) if name is not None else legal_name(adapter.name)
         existing = self._stored(name)
@@ -79,8 +75,7 @@ class AdapterStore:
         with tempfile.TemporaryDirectory(prefix=".", dir=self.root) as scratch:
             folder = Path(scratch, "new")
             write_json(folder / ENTRY_NAME, adapter.entry)
-            tensors = {key: np.ascontiguousarray(matrix) for key, matrix in named_tensors(adapter.lora).items()}
-            save_file(tensors, folder / WEIGHTS_NAME)
+            weight_files.write_stored(adapter.lora, folder / WEIGHTS_NAME)
             if existing:  # the same adapter, trained further
                 folder = publish(folder, Path(scratch, "flushed"))  # slow, and can fail, so the old copy goes after it
                 (self.root / existing).rename(Path(scratch, "old"))
@@ -108,40 +103,12 @@ def is_adapter(path: Path) -> bool:
 
 
 def read_adapter(path: Path, source: str | None = None) -> LoraAdapter:
-    from engine.models.lora import container, peft
+    from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
-    path = path.expanduser().absolute()
-    path = path.parent if path.name in (peft.CONFIG_NAME, peft.WEIGHTS_NAME) else path
-    weights = path if path.is_file() else path / peft.WEIGHTS_NAME
-    if weights.is_file() and weights.stat().st_size > SIZE_LIMIT_BYTES:
-        raise AdapterError(f"{weights} is larger than the limit of 4 GB. Merge it into its base model instead.")
-    if path.is_file():
-        name, (lora, base_model) = path.stem, (pair_up(container.read_container(path), path), None)
-    else:
-        name, (lora, base_model) = path.resolve().name, peft.read_peft(path)
+    path = weight_files.exported_path(path)
+    lora, base_model = weight_files.read_exported(path)
+    name = path.stem if path.is_file() else path.resolve().name
     rank, modules = max(len(pair.b) for pair in lora.values()), sorted({place.module for place in lora})
     return LoraAdapter(
         name, AdapterEntry(source=source or str(path), base_model=base_model, rank=rank, modules=modules), lora
     )
-
-
-def download_adapter(text: str, downloads: Path, report: Reporter) -> LoraAdapter:
-    from engine.models.hub import Repository, parse_address
-    from engine.models.lora import peft
-
-    repository = Repository(address := parse_address(text))
-    files = {file.path.name: file for file in repository.files_in(address.subfolder)}
-    folder = downloads / repository.key
-    packed = [name for name in files if name.endswith(".onnx_adapter")]
-    if peft.CONFIG_NAME in files:
-        repository.download([files[peft.CONFIG_NAME]], folder, lambda _: None)
-        peft.read_config(folder)  # refuse before the weights
-        repository.download([files[name] for name in (peft.WEIGHTS_NAME,) if name in files], folder, report)
-        adapter = read_adapter(folder, str(address))
-    elif len(packed) == 1:
-        repository.download([files[packed[0]]], folder, report)
-        adapter = read_adapter(folder / packed[0], str(address))
-    else:
-        raise AdapterError(f"{address} holds no {peft.CONFIG_NAME}, and not one .onnx_adapter. Check the address.")
-    shutil.rmtree(folder)
-    return LoraAdapter(str(address).rpartition("/")[2], adapter.entry, adapter.lora)
