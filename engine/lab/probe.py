@@ -1,5 +1,6 @@
 """Try any ONNX file on a device, and boil a failure or a wrong result down to one node."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal, get_args
@@ -144,7 +145,10 @@ class Prober:
 
 def _judge(run: GraphRun, reference: GraphRun) -> tuple[Status | Literal["wrong"], str]:
     if not run.ok:
-        return run.outcome.status, str(signature_of(run.outcome)).replace(" in prefill", " in the run")
+        signature = signature_of(run.outcome)
+        if signature.stage == "prefill":  # the worker's name for a graph's first run, but this may be no language model
+            signature = dataclasses.replace(signature, stage="the run")
+        return run.outcome.status, str(signature)
     if not reference.ok:
         return "ok", "ok, but the CPU gave nothing to compare with"
     name, error = departure.worst(run.tensors, reference.tensors)

@@ -45,6 +45,7 @@ def test_the_failing_node_is_cut_out_of_200_in_any_order(tmp_path):
     sound = dmlchat_json("probe", path, "--device", "cpu", "--dim", "batch=3")
 
     assert (found["status"], found["node"], found["op_type"]) == ("error", "out", "Gather")
+    assert found["trials"][0]["result"].startswith("error in the run")
     assert found["input_shapes"] == {"in": [1, 3, 2, 4, 8], "rows": [1]}
     assert len(onnx.load(found["repro"]).graph.node) == 1 and "out of data bounds" in again["error"]
     assert (sound["status"], sound["repro"], len(sound["trials"])) == ("ok", None, 4)
