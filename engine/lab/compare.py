@@ -43,25 +43,29 @@ PROMPT = "Explain in a few sentences why the sky is blue, and what 12 times 12 i
 
 
 class FirstDifference(msgspec.Struct, frozen=True):
+    """The first place in the reply at which the device and the CPU find different tokens likeliest."""
+
     position: int  # counted from 0, in the reply
     device: str
     cpu: str
 
 
 class Comparison(msgspec.Struct, kw_only=True):
+    """How a device's logits compare with the CPU's. Its fields are those of the command's JSON output."""
+
     status: Status | Literal["wrong"] = "ok"
     model: str
     device: str
     tokens: int = 0
-    agreement: float = 0.0  # the share of those for which both find the same token likeliest
+    agreement: float = 0.0  # the share of the tokens at which both find the same token likeliest
     first_difference: FirstDifference | None = None
-    logit_error: float | None = None  # at the worst step whose logits are finite, as a share of their spread
-    nan: int = 0  # how many steps had one among the logits
-    infinite: int = 0
-    overflow: bool = False  # of fp16, at the node
-    node: str | None = None
+    logit_error: float | None = None  # the error at the worst finite step, as a share of the logits' spread
+    nan: int = 0  # how many steps had a NaN among their logits
+    infinite: int = 0  # how many had an infinity
+    overflow: bool = False  # whether an overflow of fp16 explains what `node` does
+    node: str | None = None  # the first node whose output departs from the CPU's
     op_type: str | None = None
-    repairable: bool = False  # by spelling out the fused norms
+    repairable: bool = False  # whether `copy_with_plain_norms` should cure it
     error: str | None = None
 
     @property
@@ -69,6 +73,7 @@ class Comparison(msgspec.Struct, kw_only=True):
         return f"{round(self.agreement * self.tokens)} of {self.tokens} tokens agree."
 
     def sentences(self) -> list[str]:
+        """Return the findings as sentences for the user."""
         if self.status not in ("ok", "wrong"):
             return [f"It could not be compared. {self.error}"]
         first = self.first_difference
@@ -86,12 +91,18 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 
 class _FailedError(Exception):
+    """A worker failed, so there is nothing to compare. `where` names its device."""
+
     def __init__(self, outcome: Outcome, where: str) -> None:
         super().__init__(f"{outcome_text.outcome_headline(outcome)}, on {where}: {outcome.exit or outcome.error}")
         self.outcome = outcome
 
 
 async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
+    """Generate up to `steps` tokens on the chosen device, and compare each step's logits with the CPU's.
+
+    If they are wrong and `find_node` is set, the graph is also searched for the first node that departs.
+    """
     choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
     plan = await Planner(await job.library_for(choice.model), job.devices).plan_for(choice, job.report)
     graph = await in_thread(lambda _: open_graph(plan.folder.graph_path))
@@ -120,7 +131,10 @@ async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find
 
 
 def copy_with_plain_norms(library: Library, model: Model, provider: str, report: Reporter) -> Model:
-    """Add a copy of the model, with its norms spelled out, to the library. The model itself is not changed."""
+    """Add to the library a copy of a model whose fused fp16 norms are computed by plain operators in fp32.
+
+    The model itself is not changed.
+    """
     folder = open_folder(model.path_for(provider))
     graph, count = with_spelled_out_norms(open_graph(folder.graph_path))
     if not count:
@@ -144,6 +158,7 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
 
 
 def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
+    """Write an fp32 copy of the graph to `path`, and return the request that loads it on the CPU."""
     path.write_bytes(widened(graph).model.SerializeToString())
     return protocol.Load(str(graph.folder), config=plan.load.config or plan.folder.raw_config(), graph=str(path))
 
@@ -151,6 +166,7 @@ def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
 async def _trace(
     job: Job, device: Device, runtime: Runtime | None, load: protocol.Load, trace: protocol.Trace
 ) -> tuple[list[int], NDArray[Any]]:
+    """Run a trace in a new worker, and return its tokens and the logits of each step."""
     await job.admit(device)
     worker = WorkerClient(lambda _: None, runtime)
     try:
@@ -168,7 +184,10 @@ async def _trace(
 
 
 def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], plan: Plan) -> int | None:
-    """Fill in the figures, and return the first step that is wrong by more than rounding."""
+    """Fill in the figures of `result`, and return the first step at which the device is wrong by more than rounding.
+
+    Return None if there is no such step, or if the CPU's own logits are not finite.
+    """
     finite = np.isfinite(seen).all(-1) & np.isfinite(expected).all(-1)
     agrees = (seen.argmax(-1) == expected.argmax(-1)) & finite
     with np.errstate(invalid="ignore", divide="ignore"):  # an offset common to all logits changes no probability
@@ -188,12 +207,14 @@ def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], pla
 
 
 def _likeliest(logits: NDArray[Any], plan: Plan) -> str:
+    """Return the text of the likeliest token, or a placeholder if there is none to show."""
     if np.isnan(logits).any():
         return "[NaN]"
     return plan.prompter.decode([token := int(logits.argmax())]) or f"[id {token}]"
 
 
 async def _find_node(job: Job, result: Comparison, graph: Graph, tokens: list[int], device: Device) -> None:
+    """Search for the first node that departs from the CPU while the graph reads `tokens`, and note it in `result`."""
     job.report(Progress("Searching the graph"))
     feeds = for_prompt(graph, tokens)
     async with GraphRunner(job) as runner:

@@ -1,4 +1,4 @@
-"""Try any ONNX file on a device, and boil a failure or a wrong result down to one node."""
+"""The probe command: run any ONNX file on a device, and narrow a failure or a wrong result down to one node."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from engine.events import Progress
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import made_up
 from engine.lab.graphs.graph import Graph, Tensors, name_of, open_graph
-from engine.lab.graphs.isolate import Isolator, Piece, Shows
+from engine.lab.graphs.isolate import Isolator, Shows, Subgraph
 from engine.lab.graphs.rewrites import with_flat_matmuls, with_shape_outputs
 from engine.lab.graphs.runs import GraphRun, GraphRunner
 from engine.lab.job import Job
@@ -28,6 +28,8 @@ _LEVELS: tuple[Optimization, ...] = get_args(Optimization)
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """The result of running the whole graph on one device at one optimisation level."""
+
     device: str
     optimization: Optimization
     status: Status | Literal["wrong"]
@@ -35,19 +37,22 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Probing(msgspec.Struct, kw_only=True):
-    status: Status | Literal["wrong"] = "ok"  # of the lowest optimisation level at which the device is not fine
+    """All that a probe found. Its fields are those of the command's JSON output."""
+
+    status: Status | Literal["wrong"] = "ok"  # that of the device's first trial that did not pass
     trials: list[Trial] = []
     error: str | None = None
     node: str | None = None
     op_type: str | None = None
     input_shapes: dict[str, list[int]] = {}
-    repro: str | None = None  # the smallest model that shows it: as a rule, that one operator
+    repro: str | None = None  # the path of the smallest model that shows the fault, usually one operator
     repro_nodes: int = 0
-    repaired: str | None = None
-    repaired_error: float | None = None  # against the CPU's result for the original, as a share of its size
+    repaired: str | None = None  # the path of a repaired copy of the whole model
+    repaired_error: float | None = None  # that copy's relative error, against the CPU's result for the original
     notices: list[str] = []
 
     def sentences(self) -> list[str]:
+        """Return the findings as sentences for the user."""
         if self.status == "ok":
             return self.notices or ["It runs at every optimisation level."]
         shapes = ", ".join(f"{name} {shape}" for name, shape in self.input_shapes.items())
@@ -64,12 +69,18 @@ class Probing(msgspec.Struct, kw_only=True):
 
 
 class Prober:
+    """Probes one file. It tries each optimisation level, finds the node at fault, and repairs it where it can."""
+
     def __init__(self, job: Job, device: Device, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
         self._job, self._device, self._on_trial = job, device, on_trial
         self._runner = GraphRunner(job)
         self._result = Probing()
 
     async def run(self, path: Path, out: Path, sizes: Mapping[str, int]) -> Probing:
+        """Probe the file at `path`, and write any reproduction or repaired copy into the folder `out`.
+
+        `sizes` gives sizes to the free dimensions of the graph's inputs, by their names.
+        """
         self._job.report(Progress("Reading the graph"))
         async with self._runner:
             graph = await in_thread(lambda _: open_graph(path))
@@ -108,22 +119,24 @@ class Prober:
         result.node, result.op_type = name_of(graph.nodes[index]), graph.nodes[index].op_type
         if result.status == "wrong":
             result.error = (await isolator.how_it_departs(index))[0]
-        if piece := await isolator.smallest_piece(index, shows):
-            await in_thread(lambda _: self._write(piece, Path(f"{stem}-repro.onnx")))
+        if subgraph := await isolator.smallest_subgraph(index, shows):
+            await in_thread(lambda _: self._write(subgraph, Path(f"{stem}-repro.onnx")))
         else:
             result.notices.append("The node does not fail once it is cut out, so there is no smaller model.")
         if result.op_type == "MatMul" and reference.ok:
             await self._repair(graph, feeds, reference, Path(f"{stem}-repaired.onnx"))
 
-    def _write(self, piece: Piece, path: Path) -> None:
-        result, stored = self._result, {tensor.name: tensor for tensor in piece.graph.model.graph.initializer}
-        piece.graph.save(path, inline=True)
-        np.savez(path.with_suffix(".npz"), *piece.feeds.values())
-        result.repro, result.repro_nodes = str(path.absolute()), len(piece.graph.nodes)
-        result.input_shapes = {name: list(array.shape) for name, array in piece.feeds.items()}
+    def _write(self, subgraph: Subgraph, path: Path) -> None:
+        """Save the subgraph that reproduces the fault, with its inputs beside it, and note it in the result."""
+        result, stored = self._result, {tensor.name: tensor for tensor in subgraph.graph.model.graph.initializer}
+        subgraph.graph.save(path, inline=True)
+        np.savez(path.with_suffix(".npz"), *subgraph.feeds.values())
+        result.repro, result.repro_nodes = str(path.absolute()), len(subgraph.graph.nodes)
+        result.input_shapes = {name: list(array.shape) for name, array in subgraph.feeds.items()}
         result.input_shapes |= {name: list(tensor.dims) for name, tensor in stored.items()}
 
     async def _repair(self, graph: Graph, feeds: Tensors, reference: GraphRun, path: Path) -> None:
+        """Flatten any MatMul above DirectML's rank limit, and save that copy if it gives the right result."""
         result = self._result
         self._job.report(Progress("Repairing the model"))
         shapes = await self._runner.reference(with_shape_outputs(graph), feeds)
@@ -144,6 +157,7 @@ class Prober:
 
 
 def _judge(run: GraphRun, reference: GraphRun) -> tuple[Status | Literal["wrong"], str]:
+    """Return a run's status, which is "wrong" if it departs from the reference, and a few words for the user."""
     if not run.ok:
         signature = signature_of(run.outcome)
         if signature.stage == "prefill":  # the worker's name for a graph's first run, but this may be no language model

@@ -1,1 +1,1 @@
-"""Work on a bare ONNX graph: run it, cut it, find the node at fault, and rewrite it."""
+"""Work on an ONNX graph without GenAI: run it, cut subgraphs from it, find the node at fault, and rewrite it."""

@@ -1,4 +1,4 @@
-"""Tell a wrong tensor from a rounded one."""
+"""Measure how far a tensor departs from its reference, to tell a wrong result from mere rounding."""
 
 from typing import Any
 
@@ -8,19 +8,23 @@ from numpy.typing import NDArray
 from engine.lab.graphs.graph import Tensors
 
 FP16_MOST = float(np.finfo(np.float16).max)
-# Of a row's size. fp16 rounding gives about 0.01 after thirty layers, and garbage about 1.
+# A relative error above this counts as wrong. fp16 rounding gives about 0.01 after thirty layers, and garbage about 1.
 WRONG_FROM = 0.25
 _NEGLIGIBLE = 1e-3
 
 
 def relative_error(seen: NDArray[Any], expected: NDArray[Any]) -> float:
-    """That of the worst row, because an overflow often strikes one token only."""
+    """Return the error of the worst row of `seen`, as a share of that row's size in `expected`.
+
+    The worst row counts, and not the average, because an overflow often strikes one token only. A different shape, or a
+    value that is not finite where it should be, gives infinity.
+    """
     if seen.shape != expected.shape:
         return np.inf
     if not seen.size:
         return 0.0
     got, wanted = (np.atleast_2d(array).astype(np.float64) for array in (seen, expected))
-    # Masks hold the lowest number there is, and adding two of them gives -inf in fp16 without harm.
+    # Attention masks hold the lowest fp16 number, and adding two of them gives -inf in fp16 without harm.
     counted = np.isfinite(wanted) & ~((wanted <= -FP16_MOST) & (got <= -FP16_MOST) & (wanted % FP16_MOST < 64))
     got, wanted = np.where(counted, got, 0), np.where(counted, wanted, 0)
     if not np.isfinite(got).all():
@@ -30,7 +34,7 @@ def relative_error(seen: NDArray[Any], expected: NDArray[Any]) -> float:
 
 
 def worst(seen: Tensors, expected: Tensors) -> tuple[str, float]:
-    """The floating-point tensor that departs most, and by how much."""
+    """Return the name and the relative error of the floating-point tensor that departs most from its reference."""
     floats = (name for name, array in seen.items() if array.dtype.kind == "f" and name in expected)
     with np.errstate(invalid="ignore"):
         errors = [(name, relative_error(seen[name], expected[name])) for name in floats]
@@ -38,7 +42,7 @@ def worst(seen: Tensors, expected: Tensors) -> tuple[str, float]:
 
 
 def describe(seen: NDArray[Any], expected: NDArray[Any], inputs: Tensors) -> tuple[str, bool]:
-    """Say how a node's output is wrong, and whether an overflow of fp16 explains it."""
+    """Return words that say how a node's output is wrong, and whether an overflow of fp16 explains it."""
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
     nans, infinities = int(np.isnan(seen).sum()), int(np.isinf(seen).sum())
     if nans or infinities:

@@ -1,4 +1,4 @@
-"""Make up inputs for a graph."""
+"""Make up values for a graph's inputs (its feeds), so that it can run without real data."""
 
 import math
 import re
@@ -16,6 +16,7 @@ INPUT_LIMIT_BYTES = 2**30
 
 
 def parse_sizes(text: str) -> dict[str, int]:
+    """Parse sizes for a graph's free dimensions, written like "batch=2,sequence_length=128"."""
     sizes = {}
     for part in filter(str.strip, text.split(",")):
         if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,9})\s*", part)):
@@ -25,7 +26,11 @@ def parse_sizes(text: str) -> dict[str, int]:
 
 
 def made_up(graph: Graph, sizes: Mapping[str, int], default: int = FREE_DIMENSION) -> Tensors:
-    """Seeded values from 0 to 1, and ones for integers. A free first dimension is 1, unless `sizes` names it."""
+    """Return a value for each of the graph's inputs: floats from 0 to 1 with a fixed seed, and ones for integers.
+
+    A free dimension takes its size from `sizes`. One that is not named there is 1 if it is a tensor's first dimension,
+    and otherwise `default`.
+    """
     random, feeds, total = np.random.default_rng(0), {}, 0
     named = {dimension.dim_param for value in graph.inputs for dimension in value.type.tensor_type.shape.dim}
     if unknown := set(sizes) - named:
@@ -54,7 +59,10 @@ def made_up(graph: Graph, sizes: Mapping[str, int], default: int = FREE_DIMENSIO
 
 
 def for_prompt(graph: Graph, tokens: list[int]) -> Tensors:
-    """A decoder reads `tokens` at once. Its cache is as long as they are, like a shared buffer that they fill."""
+    """Return the inputs with which a decoder's graph reads all of `tokens` in one run.
+
+    The KV cache is zeroed and exactly as long as the tokens, so it acts like a shared buffer that they fill.
+    """
     feeds = made_up(graph, {}, len(tokens))
     for name, array in feeds.items():
         if name == "input_ids":

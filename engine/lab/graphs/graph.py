@@ -1,4 +1,4 @@
-"""An ONNX graph whose weights stay on the disk, and the pieces that can be cut from it."""
+"""Open an ONNX graph while its external weights stay on the disk, and cut subgraphs from it."""
 
 import heapq
 import shutil
@@ -19,13 +19,13 @@ from engine.models import weights
 from engine.models.graph_facts import load_graph
 
 Tensors = dict[str, NDArray[Any]]
-GRAPH_LIMIT_BYTES = 2**31  # protobuf's own
-_SHAPE_LIKE_VALUES = 64
+GRAPH_LIMIT_BYTES = 2**31  # protobuf's own limit on the size of a message
+_SHAPE_LIKE_VALUES = 64  # an integer tensor with no more values than this is taken to hold a shape or axes
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The nodes are in an order in which they can run."""
+    """An ONNX model whose nodes are listed in an order in which they can run, with the folder of its weights."""
 
     model: onnx.ModelProto
     folder: Path  # what the locations of its external weights are relative to
@@ -36,6 +36,7 @@ class Graph:
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
+        """The inputs that a run must be given, which leaves out those that have a default in an initializer."""
         stored = {tensor.name for tensor in self.model.graph.initializer}
         return [value for value in self.model.graph.input if value.name not in stored]
 
@@ -44,6 +45,7 @@ class Graph:
         return next((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), 0)
 
     def with_nodes(self, nodes: list[onnx.NodeProto]) -> "Graph":
+        """Return a copy of the graph that has `nodes` in place of its own."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.node[:]
@@ -51,20 +53,30 @@ class Graph:
         return Graph(model, self.folder)
 
     def head(self, count: int, outputs: list[str] | None = None) -> "Graph":
-        """The first `count` nodes. By default, the outputs are all that the rest of the graph would take from them."""
-        return self._piece(0, count, self._frontier(0, count) if outputs is None else outputs, {})
+        """Return the subgraph of the first `count` nodes.
+
+        Unless `outputs` names others, its outputs are all the tensors that the rest of the graph would take from it.
+        """
+        return self._subgraph(0, count, self._frontier(0, count) if outputs is None else outputs, {})
 
     def needs(self, start: int, stop: int) -> list[str]:
-        """What these nodes take from earlier ones."""
+        """Return the names of the tensors that the nodes from `start` up to `stop` take from earlier nodes."""
         earlier = {name for node in self.nodes[:start] for name in node.output}
         return [*dict.fromkeys(name for node in self.nodes[start:stop] for name in reads(node) if name in earlier)]
 
     def cut(self, start: int, stop: int, known: Tensors) -> "Graph":
-        """These nodes alone, with fixed shapes. `known` holds the graph's inputs and what `needs` names."""
-        return self._piece(start, stop, self._frontier(start, stop), known)
+        """Return the subgraph of the nodes from `start` up to `stop`, with inputs of fixed shapes.
+
+        The shapes come from `known`, which holds values for the graph's inputs and for the tensors that `needs` names.
+        """
+        return self._subgraph(start, stop, self._frontier(start, stop), known)
 
     def save(self, path: Path, *, inline: bool = False) -> None:
-        """With its weights: inside the file, or else as copies beside it."""
+        """Write the graph to `path` together with its weights, so that it runs without the original's files.
+
+        With `inline`, the weights go inside the file if they are small enough. Otherwise their files are copied beside
+        it.
+        """
         model = self.with_nodes(list(self.nodes)).model
         external = [tensor for tensor in weights.stored(model.graph) if tensor.external_data]
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,12 +99,13 @@ class Graph:
             scratch.write_bytes(model.SerializeToString())
 
     def _frontier(self, start: int, stop: int) -> list[str]:
+        """Return the names of these nodes' outputs that are needed afterwards, or else that of their last output."""
         wanted = {name for node in self.nodes[stop:] for name in reads(node)}
         wanted |= {value.name for value in self.model.graph.output}
         made = [name for node in self.nodes[start:stop] for name in node.output if name]
         return [name for name in made if name in wanted] or made[-1:]
 
-    def _piece(self, start: int, stop: int, outputs: list[str], known: Tensors) -> "Graph":
+    def _subgraph(self, start: int, stop: int, outputs: list[str], known: Tensors) -> "Graph":
         source, nodes = self.model.graph, self.nodes[start:stop]
         made = {name for node in nodes for name in node.output}
         taken = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
@@ -106,13 +119,16 @@ class Graph:
                 stored.append(numpy_helper.from_array(array, name))  # a provider wants shapes and axes as constants
             else:
                 inputs.append(described(name, array))
-        graph = helper.make_graph(nodes, "piece", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], stored)
+        graph = helper.make_graph(
+            nodes, "subgraph", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], stored
+        )
         model = helper.make_model(graph, opset_imports=self.model.opset_import, functions=self.model.functions)
-        model.ir_version = max(self.model.ir_version, 4)  # before 4, each weight had to be an input too
+        model.ir_version = max(self.model.ir_version, 4)  # before IR version 4, each weight had to be an input too
         return Graph(model, self.folder)
 
 
 def open_graph(path: Path) -> Graph:
+    """Read a user's .onnx file and sort its nodes, or raise a UserError that says why it cannot be used."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give an .onnx file.")
     if path.stat().st_size >= GRAPH_LIMIT_BYTES:
@@ -128,15 +144,17 @@ def open_graph(path: Path) -> Graph:
 
 
 def described(name: str, array: NDArray[Any]) -> onnx.ValueInfoProto:
+    """Return the declaration of a graph input or output that has the type and the shape of `array`."""
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype)), array.shape)
 
 
 def name_of(node: onnx.NodeProto) -> str:
+    """Return what to call a node in a message. Names are optional in ONNX, so it may be its output's name."""
     return str(node.name or next(iter(node.output), node.op_type))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Also what the branches of an If or a Loop take from outside them."""
+    """Yield the names of the tensors that a node reads, with those that an If's or a Loop's body takes from outside."""
     yield from filter(None, node.input)
     for inner in weights.subgraphs(node):
         own = {name for each in inner.node for name in each.output}
@@ -145,7 +163,10 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _in_running_order(nodes: list[onnx.NodeProto], path: Path) -> list[onnx.NodeProto]:
-    """The standard demands it, but the runtime does not, so edited graphs often lack it. A sorted one is kept."""
+    """Return the nodes sorted so that each follows those that it reads from. A sorted list keeps its order.
+
+    The ONNX standard demands this order, but the runtime does not, so edited graphs often lack it.
+    """
     maker = {name: index for index, node in enumerate(nodes) for name in node.output}
     waits_for = [{maker[name] for name in reads(node) if name in maker} for node in nodes]
     followers: list[list[int]] = [[] for _ in nodes]

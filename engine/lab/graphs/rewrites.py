@@ -1,4 +1,4 @@
-"""Copies of a graph that compute the same in another way. They share its weights."""
+"""Make copies of a graph that compute the same result in another way. They share the original's weight files."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _DEFAULT_EPSILON = {"SimplifiedLayerNormalization": 1e-5, "SkipSimplifiedLayerNo
 
 
 class _Nodes:
-    """Collects new nodes, named after the one that they replace."""
+    """Collects the nodes of a rewritten graph. New ones are named after `stem`, the node that they replace."""
 
     def __init__(self) -> None:
         self.made: list[onnx.NodeProto] = []
@@ -34,13 +34,14 @@ class _Nodes:
 
 
 def widened(graph: Graph) -> Graph:
-    """With fp32 wherever it had fp16."""
+    """Return a copy of the graph that computes in fp32 wherever the original uses fp16."""
     copy = graph.with_nodes(list(graph.nodes))
     _widen(copy.model.graph)
     return copy
 
 
 def _widen(graph: onnx.GraphProto) -> None:
+    """Change a graph to fp32 in place. Its weights stay fp16 on the disk, and each gets a Cast node."""
     halves = [tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT16]
     casts = [helper.make_node("Cast", [f"{t.name}/fp16"], [t.name], to=TensorProto.FLOAT) for t in halves]
     names = {tensor.name for tensor in halves}
@@ -65,17 +66,18 @@ def _widen(graph: onnx.GraphProto) -> None:
 
 
 def with_shape_outputs(graph: Graph) -> Graph:
-    """Its outputs are the shapes of each MatMul's operands, named OPERAND/shape."""
+    """Return a copy of the graph whose outputs are the shapes of each MatMul's operands, named OPERAND/shape."""
     operands = dict.fromkeys(name for node in graph.nodes if node.op_type == "MatMul" for name in node.input)
-    probes = [helper.make_node("Shape", [name], [f"{name}/shape"]) for name in operands]
-    extended = graph.with_nodes([*graph.nodes, *probes])
-    return extended.head(len(extended.nodes), [probe.output[0] for probe in probes])
+    shape_nodes = [helper.make_node("Shape", [name], [f"{name}/shape"]) for name in operands]
+    extended = graph.with_nodes([*graph.nodes, *shape_nodes])
+    return extended.head(len(extended.nodes), [node.output[0] for node in shape_nodes])
 
 
 def with_flat_matmuls(graph: Graph, ranks: Mapping[str, int]) -> tuple[Graph, int]:
-    """Merge the batch dimensions of each MatMul above DirectML's limit, and say how many there were.
+    """Return a copy of the graph with no MatMul above DirectML's rank limit, and how many had to be rewritten.
 
-    The shapes are worked out in the graph, so free dimensions stay free.
+    Each such MatMul has its batch dimensions merged into one. `ranks` gives the rank of every MatMul's operands. The
+    shapes are worked out inside the graph, so free dimensions stay free.
     """
     nodes, count = _Nodes(), 0
     for node in graph.nodes:
@@ -88,6 +90,7 @@ def with_flat_matmuls(graph: Graph, ranks: Mapping[str, int]) -> tuple[Graph, in
 
 
 def _flat_matmul(nodes: _Nodes, node: onnx.NodeProto, ranks: list[int]) -> None:
+    """Add nodes that reshape the operands to at most three dimensions, multiply them, and reshape the result back."""
     shapes = [nodes.op("Shape", name) for name in node.input]
 
     def dimensions(side: int, *axes: int) -> str:
@@ -114,7 +117,11 @@ def _flat_matmul(nodes: _Nodes, node: onnx.NodeProto, ranks: list[int]) -> None:
 
 
 def with_spelled_out_norms(graph: Graph) -> tuple[Graph, int]:
-    """Compute each fused fp16 RMS norm, and the sums that run from one to the next, in plain fp32 operators."""
+    """Return a copy of the graph with its fused fp16 RMS norms replaced, and how many there were.
+
+    Each norm, and the residual sum that runs from one norm to the next, is computed by plain operators in fp32, where
+    the squares of large activations do not overflow.
+    """
     halves = {tensor.name for tensor in graph.model.graph.initializer if tensor.data_type == TensorProto.FLOAT16}
     nodes, wide, count = _Nodes(), dict[str, str](), 0
     for node in graph.nodes:
@@ -129,15 +136,18 @@ def with_spelled_out_norms(graph: Graph) -> tuple[Graph, int]:
 
 
 def _spell_out(nodes: _Nodes, node: onnx.NodeProto, wide: dict[str, str], opset: int) -> None:
-    """`wide` maps each fp16 sum to its fp32 form."""
+    """Add the fp32 nodes that replace one fused norm.
+
+    `wide` maps the name of each fp16 residual sum to that of its fp32 form. This norm's own sum is added to it.
+    """
     x, *rest = (wide.get(name) or nodes.op("Cast", name, to=TensorProto.FLOAT) for name in node.input if name)
     gain = rest.pop(1 if node.op_type.startswith("Skip") else 0)
-    for addend in rest:  # the skip, and a bias
+    for addend in rest:  # the skip connection, and a bias if there is one
         x = nodes.op("Add", x, addend)
     if any(node.output[3:]):
         wide[node.output[3]] = x
         nodes.op("Cast", x, output=node.output[3], to=TensorProto.FLOAT16)
-    square = nodes.op("Mul", x, x)  # with Pow, the optimiser would fuse it again
+    square = nodes.op("Mul", x, x)  # with Pow, the optimiser would fuse these nodes into a norm again
     if opset >= _AXES_ARE_AN_INPUT_FROM_OPSET:
         mean = nodes.op("ReduceMean", square, nodes.constant([-1]))
     else:

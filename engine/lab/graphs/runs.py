@@ -1,4 +1,4 @@
-"""Run graphs in workers, one for each device, which last until one fails badly."""
+"""Run ONNX graphs in worker processes, so that a graph that crashes the runtime does not end the app."""
 
 import tempfile
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from engine.worker import protocol
 
 @dataclass(frozen=True)
 class GraphRun:
+    """How one run of a graph ended, and its outputs by name. A failed run has no outputs."""
+
     outcome: Outcome
     tensors: Tensors
 
@@ -30,6 +32,8 @@ class GraphRun:
 
 
 class GraphRunner:
+    """Runs graphs in one worker for each device, which is reused until it dies or loses its device."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.cpu = job.devices.cpu
@@ -47,11 +51,12 @@ class GraphRunner:
         self._scratch.cleanup()
 
     async def reference(self, graph: Graph, feeds: Tensors) -> GraphRun:
-        """What the result should be: on the CPU, unoptimised, and in fp32, where nothing overflows."""
+        """Run a graph to learn its correct result: on the CPU, unoptimised, and in fp32, where nothing overflows."""
         wide = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feeds.items()}
         return await self.run(await in_thread(lambda _: widened(graph)), wide, self.cpu, "none")
 
     async def run(self, graph: Graph, feeds: Tensors, device: Device, optimization: Optimization) -> GraphRun:
+        """Run a graph on a device. A failure of the worker or of the runtime is returned in the outcome, not raised."""
         model, given, results = (Path(self._scratch.name, name) for name in ("graph.onnx", "in.npz", "out.npz"))
         names = [value.name for value in graph.inputs]
 
