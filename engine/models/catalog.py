@@ -1,4 +1,4 @@
-"""The models that we offer, and whether each fits a device."""
+"""List the models that the app suggests for download, and estimate whether each fits a device's memory."""
 
 import functools
 import tomllib
@@ -11,12 +11,14 @@ from engine.models.names import DEFAULT_CONTEXT
 from engine.providers.devices import CPU
 from engine.providers.table import provider_named
 
-_INT8_SHARE = 0.6  # of a 16-bit checkpoint's size, with the blocks' scales
-_ROOM_TO_RECOMMEND = 0.9
+_INT8_SHARE = 0.6  # the size of int8 weights and their scales, as a share of a 16-bit checkpoint's
+_ROOM_TO_RECOMMEND = 0.9  # the share of the memory budget that a recommended model may fill
 _LARGEST_FOR_A_CPU_BYTES = 3 * 2**30  # a larger one may fit, but answers too slowly to recommend
 
 
 class _Listed(msgspec.Struct, forbid_unknown_fields=True):
+    """A model as resources/catalog.toml describes it. Each source is an address and a size in bytes."""
+
     name: str
     about: str
     licence: str
@@ -27,6 +29,8 @@ class _Listed(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Offer(msgspec.Struct, frozen=True):
+    """A model of the catalog as it applies to one device: what to download, and how much memory it needs."""
+
     name: str
     about: str
     licence: str
@@ -42,7 +46,7 @@ def _listed() -> list[_Listed]:
 
 
 def offers(provider: str, context: int | None, budget_bytes: int | None) -> list[Offer]:
-    """The most capable first."""
+    """Return the catalog's models that `provider` can run, the most capable first."""
     found = []
     for model in _listed():
         if source := model.checkpoint or model.variants.get(
@@ -58,6 +62,7 @@ def offers(provider: str, context: int | None, budget_bytes: int | None) -> list
 
 
 def recommended(provider: str, budget_bytes: int | None) -> Offer | None:
+    """Return the most capable model that fits with room to spare and, on a CPU, is fast enough. There may be none."""
     roomy = (offer for offer in offers(provider, None, int((budget_bytes or 0) * _ROOM_TO_RECOMMEND)) if offer.fits)
     is_gpu = provider_named(provider).is_gpu
     return next((o for o in roomy if is_gpu or o.download_bytes <= _LARGEST_FOR_A_CPU_BYTES), None)

@@ -23,12 +23,15 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass
 class Inspection:
+    """What the check of a model's files found, and what it learned about the model on the way."""
+
     findings: list[Finding] = field(default_factory=list)
-    folder: GenaiFolder | None = None  # None if nothing could load
+    folder: GenaiFolder | None = None  # None if the files are too damaged or incomplete to load
     graph: GraphFacts | None = None
     weights_bytes: int = 0
 
     def estimate(self, context: int, provider: str) -> memory.Estimate | None:
+        """Estimate the memory that the model needs at a context length, or return None if its graph was not read."""
         if self.folder is None or self.graph is None:
             return None
         barely_read_bytes = self.graph.lookup_bytes if provider_named(provider).maps_weights else 0
@@ -37,11 +40,13 @@ class Inspection:
 
 
 def check_finding(issue_id: str, level: Level, evidence: str, title: str | None = None) -> Finding:
+    """Return the finding for a known issue, with the level, the evidence and optionally the title that are given."""
     found = replace(known_issues.general_issue(issue_id).finding(evidence), level=level)
     return replace(found, title=title) if title else found
 
 
 def inspect_model(path: Path, provider: str) -> Inspection:
+    """Check that a model's files are whole and that its graph suits `provider`, without loading it."""
     try:
         folder = open_folder(path)
     except UserError as error:
@@ -70,6 +75,7 @@ def inspect_model(path: Path, provider: str) -> Inspection:
 
 
 def too_large(estimate: memory.Estimate | None, context: int, budget_bytes: int | None, device: str) -> list[Finding]:
+    """Return a warning if the estimate exceeds the device's memory budget. The list is empty if either is unknown."""
     if estimate is None or not budget_bytes or estimate.total_bytes <= budget_bytes:
         return []
     evidence = f"At a context of {context:,} it needs about {estimate}, and {device} has {format_bytes(budget_bytes)}."
@@ -77,6 +83,7 @@ def too_large(estimate: memory.Estimate | None, context: int, budget_bytes: int 
 
 
 def _unsuited(folder: GenaiFolder, graph: GraphFacts, provider: Provider) -> list[Finding]:
+    """Return findings for whatever in the model's graph or configuration does not suit the provider."""
     findings = [
         replace(issue.finding(evidence), level="warning")
         for fact, evidence in graph.facts(provider).items()
@@ -99,6 +106,7 @@ def _not_a_model(path: Path, why: str) -> Finding:
 
 
 def _file_problem(path: Path, needed_bytes: int) -> Finding | None:
+    """Return a finding if a file is missing, is a Git LFS pointer, or is shorter than `needed_bytes`."""
     if not path.is_file():
         return check_finding("model-file-missing", "problem", f"{path} does not exist.")
     with path.open("rb") as file:

@@ -9,16 +9,19 @@ from engine.models.folder import CONFIG_NAME
 from engine.models.library import Library
 from engine.models.names import natural_name
 
-_DEEPEST = 7
+_DEEPEST = 7  # how many levels of folders are searched below a cache
 
 
 class Found(msgspec.Struct, frozen=True):
+    """A GenAI folder in another program's cache. `owner` is that program's name."""
+
     name: str
     path: Path
     owner: str
 
 
 def caches() -> dict[str, Path]:
+    """Return the folders in which other programs keep their models, by each program's name."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub")
     return {
@@ -29,7 +32,7 @@ def caches() -> dict[str, Path]:
 
 
 def discover(library: Library) -> list[Found]:
-    """Those that are not in the library yet."""
+    """Return the GenAI models in other programs' caches that are not in the library yet."""
     known, found = {model.path for model in library.models()}, []
     for owner, root in caches().items():
         for folder, children, files in os.walk(root):

@@ -1,4 +1,4 @@
-"""Read a GenAI model folder, without the runtime."""
+"""Read a GenAI model folder, which is one that holds genai_config.json, without importing the runtime."""
 
 import hashlib
 from dataclasses import dataclass
@@ -50,15 +50,19 @@ class Search(msgspec.Struct):
 
 
 class Config(msgspec.Struct):
+    """The parts of genai_config.json that we read. The structs above it are its sections."""
+
     model: ModelSection
     search: Search = msgspec.field(default_factory=Search)
 
 
 @dataclass(frozen=True)
 class GenaiFolder:
+    """A model folder whose configuration has been read and checked."""
+
     path: Path
     config: Config
-    stamp: object  # changes when any of its files does
+    stamp: object  # changes when any of its files does: see `stamp_of`
 
     @property
     def graph_path(self) -> Path:
@@ -70,41 +74,50 @@ class GenaiFolder:
         return [tokens] if isinstance(tokens, int) else tokens
 
     def raw_config(self) -> dict[str, Any]:
+        """Read the whole of genai_config.json, including the keys that `Config` leaves out."""
         return read_json(self.path / CONFIG_NAME, dict[str, Any])
 
     def config_for_runtime(self) -> dict[str, Any] | None:
-        """A stand-in for a file that the runtime would refuse: Notepad can add a byte-order mark, or save UTF-16."""
+        """Return the configuration to hand to the runtime if it would refuse the file's encoding, and otherwise None.
+
+        Notepad can add a byte-order mark, or save the file as UTF-16.
+        """
         start = (self.path / CONFIG_NAME).read_bytes()[:2]
         return None if start.isascii() and b"\0" not in start else self.raw_config()
 
 
 def open_folder(path: Path) -> GenaiFolder:
+    """Read a GenAI folder's configuration, or raise a UserError that says what `path` is instead."""
     if not (path / CONFIG_NAME).is_file():
         raise UserError(_why_not_a_model(path))
     return GenaiFolder(path, read_json(path / CONFIG_NAME, Config), stamp_of(path))
 
 
 def stamp_of(path: Path) -> object:
+    """Return a cheap value that changes when the size or the time of a file in the folder does, dot-files apart."""
     files = sorted(file for file in path.glob("[!.]*") if file.is_file())
     return str(path), hash(tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
 
 
 def variants_in(path: Path) -> list[Path]:
+    """Return the GenAI folders up to three levels below `path`. A repository often has one for each device."""
     return sorted(config.parent for depth in (1, 2, 3) for config in path.glob("*/" * depth + CONFIG_NAME))
 
 
 def choose_variant(variants: list[str], provider: str) -> str | None:
-    """Pick among the GenAI folders of one repository by their names."""
+    """Return the one of a repository's GenAI folders whose name suits `provider` best, or None if none does."""
     words = provider_named(provider).variant_words
     named = (v for word in words for v in variants if word in v.lower() and "cuda" not in v.lower())
     return next(named, None)
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Return whether `path` is a Hugging Face checkpoint with safetensors weights, which needs converting."""
     return (path / "config.json").is_file() and any(path.glob("*.safetensors")) and not (path / CONFIG_NAME).exists()
 
 
 def file_hashes(path: Path) -> dict[str, str]:
+    """Return the SHA-256 of each file in a folder by its name, leaving out dot-files."""
     return {file.name: sha256(file) for file in sorted(path.iterdir()) if file.is_file() and file.name[0] != "."}
 
 

@@ -1,4 +1,4 @@
-"""What a model's graph says about itself. The weights are not read."""
+"""Learn what a model's ONNX graph says about its layout and its needs, without reading its external weights."""
 
 import functools
 import math
@@ -19,6 +19,7 @@ from engine.providers.directml import HIGHEST_MATMUL_RANK
 from engine.providers.provider import Provider
 from engine.providers.table import provider_named
 
+# Operators whose output has the rank of their first input, and those whose output has the highest rank of any input.
 _KEEP_RANK = {
     "Cast", "Concat", "Erf", "Exp", "GroupQueryAttention", "Identity", "LayerNormalization", "MatMulNBits",
     "Neg", "Relu", "RotaryEmbedding", "Sigmoid", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization",
@@ -29,15 +30,17 @@ _BROADCAST = {"Add", "Sub", "Mul", "Div", "Pow", "Where", "MatMul", "Max", "Min"
 
 @dataclass(frozen=True)
 class GraphFacts:
+    """The properties of a graph that decide where it can run and how much memory it needs."""
+
     ir_version: int
     opset: int
     producer: str
     quantisation: str
     built_for: str  # "cpu", "cuda", "dml" and so on, or "any"
     has_fused_attention: bool  # attention that takes q, k and v packed, or rotates them itself
-    high_rank_matmuls: list[str]  # the names of the nodes above DirectML's limit
-    value_bytes: int  # of one activation
-    lookup_bytes: int  # of embedding tables, of which a run reads only a few rows
+    high_rank_matmuls: list[str]  # the names of the MatMul nodes with more dimensions than DirectML allows
+    value_bytes: int  # the size of one activation
+    lookup_bytes: int  # the size of the embedding tables, of which a run reads only a few rows
 
     def facts(self, provider: Provider) -> dict[str, str]:
         """Return what `provider` cannot run in this graph, as facts for engine.known_issues to match."""
@@ -50,6 +53,7 @@ class GraphFacts:
 
 
 def load_graph(path: Path) -> onnx.ModelProto:
+    """Parse an .onnx file without its external weights, or raise a UserError if it is damaged."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
@@ -60,7 +64,10 @@ def load_graph(path: Path) -> onnx.ModelProto:
 
 
 def outline(path: Path) -> onnx.ModelProto:
-    """The graph without its initializers' values. It is parsed once and shared, so it must not be changed."""
+    """Return a model's graph without its initializers' values, for reading its structure.
+
+    The result is cached and shared between callers, so it must not be changed.
+    """
     status = path.stat()
     return _outline(path, status.st_mtime_ns, status.st_size)
 
@@ -74,7 +81,7 @@ def _outline(path: Path, _modified: int, _size: int) -> onnx.ModelProto:
 
 
 def external_files(path: Path) -> dict[str, int]:
-    """The files that hold the graph's weights, and how long each must be."""
+    """Return the names of the files that hold a graph's weights, with the least size in bytes that each must have."""
     ends: dict[str, int] = {}
     for tensor in weights.stored(outline(path).graph):
         if place := weights.place_of(tensor):
@@ -125,13 +132,17 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """Return a node's attributes as Python values, by their names."""
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def _ranks(graph: onnx.GraphProto) -> dict[str, int]:
-    """A lower bound on each tensor's rank. ONNX's own inference stops at the first of Microsoft's operators."""
+    """Return a lower bound on the rank of each tensor in a graph, by its name.
+
+    ONNX's own shape inference is of no use here, because it stops at the first of Microsoft's operators.
+    """
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.input, *graph.value_info)}
-    lengths: dict[str, int] = {}  # of the small vectors that hold shapes and axes
+    lengths: dict[str, int] = {}  # the lengths of the small vectors that hold shapes and axes
 
     def note(name: str, tensor: onnx.TensorProto) -> None:
         ranks[name] = len(tensor.dims)

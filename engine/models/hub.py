@@ -20,11 +20,13 @@ import huggingface_hub as hf
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-_PART = re.compile(r"\w[\w.+@=, -]*")
+_PART = re.compile(r"\w[\w.+@=, -]*")  # one part of a path that is safe to use as a name on the disk
 
 
 @dataclass(frozen=True)
 class Address:
+    """A place on the hub: a repository as OWNER/NAME, and optionally a folder and a revision in it."""
+
     repository: str
     subfolder: str = ""
     revision: str | None = None
@@ -35,6 +37,8 @@ class Address:
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file in a repository, with the size and the hashes that its download is checked against."""
+
     path: PurePosixPath
     size: int
     sha256: str | None  # the hub has this for large files, and git's own hash for the rest
@@ -42,7 +46,7 @@ class RemoteFile:
 
 
 def parse_address(text: str) -> Address:
-    """Take OWNER/NAME[/SUBFOLDER], or the address of that page in a browser."""
+    """Parse OWNER/NAME[/SUBFOLDER], or the URL that a browser shows for that page."""
     text, revision = text.strip(), None
     is_url = bool(re.match(r"(https?://)?(huggingface\.co|hf\.co)/|https?://", text))
     path = urlsplit(text if "://" in text else f"//{text}").path if is_url else text
@@ -55,7 +59,10 @@ def parse_address(text: str) -> Address:
 
 
 class Repository:
-    """One commit of a repository, so that all files belong together even if it changes meanwhile."""
+    """The files of a repository on the hub. Creating one fetches their list.
+
+    It is pinned to one commit, so that all files belong together even if the repository changes meanwhile.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -72,14 +79,15 @@ class Repository:
 
     @property
     def key(self) -> str:
-        """A name for the folder of unfinished downloads."""
+        """A name for the folder of unfinished downloads. It is the same for the same commit, so they can resume."""
         return hashlib.sha256(f"{self.address}@{self.revision}".encode()).hexdigest()[:16]
 
     def files_in(self, subfolder: str) -> list[RemoteFile]:
+        """Return the files that lie directly in `subfolder`, which is empty for the repository's top."""
         return [file for file in self.files if file.path.parent == PurePosixPath(subfolder)]
 
     def download(self, files: list[RemoteFile], folder: Path, report: Reporter, spare_bytes: int = 0) -> None:
-        """Fetch `files` into `folder` by their base names. `spare_bytes` must stay free afterwards."""
+        """Download `files` into `folder`, without their subfolders. `spare_bytes` of the disk must stay free."""
         folder.mkdir(parents=True, exist_ok=True)
         total = sum(file.size for file in files)
         require_space(folder, total + spare_bytes, self.address)
@@ -94,6 +102,7 @@ class Repository:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the errors of the hub and the network into UserErrors that give a cause and a next step."""
         name = self.address.repository
         try:
             yield

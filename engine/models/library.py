@@ -1,11 +1,12 @@
-"""The models that the user has, one folder each:
+"""Keep the models that the user has, each in a folder of its own:
 
-    NAME/model.json    the entry
+    NAME/model.json    the entry, which says where the files are and where they came from
     NAME/source/       a downloaded checkpoint, kept so that it can be converted for another provider
     NAME/cpu/          a conversion, which is a whole GenAI folder; likewise dml/ and webgpu/
     NAME/ready/        a downloaded GenAI folder
 
-A model is built under .partial and appears in one rename. A folder of the user's is only ever read.
+A model is built in a workspace under .partial, and appears in the library by one rename, so it is never seen half
+made. A folder that belongs to the user is only ever read. engine.models.conversions says how a conversion is replaced.
 """
 
 import contextlib
@@ -44,14 +45,17 @@ _log = logging.getLogger(__name__)
 
 
 class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
-    """Paths are relative to the entry's folder when the files are ours, and absolute when they are the user's."""
+    """The content of a model's model.json, which says where its files are and where they came from.
+
+    Paths are relative to the entry's folder when the files are ours, and absolute when they are the user's.
+    """
 
     version: int = LIBRARY_VERSION
     folder: str  # the GenAI folder; for a converted model, the first one made
-    checkpoint: str | None = None
+    checkpoint: str | None = None  # set only for a model that we convert
     precision: Precision | None = None
-    source: str | None = None
-    revision: str | None = None
+    source: str | None = None  # its address on the hub, if it was downloaded
+    revision: str | None = None  # the commit that was downloaded
 
 
 _ENTRY_FORMAT = JsonFormat(ModelEntry, LIBRARY_VERSION)
@@ -59,12 +63,15 @@ _ENTRY_FORMAT = JsonFormat(ModelEntry, LIBRARY_VERSION)
 
 @dataclass(frozen=True)
 class Model:
+    """A model in the library, or a GenAI folder that the user named by its path. `home` holds its entry."""
+
     name: str
     home: Path
     entry: ModelEntry
 
     @property
     def path(self) -> Path:
+        """The model's GenAI folder. Of a model with several conversions, it is the one that was made first."""
         folder = self.home / self.entry.folder
         return conversions.folder_in_use(folder) if self.entry.checkpoint else folder
 
@@ -74,12 +81,16 @@ class Model:
 
     @property
     def repository(self) -> str | None:
-        """OWNER/NAME of the weights, where that is known."""
+        """The Hugging Face repository that the weights came from, as OWNER/NAME, or None if that is not known."""
         if self.entry.source:
             return "/".join(self.entry.source.split("/")[:2])
         return cached_repository(self.home / (self.entry.checkpoint or self.entry.folder))
 
     def path_for(self, provider: str) -> Path:
+        """Return the folder to load for `provider`, which may not exist until `Library.prepare` has converted it.
+
+        If the checkpoint is gone, a GPU provider that can run the CPU's graphs borrows the first conversion.
+        """
         if not self.entry.checkpoint:
             return self.path
         own = conversions.folder_in_use(self.home / provider)
@@ -88,7 +99,10 @@ class Model:
         return self.path if can_borrow and not can_have else own
 
     def reference(self, provider: str) -> ModelRef:
-        """Reads every file, so it takes a second or two for each gigabyte."""
+        """Return what identifies this model in a Case, including the hashes of its files for `provider`.
+
+        It reads every file, so it takes a second or two for each gigabyte.
+        """
         path, entry = self.path_for(provider), self.entry
         return ModelRef(
             self.name, entry.source, entry.revision, entry.precision, file_hashes(path) if path.is_dir() else {}
@@ -96,11 +110,13 @@ class Model:
 
 
 class Library:
+    """Lists, adds, converts and removes the models under one folder. Several processes may share that folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def scan(self) -> tuple[list[Model], list[str]]:
-        """The models, and what is wrong with any entries that cannot be read."""
+        """Return the models, and a message for each entry that cannot be read."""
         models, problems = [], []
         for path in sorted(self.root.glob(f"*/{ENTRY_NAME}"), key=lambda path: path.parent.name.casefold()):
             try:
@@ -113,11 +129,12 @@ class Library:
         return self.scan()[0]
 
     def get(self, name: str) -> Model | None:
+        """Return the model of this name, whatever its capitals, or None if the library has none."""
         home = self._home_of(name)
         return self._read(home) if home else None
 
     def find(self, name_or_path: str) -> Model:
-        """A library name, a repository that was pulled, or the path of a GenAI folder."""
+        """Return the model that a user means: by its name, by the repository that it was pulled from, or by a path."""
         model = self.get(name_or_path) or next((m for m in self.models() if m.entry.source == name_or_path), None)
         if model:
             return model
@@ -145,7 +162,11 @@ class Library:
         return model.path_for(provider)
 
     def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
-        """Use a GenAI folder where it is, or convert a checkpoint. Of several variants, take the device's."""
+        """Add a model from the disk. A GenAI folder is used where it is, and a checkpoint is converted.
+
+        If `path` holds several variants in subfolders, the one for `provider` is taken. Adding the same model again
+        returns the existing one.
+        """
         path = _as_folder(path)
         if not path.exists():
             raise UserError(f"There is no folder {path}. Check the path.")
@@ -167,7 +188,7 @@ class Library:
             return self.install(workspace, name, entry, report)
 
     def remove(self, name: str) -> Path:
-        """Delete what we downloaded or converted, and return the folder that held it."""
+        """Delete a model's entry and what we downloaded or converted for it, and return the folder that held them."""
         home = self._home_of(name)
         if home is None:
             raise UserError(f"There is no model named '{name}'. {self._offer()}")
@@ -180,7 +201,10 @@ class Library:
         return home
 
     def copy_to(self, root: Path, report: Reporter) -> list[Path]:
-        """The first half of a move. Returns our folders here, which are the caller's to delete once it has switched."""
+        """Copy the library to `root`, as the first half of a move, and return the folders that were copied.
+
+        The caller deletes those once it has switched to the new place.
+        """
         homes = [path.parent for path in self.root.glob(f"*/{ENTRY_NAME}")]
         if root.resolve().is_relative_to(self.root.resolve()):
             raise UserError(f"{root} is the library's own folder, or inside it. Choose another one.")
@@ -204,7 +228,11 @@ class Library:
         return homes
 
     def choose_name(self, wanted: str | None, natural: str, entry: ModelEntry) -> tuple[str, Model | None]:
-        """A free name for `entry`, or the model that already is this entry."""
+        """Return a name for `entry`, and the model of that name if the library already has this very model.
+
+        A name that the user `wanted` is taken as it is, or refused. Otherwise the `natural` name gets a suffix until it
+        is free.
+        """
         base = legal_name(natural) if wanted is None else require_name(wanted)
         names = [wanted] if wanted else [base, *([f"{base}-{entry.precision}"] if entry.precision else [])]
         for name in names if wanted else [*names, *(f"{base}-{number}" for number in range(2, 100))]:
@@ -217,7 +245,10 @@ class Library:
 
     @contextlib.contextmanager
     def workspace(self, key: str, report: Reporter) -> Iterator[Path]:
-        """A folder that one process at a time may build in. Downloads in it outlast a failure; conversions do not."""
+        """Lock and yield a folder in which to build a model. Another process that asks for the same `key` waits.
+
+        Downloads in it outlast a failure, so that they can resume. Unfinished conversions do not.
+        """
         from filelock import FileLock, Timeout  # takes about 20 ms, and the window starts without it
 
         folder = self.root / ".partial" / key
@@ -237,7 +268,7 @@ class Library:
             lock.release()
 
     def install(self, workspace: Path, name: str, entry: ModelEntry, report: Reporter) -> Model:
-        """Convert if `entry` says so, and make `workspace` the model's folder."""
+        """Turn `workspace` into the folder of a new model, after converting its checkpoint if `entry` names one."""
         for leftover in set(workspace.iterdir()) - {
             workspace / part for part in (entry.folder, entry.checkpoint or "")
         }:
@@ -279,20 +310,24 @@ class Library:
         return Model(home.name, home, _ENTRY_FORMAT.read(home / ENTRY_NAME))
 
     def _offer(self) -> str:
+        """Return a sentence for an error message, which says what models there are to choose from."""
         names = ", ".join(model.name for model in self.models())
         return f"The library has: {names}." if names else "The library is empty: get one with 'dmlchat models pull'."
 
 
 def _as_folder(path: Path) -> Path:
+    """Return the absolute form of `path`. A file inside a GenAI folder stands for that folder."""
     path = path.expanduser()
     return (path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path).resolve()
 
 
 def _origin(entry: ModelEntry) -> tuple[str, str | None]:
+    """Return what two entries have in common when they are the same model."""
     return entry.source or entry.checkpoint or entry.folder, entry.precision
 
 
 def _convert(checkpoint: Path, workspace: Path, provider: str, entry: ModelEntry, report: Reporter) -> Path:
+    """Convert a checkpoint into a new folder inside `workspace`, and return that. A failure leaves no folder."""
     from engine.models.convert import convert  # imports numpy and onnx, which the window starts without
 
     if not checkpoint.is_dir():

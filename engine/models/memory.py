@@ -1,4 +1,4 @@
-"""Estimate what a model needs at a context length. docs/performance.md compares it with measured peaks."""
+"""Estimate the memory that a model needs at a context length. docs/performance.md compares it with real peaks."""
 
 import msgspec
 
@@ -7,10 +7,12 @@ from engine.models.folder import GenaiFolder
 from engine.providers.table import provider_named
 
 _RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
-_REPACKING_SHARE = 0.08  # of the weights: left over from laying them out for the device
+_REPACKING_SHARE = 0.08  # the share of the weights' size that is left over from laying them out for the device
 
 
 class Shape(msgspec.Struct, frozen=True):
+    """The dimensions of a model that decide the size of its KV cache and of its working memory."""
+
     layers: int
     heads: int
     kv_heads: int
@@ -19,6 +21,8 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class Estimate(msgspec.Struct, frozen=True):
+    """The memory that a loaded model is expected to need: for its weights, its KV cache and its computation."""
+
     weights_bytes: int
     cache_bytes: int
     working_bytes: int
@@ -35,6 +39,7 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, value_bytes: int | None = None) -> Estimate:
+    """Estimate a model's peak memory. `value_bytes` is the size of one activation, by default the provider's."""
     value_bytes = value_bytes or provider_named(provider).value_bytes
     cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * context * value_bytes
     # Where a prompt is read in one go and not in chunks, we assume that it fills a quarter of the context.

@@ -14,13 +14,17 @@ from engine.models.library import Library
 async def move_library(
     library: Library, settings: SettingsFile, folder: Path, report: Reporter, on_moved: Callable[[], object]
 ) -> Path:
-    """Return the library's new folder. The old copy is deleted only once the new is whole and the settings name it."""
+    """Move the library to `folder`, or to a subfolder if that has other content, and return its new place.
+
+    The old copy is deleted only once the new one is whole and the settings name it. `on_moved` is called just before
+    that.
+    """
 
     def copy(report: Reporter) -> tuple[Path, list[Path]]:
         _require_writable(settings)
         target = folder.expanduser().absolute()
         if any(target.glob("[!.]*")) and target.resolve() != library.root.resolve():
-            target /= "dmlchat-models"  # the library deletes folders of its own, so it never shares one
+            target /= "dmlchat-models"  # the library deletes its own subfolders, so it never shares a folder
         return target, library.copy_to(target, report)
 
     def switch() -> None:

@@ -1,4 +1,4 @@
-"""Names and defaults, which commands need before any heavy import."""
+"""The rules for naming models and adapters, and the defaults that commands need before any slow import."""
 
 import re
 from pathlib import Path
@@ -19,23 +19,29 @@ _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+(/.*)?$")
 
 
 def require_name(name: str) -> str:
+    """Return a name that the user chose, or raise a UsageError if it cannot be a folder's name on every system."""
     if not _NAME.fullmatch(name):
         raise UsageError(f"'{name}' cannot be a name. Use up to 100 letters, digits, spaces and . + - ( ).")
     return name
 
 
 def legal_name(text: str) -> str:
+    """Turn any text into a name that `require_name` accepts."""
     name = re.sub(r"[^\w.+ ()-]+", "-", text)[:80].strip(".+ (-")
     return name if _NAME.fullmatch(name) else f"model-{name}".rstrip("-")
 
 
 def natural_name(folder: Path) -> str:
-    """Caches end their paths in a commit or a version, which is no name."""
+    """Return the default name for the model in a folder, which is usually the folder's own name.
+
+    Other programs' caches end their paths in a commit or a version, so there the name comes from further up.
+    """
     if match := _IN_HUB_CACHE.search(folder.as_posix()):
         return f"{match[2]}-{folder.name}" if match[3] else match[2]
     return folder.parent.name if re.fullmatch(r"v\d+", folder.name) else folder.name
 
 
 def cached_repository(folder: Path) -> str | None:
+    """Return OWNER/NAME if the folder is in Hugging Face's cache, and otherwise None."""
     match = _IN_HUB_CACHE.search(folder.as_posix())
     return f"{match[1]}/{match[2]}" if match else None

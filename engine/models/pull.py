@@ -1,4 +1,4 @@
-"""Bring a model from the hub into the library: a ready GenAI folder as it is, a checkpoint through the converter."""
+"""Download a model from the hub into the library. A GenAI folder is kept as it is, and a checkpoint is converted."""
 
 import shutil
 from pathlib import PurePosixPath
@@ -12,12 +12,14 @@ from engine.models.library import Library, Model, ModelEntry
 from engine.models.names import DEFAULT_PRECISION, TOKENIZER_FILES, Precision
 
 _CHECKPOINT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-_CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}  # of a 16-bit checkpoint's size, at most
+# The most disk space that a conversion takes, as a multiple of a 16-bit checkpoint's size.
+_CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}
 
 
 def pull_model(
     library: Library, text: str, name: str | None, precision: Precision | None, provider: str, report: Reporter
 ) -> Model:
+    """Download the model at the address `text` and return it. One that is in the library is not fetched again."""
     address = parse_address(text)
     report(Progress(f"Looking up {address.repository}"))
     repository = Repository(address)
@@ -45,7 +47,7 @@ def pull_model(
             source = workspace / "source"
             repository.download([file for file in files if file.path.name == "config.json"], source, lambda _: None)
             try:
-                read_architecture(source / "config.json", address.repository)  # refuse before the weights
+                read_architecture(source / "config.json", address.repository)  # refuse it before the long download
             except UserError:
                 shutil.rmtree(source)
                 raise
@@ -58,6 +60,7 @@ def pull_model(
 
 
 def _choose_subfolder(repository: Repository, provider: str) -> str:
+    """Return the repository's folder to download: the one that was asked for, or its variant for `provider`."""
     wanted = PurePosixPath(repository.address.subfolder)
     below = [file.path for file in repository.files if file.path.is_relative_to(wanted)]
     if not below:
@@ -71,6 +74,7 @@ def _choose_subfolder(repository: Repository, provider: str) -> str:
 
 
 def _checkpoint_files(address: Address, files: list[RemoteFile]) -> list[RemoteFile]:
+    """Return those of `files` that the converter needs, or raise a UserError if they do not make a checkpoint."""
     names = {file.path.name for file in files}
     weights = [file for file in files if file.path.match("model*.safetensors")]
     if any(name.endswith(".gguf") for name in names) and not weights:

@@ -7,6 +7,10 @@ from engine.base.files import JSON_LIMIT_BYTES, read_text
 
 
 def template_source(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+    """Return the Jinja source of a model's chat template, or None if it has none.
+
+    A chat_template.jinja file wins over `tokenizer_config`, which holds either one template or a list of named ones.
+    """
     path = folder / "chat_template.jinja"
     if path.is_file():
         with path.open("rb") as stream:

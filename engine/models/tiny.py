@@ -1,4 +1,7 @@
-"""Write a two-layer checkpoint with random weights. It speaks gibberish, but the same gibberish on every device."""
+"""Write a two-layer checkpoint with random weights, for the self-test and the tests.
+
+The model writes gibberish, but the same gibberish on every device.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +25,11 @@ CHAT_TEMPLATE = (
 def write_tiny_checkpoint(
     folder: Path, *, seed: int = 0, spread: float = 0.1, extra_tokens: Sequence[str] = (), **changes: Any
 ) -> None:
-    """`changes` go into config.json. `extra_tokens` are spelled in the byte-level alphabet."""
+    """Write the checkpoint and its tokenizer into `folder`, which must not exist yet.
+
+    `spread` is the standard deviation of the weights. `extra_tokens` are added to the vocabulary, and must be spelled
+    in the byte-level alphabet. `changes` override the keys of config.json.
+    """
     folder.mkdir(parents=True)
     vocabulary = [*CONTROL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *extra_tokens]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))

@@ -25,14 +25,14 @@ def _byte_alphabet():
 
 def write_scripted_checkpoint(folder, reply):
     """A real model that gives `reply` to every prompt, in tokens of a few bytes that cut through characters."""
-    data, alphabet, pieces = reply.encode(), _byte_alphabet(), []
+    data, alphabet, token_bytes = reply.encode(), _byte_alphabet(), []
     while data:
-        size = next(size for size in range(3, len(data) + 4) if data[:size] not in pieces)
+        size = next(size for size in range(3, len(data) + 4) if data[:size] not in token_bytes)
         size += len(data) == size + 1  # a lone byte is a token already
-        pieces.append(data[:size])
+        token_bytes.append(data[:size])
         data = data[size:]
-    spelled = ["".join(alphabet[byte] for byte in piece) for piece in pieces]
-    assert len(pieces) < 127
+    spelled = ["".join(alphabet[byte] for byte in token) for token in token_bytes]
+    assert len(token_bytes) < 127
     write_tiny_checkpoint(folder, extra_tokens=spelled)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     chain = [tokenizer.token_to_id(token) for token in (alphabet[10], *spelled)] + [END_TOKEN]

@@ -21,7 +21,11 @@ _BITS: dict[Precision, int | None] = {"fp32": None, "int8": 8, "int4": 4}
 
 
 def convert(source: Path, out: Path, provider: str, precision: Precision, report: Reporter = lambda _: None) -> None:
-    """`out` must not exist: rewriting weights that a worker has loaded kills it. On a GPU, fp32 means fp16."""
+    """Convert the checkpoint in `source` into a new GenAI folder `out`, laid out for `provider`.
+
+    `out` must not exist, because rewriting weights that a worker has loaded kills that worker. On a GPU, the precision
+    fp32 means fp16.
+    """
     architecture = read_architecture(source / "config.json")
     checkpoint = Checkpoint(source)
     label = f"Converting for {provider_named(provider).title_in_a_sentence}"
@@ -40,6 +44,7 @@ def convert(source: Path, out: Path, provider: str, precision: Precision, report
 
 
 def _genai_config(source: Path, architecture: Architecture, provider: str) -> dict[str, Any]:
+    """Return the content of genai_config.json, with the checkpoint's own special tokens and sampling defaults."""
     settings: dict[str, Any] = {}
     for path in (source / "config.json", source / "generation_config.json"):
         if path.exists():

@@ -1,4 +1,4 @@
-"""Read a checkpoint's config.json. What the converter would only approximate is refused by name."""
+"""Read a checkpoint's config.json, and refuse by name any feature that the converter could only approximate."""
 
 import math
 from pathlib import Path
@@ -18,6 +18,8 @@ Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class UnsupportedModelError(UserError):
+    """The converter cannot build this model. The message says why, and how else to get an ONNX version."""
+
     def __init__(self, what: str, model: object = "MODEL") -> None:
         super().__init__(
             f"DML Chat cannot convert this model: {what}. It converts {', '.join(FAMILIES.values())}. "
@@ -27,6 +29,8 @@ class UnsupportedModelError(UserError):
 
 
 class Rope(msgspec.Struct):
+    """The settings for rotary position embeddings (RoPE) in config.json, which say how a long context is scaled."""
+
     rope_type: str | None = None
     type: str = "default"  # the older spelling
     rope_theta: float | None = None
@@ -47,7 +51,7 @@ class Rope(msgspec.Struct):
 
 
 class Architecture(msgspec.Struct):
-    """Fields are named as in config.json, with transformers' defaults."""
+    """A model's dimensions and options. The fields are named as in config.json, with transformers' defaults."""
 
     model_type: str
     vocab_size: Positive
@@ -83,19 +87,23 @@ class Architecture(msgspec.Struct):
 
     @property
     def context_length(self) -> int:
-        """DirectML ignores a sliding window. Within the window's length it makes no difference, so we stop there."""
+        """The longest context that the converted model supports, which ends where a sliding window would begin.
+
+        DirectML ignores a sliding window. That makes no difference as long as the context is within its length.
+        """
         slides = self.model_type == "mistral" or self.use_sliding_window
         window = self.sliding_window if slides else None
         return min(self.max_position_embeddings, window or self.max_position_embeddings)
 
     def rotary_tables(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The cosine and the sine for each position and each pair of a head's dimensions."""
+        """Return RoPE's tables of cosines and of sines: a row for each position, a column for each pair in a head."""
         rope, gain = self.rope, 1.0
         theta = rope.rope_theta or self.rope_theta
         trained = rope.original_max_position_embeddings or self.max_position_embeddings
         pairs = np.arange(self.head_size // 2)
         speeds = theta ** (-2 * pairs / self.head_size)
-        # Every kind of scaling slows each pair by some share of `factor`: none for 0, all of it for 1.
+        # Every kind of scaling slows the pairs' rotation. `slowed` is 0 for a pair that keeps its speed, 1 for a pair
+        # whose speed is divided by `factor`, and in between for a blend of the two.
         slowed = np.full(len(pairs), float(rope.kind == "linear"))
         if rope.kind == "llama3":
             turns = trained * speeds / (2 * math.pi)
@@ -114,7 +122,10 @@ class Architecture(msgspec.Struct):
 
 
 def read_architecture(path: Path, model: object = None) -> Architecture:
-    """`model` is what the refusal offers to the upstream builder."""
+    """Read the config.json at `path`, or raise an UnsupportedModelError if the converter cannot build that model.
+
+    The error suggests a command for the runtime's own builder, and `model` is the model's name in that command.
+    """
     model = model or path.parent
     family = read_json(path, dict[str, Any]).get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:

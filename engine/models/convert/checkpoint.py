@@ -15,7 +15,10 @@ _SLICE_VALUES = 2**22
 
 
 class Checkpoint:
-    """Files are opened for each slice: one that stayed mapped would count, whole, towards our memory."""
+    """Reads the tensors in a folder's safetensors files, by their names.
+
+    A file is opened again for each slice, because one that stayed mapped would count, whole, towards our memory.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -34,6 +37,7 @@ class Checkpoint:
         return name in self._tensors
 
     def require(self, name: str, *shape: int) -> None:
+        """Raise a UserError unless the checkpoint has a tensor of this name and shape."""
         if name not in self._tensors:
             raise UserError(f"{self._folder} lacks the tensor {name}. Download all of its model*.safetensors files.")
         if (found := self._tensors[name][1]) != shape:
@@ -47,12 +51,14 @@ class Checkpoint:
         return self._read(name, slice(None))
 
     def rows(self, name: str) -> Iterator[Floats]:
+        """Yield a matrix as consecutive groups of rows, each small enough to hold in memory."""
         height, width = self._tensors[name][1]
         step = max(1, _SLICE_VALUES // width)
         for start in range(0, height, step):
             yield self._read(name, slice(start, min(start + step, height)))
 
     def columns(self, name: str, start: int, stop: int) -> Floats:
+        """Return the columns of a matrix from `start` up to `stop`."""
         return self._read(name, (slice(None), slice(start, stop)))
 
     def _read(self, name: str, index: slice | tuple[slice, slice]) -> Floats:

@@ -16,6 +16,12 @@ _TRANSPOSE_VALUES = 2**23
 
 
 class DecoderBuilder:
+    """Writes a checkpoint's layers as ONNX nodes, in one provider's layout.
+
+    `bits` is the width of a quantised weight, or None to leave the weights unquantised. Most methods take and return
+    the names of tensors in the graph.
+    """
+
     def __init__(
         self, graph: GraphWriter, checkpoint: Checkpoint, architecture: Architecture, layout: Layout, bits: int | None
     ) -> None:
@@ -26,6 +32,7 @@ class DecoderBuilder:
         self._residual_dtype = self._dtype if layout.fused else np.float32
 
     def build(self, on_step: Callable[[int, int], None]) -> ModelProto:
+        """Write the weights and return the graph. `on_step` is told how many steps are done, and of how many."""
         shape, steps = self._shape, self._shape.num_hidden_layers + 2
         on_step(0, steps)
         lengths = self._lengths()
@@ -46,6 +53,8 @@ class DecoderBuilder:
         return self._graph.model(*self._interface())
 
     def _interface(self) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+        """Return the declarations of the graph's inputs and of its outputs."""
+
         def tensor(name: str, kind: int, *dimensions: int | str) -> ValueInfoProto:
             return helper.make_tensor_value_info(name, kind, ["batch_size", *dimensions])
 
@@ -68,7 +77,7 @@ class DecoderBuilder:
         return self._graph.constant(f"int64{list(values)}", np.array(values, np.int64))
 
     def _lengths(self) -> list[str]:
-        """GroupQueryAttention wants the last used position of each row, and the mask's width."""
+        """Add the two lengths that GroupQueryAttention takes: each row's last used position, and the mask's width."""
         op, one = self._graph.op, self._integers(1)
         used = op("ReduceSum", "/mask/ReduceSum", ["attention_mask", one], keepdims=0)
         if self._layout.capturable:
@@ -129,7 +138,11 @@ class DecoderBuilder:
         return self._linear(f"{name}/down_proj", x, {f"{key}.down_proj": hidden}, inner)
 
     def _linear(self, name: str, x: str, modules: dict[str, int], inputs: int) -> str:
-        """`modules` maps each of the checkpoint's modules to its output width. Several are packed side by side."""
+        """Add a linear layer, with its bias if the checkpoint has one.
+
+        `modules` maps each of the checkpoint's modules to its output width. Several are packed side by side into one
+        matrix.
+        """
         y = self._matmul(name, x, modules, inputs, self._bits)
         if not any(f"{module}.bias" in self._checkpoint for module in modules):
             return y
@@ -140,6 +153,7 @@ class DecoderBuilder:
     def _matmul(
         self, name: str, x: str, modules: dict[str, int], inputs: int, bits: int | None, output: str | None = None
     ) -> str:
+        """Add a product with the modules' weights, which are quantised if `bits` is set and their rows split evenly."""
         tensors = [f"{module}.weight" for module in modules]
         for tensor, width in zip(tensors, modules.values(), strict=True):
             self._checkpoint.require(tensor, width, inputs)
@@ -164,13 +178,17 @@ class DecoderBuilder:
         return self._graph.op("MatMulNBits", f"{name}/MatMul", operands, outputs, domain=MICROSOFT, **attributes)
 
     def _transposed(self, tensors: list[str], inputs: int, width: int) -> Iterator[NDArray[Any]]:
+        """Yield the joined weights in slices, transposed from the checkpoint's outputs × inputs to MatMul's order."""
         step = max(1, _TRANSPOSE_VALUES // width)
         for start in range(0, inputs, step):
             parts = [self._checkpoint.columns(tensor, start, min(start + step, inputs)) for tensor in tensors]
             yield np.concatenate(parts).T.astype(self._dtype)
 
     def _add_and_norm(self, key: str, residual: str, branch: str | None, keep_sum: bool = True) -> tuple[str, str]:
-        """Return the normalised sum, and the sum. Spelled out, they are in fp32: squares overflow fp16."""
+        """Add a branch's output to the residual, and return the RMS-normalised sum and the sum itself.
+
+        A layout without fused norms computes both in fp32, because the squares overflow fp16.
+        """
         name, size = _slashed(key), self._shape.hidden_size
         if branch is None:
             return self._norm(key, residual, size), residual
@@ -185,6 +203,7 @@ class DecoderBuilder:
         return outputs[0], outputs[-1]
 
     def _norm_heads(self, key: str, x: str, width: int) -> str:
+        """Add an RMS norm over each attention head separately, as Qwen3 has for its queries and keys."""
         name, size = _slashed(key), self._shape.head_size
         x = self._graph.op("Reshape", f"{name}/Split", [x, self._integers(0, 0, width // size, size)])
         if not self._layout.fused:
@@ -192,10 +211,11 @@ class DecoderBuilder:
         return self._graph.op("Reshape", f"{name}/Join", [self._norm(key, x, size), self._integers(0, 0, width)])
 
     def _norm(self, key: str, x: str, size: int) -> str:
+        """Add an RMS norm: one fused operator if the layout allows it, and otherwise plain operators in fp32."""
         op, name, gain, epsilon = self._graph.op, _slashed(key), self._gain(key, size), self._shape.rms_norm_eps
         if self._layout.fused:
             return op("SimplifiedLayerNormalization", name, [x, gain], epsilon=epsilon, axis=-1, stash_type=1)
-        square = op("Mul", f"{name}/Square", [x, x])  # with Pow, the optimiser would fuse it again
+        square = op("Mul", f"{name}/Square", [x, x])  # with Pow, the optimiser would fuse these nodes into a norm
         mean = op("ReduceMean", f"{name}/Mean", [square], axes=[-1])
         mean = op("Add", f"{name}/Epsilon", [mean, self._graph.constant("epsilon", np.array([epsilon], np.float32))])
         y = op("Div", f"{name}/Div", [x, op("Sqrt", f"{name}/Sqrt", [mean])])

@@ -1,1 +1,1 @@
-"""LoRA adapters: read them, keep them, and fit them onto a model's graph."""
+"""Read LoRA adapters, store them, and fit them onto a model's graph."""

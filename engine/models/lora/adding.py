@@ -1,4 +1,4 @@
-"""Bring a LoRA adapter into the store, and find the stored ones that fit a model."""
+"""Bring a LoRA adapter from the disk or from the hub into the store."""
 
 import shutil
 from pathlib import Path
@@ -29,13 +29,14 @@ def add_adapter(
 
 
 def download_adapter(text: str, downloads: Path, report: Reporter) -> LoraAdapter:
+    """Download and read the adapter at the hub address `text`. Its files are deleted once they have been read."""
     repository = Repository(address := parse_address(text))
     files = {file.path.name: file for file in repository.files_in(address.subfolder)}
     folder = downloads / repository.key
     packed = [name for name in files if name.endswith(".onnx_adapter")]
     if peft.CONFIG_NAME in files:
         repository.download([files[peft.CONFIG_NAME]], folder, lambda _: None)
-        peft.read_config(folder)  # refuse before the weights
+        peft.read_config(folder)  # refuse an unsupported adapter before downloading its weights
         repository.download([files[name] for name in (peft.WEIGHTS_NAME,) if name in files], folder, report)
         adapter = read_adapter(folder, str(address))
     elif len(packed) == 1:

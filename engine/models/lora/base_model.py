@@ -1,4 +1,4 @@
-"""A model as the base of adapters: where its projections are, and whether an adapter fits them."""
+"""Find the projections in a model's graph that can take a LoRA adapter, and fit an adapter's matrices to them."""
 
 import re
 from dataclasses import dataclass
@@ -19,35 +19,40 @@ _PACKAGING = re.compile(r"([-_](onnx|directml|dml|cpu|cuda|gpu|hf|unsloth|bnb|aw
 
 @dataclass(frozen=True)
 class Slot:
-    """A projection that can take an adapter."""
+    """A projection in the graph that can take an adapter, with the widths of its input and its output."""
 
     inputs: int
     outputs: int
     dtype: Any
-    names: tuple[str, str]  # of the graph inputs for A and B
+    names: tuple[str, str]  # the names of the graph inputs for A and B
     node: int | None = None  # the projection's index in the graph, if we have to add those inputs
-    fixed_rank: int | None = None
+    fixed_rank: int | None = None  # set if the graph's own inputs take only this rank
     required: bool = False  # the inputs have no default, so they need a value even with no adapter
 
 
 @dataclass(frozen=True)
 class Base:
+    """A model as adapters see it: the slots that its graph offers them."""
+
     slots: dict[Place, Slot]
-    widths: dict[str, int]  # of the parts of fused projections
+    widths: dict[str, int]  # the output widths of q_proj, k_proj and v_proj, which a fused projection joins
 
     @property
     def has_inputs(self) -> bool:
-        """Whether it was exported with LoRA inputs, as Olive does. Such a graph is used as it is."""
+        """Whether the graph was exported with LoRA inputs, as Olive does. Such a graph is used as it is."""
         return any(slot.node is None for slot in self.slots.values())
 
     def fit(self, lora: Lora, name: str) -> Lora:
-        """The adapter in this graph's layout and float type. All of it, or an AdapterError."""
-        pieces: dict[Place, list[Pair]] = {}
+        """Return an adapter's matrices in this graph's layout and float type.
+
+        If any of them does not fit, it raises an AdapterError that calls the adapter `name`.
+        """
+        routed: dict[Place, list[Pair]] = {}
         for place, pair in lora.items():
-            for target, piece in self._route(place, pair, name):
-                pieces.setdefault(target, []).append(piece)
+            for target, part in self._route(place, pair, name):
+                routed.setdefault(target, []).append(part)
         fitted = {}
-        for place, parts in pieces.items():  # side by side: the ranks add up
+        for place, parts in routed.items():  # pairs that share a slot are joined, so their ranks add up
             slot, a, b = self.slots[place], np.hstack([p.a for p in parts]), np.vstack([p.b for p in parts])
             if (a.shape[0], b.shape[1]) != (slot.inputs, slot.outputs):
                 raise _other_size(name, place, f"{a.shape[0]}×{b.shape[1]}", f"{slot.inputs}×{slot.outputs}")
@@ -69,7 +74,7 @@ class Base:
         return fitted
 
     def tensors(self, fitted: Lora) -> dict[str, Any]:
-        """The value for each of the graph's inputs that needs one."""
+        """Return the values for the graph's LoRA inputs: the fitted matrices, and zeros for other required ones."""
         zeros = {place: zero_pair(slot, slot.fixed_rank or 1) for place, slot in self.slots.items() if slot.required}
         return {
             name: matrix
@@ -78,7 +83,11 @@ class Base:
         }
 
     def _route(self, place: Place, pair: Pair, name: str) -> list[tuple[Place, Pair]]:
-        """The adapter and the graph may each keep q, k and v (or gate and up) fused or apart."""
+        """Return the slots that one pair of an adapter's matrices belongs in, each with its share of that pair.
+
+        The adapter and the graph may each keep q, k and v (or gate and up) fused or apart, so a pair may have to be
+        padded or split.
+        """
         if place in self.slots:
             return [(place, pair)]
         for fused, parts in _FUSED.items():
@@ -100,17 +109,23 @@ class Base:
 
 
 def zero_pair(slot: Slot, rank: int) -> Pair:
+    """Return matrices for a slot that leave the projection's result unchanged."""
     return Pair(np.zeros((slot.inputs, rank), slot.dtype), np.zeros((rank, slot.outputs), slot.dtype))
 
 
 def require_same_base(adapter: str, trained_on: str | None, model: str | None) -> None:
-    """Only where both sides name a repository. A path on the trainer's disk says nothing."""
+    """Raise an AdapterError if the adapter was trained on another model than this one.
+
+    The two are compared only if both are names of repositories, because a path on the trainer's disk says nothing about
+    the model.
+    """
     names = [text for text in (trained_on, model) if text and re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)]
     if len({_PACKAGING.sub("", text.partition("/")[2].lower()).removeprefix("meta-") for text in names}) > 1:
         raise AdapterError(f"{adapter} was trained on {trained_on}, but this model is {model}. Choose its base model.")
 
 
 def open_base(folder: GenaiFolder) -> Base:
+    """Find a model's slots: its graph's own LoRA inputs if it has any, and otherwise its projections."""
     decoder = folder.config.model.decoder
     kv_width = decoder.head_size * decoder.kv_heads
     widths = {"q_proj": decoder.head_size * decoder.num_attention_heads, "k_proj": kv_width, "v_proj": kv_width}
@@ -119,6 +134,7 @@ def open_base(folder: GenaiFolder) -> Base:
 
 
 def _existing_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:
+    """Return a slot for each pair of LoRA inputs that the graph was exported with."""
     defaults = {tensor.name for tensor in graph.initializer}
     sides: dict[Place, dict[str, onnx.ValueInfoProto]] = {}
     for value in graph.input:
@@ -136,6 +152,7 @@ def _existing_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:
 
 
 def _projection_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:
+    """Return a slot for each attention or MLP projection, which is recognised by its node's or its weight's name."""
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     cache = (value for value in graph.input if value.name.startswith("past"))
     dtype = helper.tensor_dtype_to_np_dtype(next(cache, graph.output[0]).type.tensor_type.elem_type)

@@ -1,4 +1,6 @@
-"""Read and write ONNX Runtime's .onnx_adapter files, without the runtime. They are FlatBuffers:
+"""Read and write ONNX Runtime's .onnx_adapter files, without the runtime.
+
+A file is a FlatBuffer with two kinds of table, whose fields are:
 
 Adapter:   format version, adapter version, model version, parameters
 Parameter: name, dimensions, ONNX data type, raw data
@@ -18,13 +20,14 @@ from onnx import helper
 from engine.models.lora.matrices import AdapterError
 
 _IDENTIFIER = b"TORT"
-_FIELDS = (4, 6, 8, 10)  # where a table's first four fields are listed
+_FIELDS = (4, 6, 8, 10)  # the offsets of a table's first four fields in its vtable
 
 
 def write_container(tensors: dict[str, NDArray[Any]]) -> bytes:
+    """Return the content of an .onnx_adapter file that gives these values to the graph inputs of these names."""
     builder, parameters = flatbuffers.Builder(sum(tensor.nbytes + 256 for tensor in tensors.values())), []
     for name, tensor in sorted(tensors.items()):
-        builder.Prep(8, tensor.nbytes)  # the runtime uses the data where it lies
+        builder.Prep(8, tensor.nbytes)  # align the data, because the runtime uses it without a copy
         data = builder.CreateByteVector(tensor.tobytes())
         label, shape = builder.CreateString(name), builder.CreateNumpyVector(np.array(tensor.shape, np.int64))
         builder.StartObject(4)
@@ -46,6 +49,7 @@ def write_container(tensors: dict[str, NDArray[Any]]) -> bytes:
 
 
 def read_container(path: Path) -> dict[str, NDArray[Any]]:
+    """Return the tensors in an .onnx_adapter file by their names, or raise an AdapterError if it is damaged."""
     data = path.read_bytes()
     try:
         if data[4:8] != _IDENTIFIER:

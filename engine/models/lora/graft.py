@@ -1,4 +1,8 @@
-"""Make a second graph for a model, with LoRA branches. It refers to the model's own weights, and copies none."""
+"""Make a copy of a model's graph with LoRA branches. It refers to the model's own weights, and copies none.
+
+A branch adds (xA)B to the result of one projection. This module and engine.models.last_token edit the protobuf
+directly, because they run before the first reply, and importing onnx-ir would delay that by half a second.
+"""
 
 import mmap
 from collections.abc import Iterable
@@ -14,11 +18,15 @@ from engine.models.graph_facts import load_graph, outline
 from engine.models.lora.base_model import Base, Slot, zero_pair
 from engine.models.lora.matrices import Place
 
-_WORTH_SHARING_BYTES = 4096
+_WORTH_SHARING_BYTES = 4096  # a smaller tensor is copied into the new graph
 
 
 def with_inputs(folder: GenaiFolder, base: Base, places: Iterable[Place], default_rank: int) -> onnx.ModelProto:
-    """A and B are inputs of any rank, which default to zeros, so the model answers as before until one is set."""
+    """Return a graph with a branch at each of `places`, whose A and B are inputs that an adapter can set at run time.
+
+    They take any rank, and default to zeros of `default_rank`, so the model answers as before until an adapter is
+    activated.
+    """
     model = _with_branches(folder, base, places)
     for place in places:
         slot, rank = base.slots[place], f"rank_{place.layer}_{place.module}"
@@ -33,7 +41,7 @@ def with_inputs(folder: GenaiFolder, base: Base, places: Iterable[Place], defaul
 def with_constants(
     folder: GenaiFolder, base: Base, places: Iterable[Place], tensors: dict[str, Any]
 ) -> onnx.ModelProto:
-    """A and B are part of the graph, for a runtime that cannot switch them."""
+    """Return a graph that has an adapter's `tensors` built in, for a runtime that cannot switch adapters."""
     model = _with_branches(folder, base, [] if base.has_inputs else places)
     lists: list[Any] = [model.graph.input, model.graph.initializer]
     for values in lists:
@@ -44,12 +52,12 @@ def with_constants(
 
 
 def weights_folder(folder: GenaiFolder) -> Path:
-    """What the locations in these graphs are relative to."""
+    """Return the folder that the locations of the weights are relative to, in any graph that this module makes."""
     return weights.real_folder(outline(folder.graph_path).graph, folder.graph_path)
 
 
 def sharing_weights(folder: GenaiFolder) -> onnx.ModelProto:
-    """The model's own graph, ready to be saved elsewhere."""
+    """Return a copy of the model's graph that can be saved elsewhere, and still uses the weights where they are."""
     model, own = load_graph(folder.graph_path), folder.graph_path.resolve()
     if weights.follow_links(model.graph, folder.graph_path) == own.parent:
         _point_into(own, model.graph)
@@ -69,6 +77,7 @@ def _with_branches(folder: GenaiFolder, base: Base, places: Iterable[Place]) -> 
 
 
 def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
+    """Return the nodes that add (xA)B to a projection. `node` gives up its output's name to their sum."""
     stem, result = f"{node.output[0]}/lora", node.output[0]
     node.output[0] = f"{stem}/base"
     return [
@@ -79,7 +88,7 @@ def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
 
 
 def _point_into(own: Path, graph: onnx.GraphProto) -> None:
-    """Point each large tensor that is inside the .onnx file at where it lies there."""
+    """Turn each large tensor inside the .onnx file `own` into an external one that points at its bytes there."""
     with own.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         offset = 0
         for tensor in graph.initializer:

@@ -1,4 +1,8 @@
-"""One form for every adapter: for each projection, y = xW + (xA)B, with the scale already in B."""
+"""The one form into which every LoRA adapter is read, whichever tool made it.
+
+An adapter is a pair of matrices for each projection that it changes. With x as the input and W as the model's own
+weights, the projection computes xW + (xA)B. The adapter's scale is already multiplied into B.
+"""
 
 import re
 from typing import Any, NamedTuple
@@ -14,6 +18,8 @@ _MATRIX = re.compile(rf"(?:^|.*\.){PROJECTION.pattern}\.lora_([AB])(?:\.default|
 
 
 class Place(NamedTuple):
+    """Identifies one projection in a model, such as q_proj in layer 3."""
+
     layer: int
     module: str
 
@@ -22,6 +28,8 @@ class Place(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """The two low-rank matrices with which an adapter changes one projection."""
+
     a: NDArray[Any]  # inputs × rank
     b: NDArray[Any]  # rank × outputs
 
@@ -34,18 +42,22 @@ class AdapterError(UserError):
 
 
 def parse_name(name: str) -> tuple[Place, str] | None:
-    """The place and the side ("A" or "B") of a LoRA matrix, in any tool's spelling."""
+    """Return the place and the side ("A" or "B") that a tensor's name means in any tool's spelling, or None."""
     match = _MATRIX.fullmatch(name)
     return (Place(int(match[1]), match[2]), match[3]) if match else None
 
 
 def input_name(place: Place, side: str) -> str:
+    """Return our own name for a LoRA matrix, which is used for graph inputs and in the store."""
     block = "mlp" if place.module in ("gate_proj", "up_proj", "gate_up_proj", "down_proj") else "attn"
     return f"model.layers.{place.layer}.{block}.{place.module}.lora_{side}.MatMul.weight"
 
 
 def pair_up(tensors: dict[str, NDArray[Any]], source: object) -> Lora:
-    """`tensors` are already oriented as in a Pair."""
+    """Check named matrices and group them into fp32 pairs, or raise an AdapterError that names `source`.
+
+    The matrices must already be oriented as in a Pair.
+    """
     sides: dict[Place, dict[str, NDArray[Any]]] = {}
     for name, tensor in tensors.items():
         parsed = parse_name(name)
@@ -67,6 +79,7 @@ def pair_up(tensors: dict[str, NDArray[Any]], source: object) -> Lora:
 
 
 def named_tensors(lora: Lora) -> dict[str, NDArray[Any]]:
+    """Return an adapter's matrices by their names. This is the reverse of `pair_up`."""
     return {
         input_name(place, side): matrix for place, pair in lora.items() for side, matrix in zip("AB", pair, strict=True)
     }

@@ -1,4 +1,4 @@
-"""Prepare the files with which a worker runs a model under an adapter."""
+"""Prepare the files that a worker needs to run a model with a LoRA adapter, or with last-token logits only."""
 
 import contextlib
 import hashlib
@@ -26,22 +26,27 @@ _CACHED_FILES = 24
 
 @dataclass(frozen=True)
 class Mount:
-    """With `graph` and no `file`, an adapter is in the graph as constants."""
+    """The files that a worker loads besides the model's own. The default, with none, runs the model as it is.
+
+    If it names an `adapter` but no `file`, that adapter is built into `graph` as constants.
+    """
 
     adapter: str | None = None
-    graph: Path | None = None  # stands in for the model's own
-    weights_folder: Path | None = None  # what that graph's tensors are relative to
+    graph: Path | None = None  # a graph to load in place of the model's own
+    weights_folder: Path | None = None  # what the locations of that graph's weights are relative to
     file: Path | None = None  # an .onnx_adapter to activate
-    baseline: Path | None = None  # the same for no adapter, where the graph needs one
-    switchable: bool = False
+    baseline: Path | None = None  # an .onnx_adapter of zeros, for a graph that needs values even with no adapter
+    switchable: bool = False  # whether the graph has LoRA inputs, so that adapters can change without a reload
 
 
 def fit(adapter: LoraAdapter, model: Model, base: Base) -> Lora:
+    """Return an adapter's matrices laid out for `model`, or raise an AdapterError if it was made for another one."""
     require_same_base(adapter.name, adapter.entry.base_model, model.repository)
     return base.fit(adapter.lora, adapter.name)
 
 
 def fitting(store: AdapterStore, model: Model, base: Base) -> dict[str, Lora]:
+    """Return the fitted matrices of each stored adapter that fits `model`, by the adapter's name."""
     fitted = {}
     for name in store.names():
         with contextlib.suppress(UserError):
@@ -55,7 +60,10 @@ def adapters_that_fit(store: AdapterStore, model: Model) -> list[str]:
 
 
 class Mounter:
-    """Remembers its work, so that a switch back and forth reads nothing."""
+    """Makes Mounts, and keeps their files in a cache folder.
+
+    It remembers each Mount, so that switching back to an adapter reads no weights again.
+    """
 
     def __init__(self, store: AdapterStore, cache: Path) -> None:
         self._store, self._cache = store, cache
@@ -70,7 +78,11 @@ class Mounter:
         constants: bool,
         last_logits: bool = False,
     ) -> Mount:
-        """`last_logits` allows a graph that computes no others."""
+        """Return the Mount that runs a model with the adapter `name`, which is a stored name, a path or None.
+
+        `constants` builds the adapter into the graph, for a runtime that cannot switch adapters. `last_logits` allows a
+        graph that computes the logits of the last token only.
+        """
         stamps = tuple(self._store.stamp(each) for each in [*self._store.names(), *([name] if name else [])])
         key = (folder.stamp, provider, name, constants, last_logits, stamps)
         known = self._mounts.get(key)
@@ -118,7 +130,10 @@ class Mounter:
         return Mount(label, file=file, baseline=baseline, switchable=base.has_inputs or graph is not None), graph
 
     def _keep(self, content: bytes, suffix: str) -> Path:
-        """Named by its content, so that an unchanged graph does not cause a reload."""
+        """Write `content` to the cache, drop the least recently used files, and return the new file's path.
+
+        A file is named by its content's hash, so that an unchanged graph does not make the worker reload.
+        """
         path = self._cache / (hashlib.sha256(content).hexdigest()[:24] + suffix)
         if not path.exists():
             with replacing(path) as scratch:

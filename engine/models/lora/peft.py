@@ -1,4 +1,4 @@
-"""Read a PEFT folder, without PyTorch."""
+"""Read a LoRA adapter in the folder format of Hugging Face's PEFT library, without PyTorch."""
 
 import math
 import re
@@ -39,6 +39,7 @@ class _Config(msgspec.Struct):
 
 
 def read_config(folder: Path) -> _Config:
+    """Read a PEFT folder's configuration, or raise an AdapterError if it uses a feature that we do not apply."""
     if not (folder / CONFIG_NAME).is_file():
         raise AdapterError(f"{folder} has no {CONFIG_NAME}. Choose a PEFT folder, or an .onnx_adapter file.")
     raw, config = read_json(folder / CONFIG_NAME, dict[str, Any]), read_json(folder / CONFIG_NAME, _Config)
@@ -58,7 +59,7 @@ def read_config(folder: Path) -> _Config:
 
 
 def read_peft(folder: Path) -> tuple[Lora, str | None]:
-    """The adapter, and the base model that it names."""
+    """Return the matrices in a PEFT folder with their scale applied, and the base model if the folder names one."""
     config, path = read_config(folder), folder / WEIGHTS_NAME
     if not path.is_file():
         raise AdapterError(f"{folder} has no {WEIGHTS_NAME}. A .bin file needs PyTorch: save it as safetensors.")
@@ -72,6 +73,7 @@ def read_peft(folder: Path) -> tuple[Lora, str | None]:
 
 
 def _scale(config: _Config, place: Place, rank: int) -> float:
+    """Return the factor by which PEFT multiplies the adapter's contribution at `place`."""
     module = input_name(place, "A").partition(".lora_")[0].replace(".attn.", ".self_attn.")
     patterns = config.alpha_pattern or {}
     try:

@@ -1,4 +1,7 @@
-"""The adapters that the user has: NAME/adapter.json, and the weights in our one form beside it."""
+"""Keep the user's LoRA adapters, each in a folder NAME that holds adapter.json and weights.safetensors.
+
+The weights are stored in the form that engine.models.lora.matrices describes, whichever format they came in.
+"""
 
 import shutil
 import tempfile
@@ -21,6 +24,8 @@ ENTRY_NAME, WEIGHTS_NAME = "adapter.json", "weights.safetensors"
 
 
 class AdapterEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of adapter.json: where an adapter came from, its highest rank, and the projections it changes."""
+
     version: int = ADAPTERS_VERSION
     source: str
     base_model: str | None = None
@@ -33,12 +38,16 @@ _ENTRY_FORMAT = JsonFormat(AdapterEntry, ADAPTERS_VERSION)
 
 @dataclass(frozen=True)
 class LoraAdapter:
+    """An adapter whose matrices have been read into memory."""
+
     name: str
     entry: AdapterEntry
     lora: "Lora"
 
 
 class AdapterStore:
+    """Lists, reads, saves and removes the adapters under one folder. Names are matched whatever their capitals."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -49,13 +58,13 @@ class AdapterStore:
         return _ENTRY_FORMAT.read(self.root / name / ENTRY_NAME)
 
     def stamp(self, name_or_path: str) -> tuple[str, int]:
-        """Changes when the adapter does."""
+        """Return a cheap value that changes when the adapter's files do, for use as a cache key."""
         path = self.root / name if (name := self._stored(name_or_path)) else Path(name_or_path).expanduser()
         files = list(path.iterdir()) if path.is_dir() else [path]
         return name_or_path, max((file.stat().st_mtime_ns for file in files if file.exists()), default=0)
 
     def open(self, name_or_path: str) -> LoraAdapter:
-        """A stored adapter, or one that is read from where it lies."""
+        """Read the stored adapter of this name, or else the adapter at this path."""
         from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
         if name := self._stored(name_or_path):
@@ -65,6 +74,10 @@ class AdapterStore:
         return read_adapter(Path(name_or_path))
 
     def save(self, adapter: LoraAdapter, name: str | None) -> str:
+        """Store an adapter under `name`, or under its own name, and return the name that it got.
+
+        It replaces a stored adapter of that name only if both came from the same source.
+        """
         from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
         name = require_name(name) if name is not None else legal_name(adapter.name)
@@ -83,6 +96,7 @@ class AdapterStore:
         return name
 
     def remove(self, name: str) -> str:
+        """Delete a stored adapter, and return its name as it was stored."""
         stored = self._stored(name)
         if stored is None:
             raise UserError(f"There is no adapter named '{name}'. {self._offer()}")
@@ -93,16 +107,19 @@ class AdapterStore:
         return next((stored for stored in self.names() if stored.casefold() == name.casefold()), None)
 
     def _offer(self) -> str:
+        """Return a sentence for an error message, which says what adapters there are to choose from."""
         return (
             f"The adapters are: {', '.join(self.names())}." if self.names() else "Add one with 'dmlchat adapters add'."
         )
 
 
 def is_adapter(path: Path) -> bool:
+    """Return whether `path` looks like an adapter: an .onnx_adapter file, a PEFT folder, or a file in one."""
     return path.suffix == ".onnx_adapter" or ((path if path.is_dir() else path.parent) / "adapter_config.json").exists()
 
 
 def read_adapter(path: Path, source: str | None = None) -> LoraAdapter:
+    """Read a PEFT folder or an .onnx_adapter file. `source` is recorded as its origin, in place of the path."""
     from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
     path = weight_files.exported_path(path)
