@@ -107,5 +107,8 @@ if __name__ == "__main__":
         print(f"{CHATS:,} chats of {2 * TURNS} messages: {history_path().stat().st_size / 2**20:.0f} MB")
         with contextlib.closing(History(history_path())) as history:
             measure_search(history)
+            started_s = time.perf_counter()
+            history.delete(history.entries(2)[1].id)
+            print(f"deleting a chat for good: {time.perf_counter() - started_s:.1f} s")
         measure_start(home)
         in_window(lambda window: measure_long_chat(window, long.id))

@@ -4,24 +4,23 @@ Each call is one transaction. It can wait for the disk or for another process, s
 """
 
 import contextlib
-import functools
-import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
-import psutil
 
 from engine.base import paths
 from engine.base.errors import UsageError, UserError
 from engine.base.migrations import backups_of
 from engine.chats import search_words
 from engine.chats.database import DamagedError, Database, while_busy
+from engine.chats.erasing import delete_rows, erase_chat, erase_from_backup
 from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn, decode_record
 from engine.chats.salvage import salvage
 from engine.chats.schema import purge_deleted_words
+from engine.chats.writers import is_at_work, this_writer
 
 T = TypeVar("T")
 NoteKind = Literal["draft", "preset", "window"]
@@ -125,8 +124,8 @@ class History:
         """Remove one turn, and its chat too if that was the only one."""
 
         def work(db: sqlite3.Connection) -> None:
-            _delete(db, "turns", "turn_words", "chat = ? AND id = ?", chat_id, turn_id)
-            _delete(
+            delete_rows(db, "turns", "turn_words", "chat = ? AND id = ?", chat_id, turn_id)
+            delete_rows(
                 db, "chats", "title_words", "id = ? AND NOT EXISTS (SELECT 1 FROM turns WHERE chat = chats.id)", chat_id
             )
 
@@ -143,10 +142,10 @@ class History:
             self._erase_copies(self.load(chat_id))
         for backup in backups_of(path) if path else []:
             try:
-                _erase_from_backup(backup, chat_id)
+                erase_from_backup(backup, chat_id)
             except sqlite3.DatabaseError as error:
                 warnings.append(f"The backup {backup} may still hold this chat ({error}). You can delete that file.")
-        self._write(lambda db: _erase(db, chat_id))
+        self._write(lambda db: erase_chat(db, chat_id))
         try:  # apart from the deletion itself, which has to work on a full disk too
             self._write(purge_deleted_words)
             while_busy(self._database.rebuild)
@@ -235,22 +234,6 @@ def _settings_json(db: sqlite3.Connection, chat_id: str, settings: ChatSettings)
     return _json(unknown | msgspec.to_builtins(settings))
 
 
-def _erase(db: sqlite3.Connection, chat_id: str) -> None:
-    _delete(db, "turns", "turn_words", "chat = ?", chat_id)
-    _delete(db, "chats", "title_words", "id = ?", chat_id)
-    db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
-
-
-def _erase_from_backup(backup: Path, chat_id: str) -> None:
-    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables."""
-    with contextlib.closing(sqlite3.connect(backup)) as db:
-        if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
-            with db:
-                _erase(db, chat_id)
-                purge_deleted_words(db)
-            db.execute("VACUUM")
-
-
 def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:
     expression = search_words.match_expression(query)
     in_titles = f"""SELECT {_ENTRY} FROM title_words JOIN chats ON number = title_words.rowid
@@ -273,11 +256,6 @@ def _index(db: sqlite3.Connection, table: str, number: int | None, text: str) ->
     db.execute(f"REPLACE INTO {table} (rowid, words) VALUES (?, ?)", (number, search_words.index_text(text)))
 
 
-def _delete(db: sqlite3.Connection, table: str, index: str, condition: str, *values: str) -> None:
-    db.execute(f"DELETE FROM {index} WHERE rowid IN (SELECT number FROM {table} WHERE {condition})", values)
-    db.execute(f"DELETE FROM {table} WHERE {condition}", values)
-
-
 def _searchable(turn: Turn) -> str:
     return "\n".join([turn.prompt, turn.reply, *(f"{file.name}\n{file.text}" for file in turn.attachments)])
 
@@ -292,31 +270,11 @@ def _json(value: object) -> str:
 
 
 def _columns(turn: Turn) -> tuple[str | None, str]:
-    return _this_writer() if turn.state == "writing" else None, _json(turn.stored())
+    return this_writer() if turn.state == "writing" else None, _json(turn.stored())
 
 
 def _turn(writer: str | None, stored: str) -> Turn:
     turn = decode_record(stored, Turn)
-    if turn.state == "writing" and not _is_at_work(writer):
+    if turn.state == "writing" and not is_at_work(writer):
         turn.state = "interrupted"
     return turn
-
-
-def _is_at_work(writer: str | None) -> bool:
-    """Return whether another process is still writing a turn. This one has its own unfinished turn in memory."""
-    pid = (writer or "").partition("@")[0]
-    return pid.isdecimal() and writer != _this_writer() and writer == _writer(int(pid))
-
-
-@functools.cache
-def _this_writer() -> str | None:
-    return _writer(os.getpid())
-
-
-def _writer(pid: int) -> str | None:
-    """Name a live process by its id and its start time, which tells it from a later one that got the same id."""
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else f"{pid}@{process.create_time():.0f}"
-    except psutil.Error:
-        return None

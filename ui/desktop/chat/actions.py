@@ -24,7 +24,7 @@ class ChatActions(QObject):
     def __init__(self, state: ChatState, parent: QWidget) -> None:
         super().__init__(parent)
         self._state, self._controller, self._parent = state, state.controller, parent
-        self._deleted: list[tuple[Chat, Draft | None]] = []  # kept only in memory, so they are gone with the window
+        self._deleted: list[tuple[Chat, Draft]] = []  # kept only in memory, so they are gone with the window
 
     def fill_menu(self, chat: ChatEntry | Chat | None, menu: QMenu) -> None:
         """Add the actions for one chat, if there is one, and those for all chats."""
@@ -58,14 +58,14 @@ class ChatActions(QObject):
                 await state.open_now(None)
             with contextlib.suppress(UserError):  # deleting has to work on a full disk too
                 await state.notes.flush()  # so that no save that is under way brings its draft back
-            chat, draft = await off_loop(state.history.load, chat_id), await state.notes.get("draft", chat_id, Draft)
+            chat, draft = await off_loop(state.history.load, chat_id), await state.notes.draft(chat_id)
             self.said.emit(f"Deleting “{chat.title}”…", False)  # which takes seconds in a very large history
             try:
                 warnings = await off_loop(state.history.delete, chat_id)
             except (UserError, OSError):
                 self.said.emit("", False)
                 raise
-            state.notes.set("draft", chat_id, None)
+            state.notes.set_draft(chat_id, Draft())
             self._deleted.append((chat, draft))
             state.listing_changed.emit()
             self.said.emit(f"Deleted “{chat.title}”", True)
@@ -84,7 +84,7 @@ class ChatActions(QObject):
             chat, draft = self._deleted[-1]
             await off_loop(state.history.merge, [chat])
             self._deleted.pop()
-            state.notes.set("draft", chat.id, draft)
+            state.notes.set_draft(chat.id, draft)
             await state.open_now(chat.id)
             state.listing_changed.emit()
             self.said.emit(f"Restored “{chat.title}”", False)

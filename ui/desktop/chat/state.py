@@ -19,7 +19,6 @@ from engine.chats import (
     Conversation,
     Draft,
     History,
-    PendingNotes,
     Responder,
     Turn,
     TurnRequest,
@@ -28,10 +27,10 @@ from engine.chats import (
 from engine.diagnostics import Run
 from engine.inference import Delta, TextDelta
 from engine.prompt import Attachment, read_attachment, require_few
+from ui.desktop.chat.note_saver import NoteSaver
 from ui.desktop.controller import Controller
 
 AddTurn = Callable[[Conversation, TurnRequest], Awaitable[Turn]]
-_DRAFT_DELAY_MS = 500
 _WATCH_INTERVAL_MS = 2000
 
 
@@ -58,8 +57,6 @@ class ChatState(QObject):
         self._responder: Responder | None = None  # from when its message is saved
         self._stop_requested = False
         self._revision = 0
-        self._draft_delay = QTimer(self, singleShot=True, interval=_DRAFT_DELAY_MS)
-        self._draft_delay.timeout.connect(self._on_draft_delay_over)
         self._watch = QTimer(self, singleShot=True, interval=_WATCH_INTERVAL_MS)
         self._watch.timeout.connect(lambda: controller.spawn(self._look_for_changes()))
         controller.before_closing.append(self._close)
@@ -120,7 +117,7 @@ class ChatState(QObject):
         """Do what `open` does, from inside a change that is already `in_order`."""
         if (chat_id or "") != self.conversation.draft_name:
             await self._load(chat_id)
-            self._remember_place()
+            self.notes.set_open_chat(self.conversation)
 
     def show(self, turn: Turn) -> asyncio.Task[None]:
         """Switch to a branch that has `turn`."""
@@ -145,7 +142,7 @@ class ChatState(QObject):
     def set_draft(self, draft: Draft) -> None:
         self.draft = draft
         if self.is_started:  # before that, it would replace a saved draft that has not been read yet
-            self._note_draft(self.conversation, draft)
+            self.notes.set_draft_of(self.conversation, draft)
         self.draft_changed.emit()
 
     def attach(self, paths: Sequence[Path]) -> None:
@@ -246,10 +243,10 @@ class ChatState(QObject):
         except (UserError, OSError) as error:
             controller.problem.emit(f"Nothing was sent. {describe(error)}")
             return None
-        self.notes.set("draft", chat_name, None)  # a first message has given the chat, and its draft, a name
-        self._note_draft(conversation, self.draft)
-        self._remember_place()
-        self._on_draft_delay_over()
+        self.notes.set_draft(chat_name, Draft())  # a first message has given the chat, and its draft, a name
+        self.notes.set_draft_of(conversation, self.draft)
+        self.notes.set_open_chat(self.conversation)
+        self.notes.save_now()
         self._responder = Responder(controller.service.host, conversation, turn, force=controller.force)
         if self._stop_requested:
             self._responder.cancel()
@@ -266,21 +263,21 @@ class ChatState(QObject):
         """Put a message that was refused back into its chat's draft, before whatever has been typed since."""
         if draft and chat_name == self.conversation.draft_name:
             self.set_draft(replace(draft, aside=self.draft) if draft.editing else draft.joined(self.draft))
-            self._remember_place()
+            self.notes.set_open_chat(self.conversation)
         elif draft:
-            self.notes.set("draft", chat_name, draft.joined(await self.notes.get("draft", chat_name, Draft) or Draft()))
-            self._draft_delay.start()
+            self.notes.set_draft(chat_name, draft.joined(await self.notes.draft(chat_name)))
 
     # The history.
 
     def _use(self, history: History) -> None:
-        self.history, self.notes, self.conversation = history, PendingNotes(history), Conversation(history)
+        self.history, self.conversation = history, Conversation(history)
+        self.notes = NoteSaver(self.controller, history)
 
     async def _start(self) -> None:
         try:
             await off_loop(self.history.recover)
             self._revision = await off_loop(self.history.revision)
-            chat_id = await self.notes.get("window", "chat", str)
+            chat_id = await self.notes.open_chat()
         except (UserError, OSError) as error:
             self._use(self.controller.service.open_history(in_memory=True))
             self.is_saved, chat_id = False, None
@@ -301,7 +298,7 @@ class ChatState(QObject):
             conversation = self.writing_in
         else:
             conversation = await Conversation.open(self.history, chat_id)
-        draft = await self.notes.get("draft", conversation.draft_name, Draft) or Draft()
+        draft = await self.notes.draft(conversation.draft_name)
         if not self.is_started and self.is_busy and chat_id:
             return  # a message was sent while this chat was being read
         conversation.chat.settings = draft.settings or conversation.chat.settings
@@ -318,24 +315,6 @@ class ChatState(QObject):
         if self.writing_in is not self.conversation and turn in self.conversation.chat.turns:
             await self.conversation.show(turn)
             self.changed.emit()
-
-    def _note_draft(self, conversation: Conversation, draft: Draft) -> None:
-        if not conversation.chat.turns and conversation.chat.settings != ChatSettings():
-            draft = replace(draft, settings=conversation.chat.settings)
-        self.notes.set("draft", conversation.draft_name, None if draft == Draft() else draft)
-        if not self._draft_delay.isActive():
-            self._draft_delay.start()
-
-    def _remember_place(self) -> None:
-        self.notes.set("window", "chat", self.conversation.draft_name or None)
-        if not self._draft_delay.isActive():
-            self._draft_delay.start()
-
-    def _on_draft_delay_over(self) -> None:
-        if self.notes.is_flushing:  # the history is keeping the last save waiting
-            self._draft_delay.start()
-        else:
-            self.controller.spawn(self.notes.flush())
 
     async def _look_for_changes(self) -> None:
         """Show what a command, or another window, has written to the history."""
@@ -360,7 +339,6 @@ class ChatState(QObject):
         if self._asking:
             self._asking.cancel()  # unlike Stop, this leaves the reply marked as interrupted
             await self.reply_over()
-        self._draft_delay.stop()
         with self.controller.reporting():
             await self.notes.flush()
         await off_loop(self.history.close)

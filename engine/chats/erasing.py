@@ -1,0 +1,29 @@
+"""The SQL that removes chats and turns, from the history and from its backups."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+from engine.chats.schema import purge_deleted_words
+
+
+def delete_rows(db: sqlite3.Connection, table: str, index: str, condition: str, *values: str) -> None:
+    """Delete the rows of `table` that meet a condition, and their words in the search index."""
+    db.execute(f"DELETE FROM {index} WHERE rowid IN (SELECT number FROM {table} WHERE {condition})", values)
+    db.execute(f"DELETE FROM {table} WHERE {condition}", values)
+
+
+def erase_chat(db: sqlite3.Connection, chat_id: str) -> None:
+    delete_rows(db, "turns", "turn_words", "chat = ?", chat_id)
+    delete_rows(db, "chats", "title_words", "id = ?", chat_id)
+    db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ?", (chat_id,))
+
+
+def erase_from_backup(backup: Path, chat_id: str) -> None:
+    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables."""
+    with contextlib.closing(sqlite3.connect(backup)) as db:
+        if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
+            with db:
+                erase_chat(db, chat_id)
+                purge_deleted_words(db)
+            db.execute("VACUUM")
