@@ -35,7 +35,9 @@ def test_only_the_providers_compare_a_providers_name():
     assert found == []
 
 
-@pytest.mark.parametrize("module", ["ui.cli", "ui.desktop.window"])
+@pytest.mark.parametrize(
+    "module", ["ui.cli", "ui.desktop.window", "ui.desktop.models.view", "ui.desktop.diagnostics.view"]
+)
 def test_the_app_starts_without_its_heavy_libraries(module):
     done = subprocess.run([sys.executable, "-X", "importtime", "-c", f"import {module}"], cwd=ROOT, capture_output=True)
     if done.returncode and b"PySide6" in done.stderr.splitlines()[-2]:

@@ -14,10 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-import httpx2
-
 import resources
-from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.case import Layer
@@ -94,6 +91,10 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
 
     `feed` is the address of a NuGet v3 feed. Without one, the feed in the user's own NuGet settings is used.
     """
+    import httpx2  # slow to import, and the Diagnostics view opens without it
+
+    from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space  # likewise
+
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
     if not known or not feed:

@@ -103,6 +103,17 @@ async def test_stop_in_the_window_leaves_another_callers_reply_running(window, t
     assert window.controller.service.host.replies == [other]
 
 
+async def test_the_lab_opens_once_it_is_imported_unless_the_user_has_moved_on(window):
+    window.buttons["lab"].click()
+    window.buttons["models"].click()
+    await until(lambda: "lab" in vars(window))
+    assert window.models.isVisible()
+
+    window.buttons["lab"].click()
+
+    await until(window.lab.isVisible)
+
+
 async def test_a_deleted_chat_is_in_no_file(window, home):
     await reply_to(window, "About the xylographer")
     window.chat.composer.editor.setPlainText("Another xylographer")

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -24,6 +25,7 @@ from ui.desktop.keyboard import Shortcuts, move_focus
 from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
 from ui.desktop.side_panel import SidePanel
+from ui.desktop.slow_imports import import_tools
 from ui.desktop.theme import app_icon, theme
 from ui.desktop.toolbar import Toolbar
 from ui.desktop.widgets import Notice, column, frame, row
@@ -201,7 +203,22 @@ class Window(QMainWindow):
             self._early_log.append(event)
 
     def _on_rail_clicked(self, name: str) -> None:
-        self.show_view(getattr(self, name))
+        if name == "lab":
+            self._show_lab(lambda _: None)
+        else:
+            self.show_view(getattr(self, name))
+
+    def _show_lab(self, then: Callable[["LabView"], object]) -> None:
+        """Show the Lab once its tools are imported, unless the user has chosen another view meanwhile."""
+
+        async def show() -> None:
+            await import_tools()
+            then(self.lab)
+            if self.buttons["lab"].isChecked():
+                self.show_view(self.lab)
+
+        self.buttons["lab"].setChecked(True)
+        self.controller.spawn(show())
 
     def _on_problem(self, text: str) -> None:
         """Show a problem in the banner. If another was shown a moment ago, as at start-up, keep that one too."""
@@ -215,22 +232,21 @@ class Window(QMainWindow):
         self.show_view(self.models)
 
     def _on_lab_requested(self, run: Run) -> None:
-        self.lab.open_run(run)
-        self.show_view(self.lab)
+        self._show_lab(lambda lab: lab.open_run(run))
 
     def _on_comparison_requested(self) -> None:
-        self.lab.start_comparison()
-        self.show_view(self.lab)
+        self._show_lab(lambda lab: lab.start_comparison())
 
     def _on_bug_report_clicked(self) -> None:
         self.bug_card.hide()
         self._on_report_requested(None)
 
     def _on_report_requested(self, run: Run | None) -> None:
-        from ui.desktop.diagnostics.report_dialog import ReportDialog  # imports onnx, which would slow the start
-
         async def open_dialog() -> None:
             await self.chat.state.finish_turn()  # a reply under way is stopped, and becomes the run to report
+            await import_tools()
+            from ui.desktop.diagnostics.report_dialog import ReportDialog  # which needs those tools
+
             chosen = run or await off_loop(self.controller.service.run_to_report)
             dialogs.show(ReportDialog(self.controller, chosen, self))
 

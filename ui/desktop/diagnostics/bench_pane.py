@@ -1,13 +1,16 @@
 """The Speed tab, which benchmarks the chosen model on each device and charts the results."""
 
+from __future__ import annotations  # so that the lab is imported only when a benchmark runs
+
 import asyncio
 
+from engine import lab
 from engine.base import UserError
-from engine.lab import Bench, Workload, bench_as_markdown, bench_figures, bench_method, run_bench
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.bar_chart import bar_chart
 from ui.desktop.diagnostics.findings import finding_cards
+from ui.desktop.slow_imports import import_tools
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, row
 
 _CHARTS = (  # for each chart: its key in engine.lab.bench_figures, the field of a result to plot, and a hint
@@ -49,24 +52,25 @@ class BenchPane(Page):
         service, model, report = self._controller.service, self._controller.model, self.activity.show_progress
         if model is None:
             raise UserError("There is no model to measure. Get one under Models.")
+        await import_tools()
         await service.host.unload()  # two copies of the model might not fit
         self._show(
-            await run_bench(
-                service.library, service.devices, model, None, Workload(), report, service.host.options.runtime
+            await lab.run_bench(
+                service.library, service.devices, model, None, lab.Workload(), report, service.host.options.runtime
             )
         )
 
-    def _show(self, bench: Bench) -> None:
-        self._markdown = bench_as_markdown(bench)
+    def _show(self, bench: lab.Bench) -> None:
+        self._markdown = lab.bench_as_markdown(bench)
         self.copy.show()
         clear(self._results)
         self._results.addWidget(Label(bench.model, "strong", wrap=True))
         for heading, field, hint in _CHARTS:
             if bars := [
-                (r.label, value, bench_figures(r)[heading]) for r in bench.results if (value := getattr(r, field))
+                (r.label, value, lab.bench_figures(r)[heading]) for r in bench.results if (value := getattr(r, field))
             ]:
                 self._results.addWidget(bar_chart(heading, hint, bars))
         for result in bench.results:
-            text, role = (result.error, "danger") if result.error else (bench_method(result), "small")
+            text, role = (result.error, "danger") if result.error else (lab.bench_method(result), "small")
             for widget in Label(f"{result.label}: {text}", role, wrap=True), *finding_cards(result.findings):
                 self._results.addWidget(widget)

@@ -1,5 +1,7 @@
 """The System tab, which does what `dmlchat doctor` does, and on Windows helps to install the debug layers."""
 
+from __future__ import annotations  # so that the check-up is imported only when it runs
+
 import asyncio
 import contextlib
 import itertools
@@ -10,12 +12,14 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QGridLayout
 
+from engine import diagnostics
 from engine.base import UserError
-from engine.diagnostics import DEBUG_LAYER_PACKAGE, GRAPHICS_TOOLS_COMMAND, Checkup, configured_feed, debug_layer_status
+from engine.diagnostics import DEBUG_LAYER_PACKAGE, GRAPHICS_TOOLS_COMMAND, configured_feed, debug_layer_status
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file, confirm
+from ui.desktop.slow_imports import import_tools
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
 
 _ROLES = {"fine": "ok", "passed": "ok", "known bad": "danger", "failed": "danger", "unknown": "muted"}
@@ -105,9 +109,10 @@ class SystemPane(Page):
             self._task.cancel()
 
     async def _check_up(self) -> None:
+        await import_tools()
         self._show(await self._controller.service.check_up(self._activity.show_progress))
 
-    def _show(self, checkup: Checkup) -> None:
+    def _show(self, checkup: diagnostics.Checkup) -> None:
         clear(self._results)
         widgets = [*finding_cards(checkup.findings)] or [Label("No problem was found.", "ok")]
         widgets.append(
