@@ -2,8 +2,7 @@
 
 import time
 
-from engine.base import format_bytes, format_duration
-from engine.events import Progress
+from engine.base import Progress, format_bytes, format_duration
 
 
 class ProgressText:

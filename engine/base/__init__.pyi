@@ -1,4 +1,5 @@
 from .app_log import app_log_path as app_log_path
+from .app_log import log_bug as log_bug
 from .app_log import start_app_log as start_app_log
 from .background import in_thread as in_thread
 from .background import off_loop as off_loop
@@ -8,6 +9,7 @@ from .errors import UserError as UserError
 from .errors import describe as describe
 from .files import read_text as read_text
 from .files import write_json as write_json
+from .progress import Progress as Progress
 from .progress import Reporter as Reporter
 from .settings import Theme as Theme
 from .units import format_bytes as format_bytes

@@ -35,6 +35,11 @@ def start_app_log() -> None:
         logger.handlers = [handler]
 
 
+def log_bug(error: BaseException) -> None:
+    """Record an exception that nothing expected."""
+    logging.getLogger(__name__).error("An unexpected exception", exc_info=error)
+
+
 def read_app_log() -> list[str]:
     """Return the latest lines of the log, oldest first."""
     path, lines = app_log_path(), []

@@ -5,7 +5,6 @@ packages load a name only when it is first used, which keeps `--help` quick.
 """
 
 import io
-import logging
 import os
 import sys
 
@@ -84,8 +83,8 @@ def run_command(arguments: list[str]) -> int:
         message, status = describe(error), 2 if isinstance(error, UsageError) else 1
     except click.Abort:
         message, status = "Interrupted. A download resumes when you run the command again.", 1
-    except Exception:
-        logging.getLogger(__name__).exception("An unexpected exception")
+    except Exception as error:
+        base.log_bug(error)
         raise
     warn(f"Error: {message}")
     if "--json" in arguments and arguments[0] in _PRINT_OUTCOMES:

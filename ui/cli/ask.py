@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine import inference, models, prompt
-from engine.base import UsageError, read_text, write_json
+from engine.base import Reporter, UsageError, read_text, write_json
 from engine.case import Case, Message, ModelRef, Options, Outcome
-from engine.events import Reporter
 from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 

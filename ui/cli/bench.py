@@ -8,8 +8,7 @@ import click
 import msgspec
 
 from engine import lab
-from engine.base import UserError
-from engine.events import Reporter
+from engine.base import Reporter, UserError
 from ui.cli.output import format_findings, json_option, print_json, warn, write
 from ui.cli.running import with_service
 

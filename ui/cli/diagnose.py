@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from engine import diagnostics
+from engine.base import Reporter
 from engine.case import read_case
-from engine.events import Reporter
 from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from engine import inference, lab
-from engine.events import Reporter
+from engine.base import Reporter
 from ui.cli.output import device_option, json_option, print_json, print_table, runtime_option, write
 from ui.cli.running import with_service
 

@@ -11,8 +11,8 @@ import click
 import msgspec
 
 from engine import diagnostics, lab
+from engine.base import Reporter
 from engine.case import Case, Outcome
-from engine.events import Reporter
 from ui.cli.ask import print_outcome
 from ui.cli.output import json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self, TextIO
 import click
 import msgspec
 
+from engine.base import Progress
 from engine.case import Finding
-from engine.events import Progress
 from ui.progress_text import ProgressText
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from engine.base import Reporter
-from engine.events import Event, Progress, ProgressEnded
 from ui.cli.output import ProgressLine, warn
 
 if TYPE_CHECKING:
+    from engine.events import Event
     from engine.service import Service
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ def with_service(work: Callable[[Service, Reporter], Awaitable[T]]) -> T:
     Whatever is wrong with the settings, the devices or the library is printed first.
     """
     import asyncio  # importing it at the top would double the import time of `dmlchat --help`
+
+    from engine.events import Progress, ProgressEnded  # likewise slow
 
     async def main(line: ProgressLine) -> T:
         def on_event(event: Event) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine import runtimes
-from engine.events import Reporter
+from engine.base import Reporter
 from ui.cli.output import json_option, list_by_default, print_json, print_table, write
 from ui.cli.running import with_service
 

@@ -13,7 +13,7 @@ from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QFrame, QWidget
 
 import engine
-from engine.base import app_log_path, start_app_log
+from engine.base import app_log_path, log_bug, start_app_log
 from ui.desktop.widgets import Button, Icon, IconButton, Label, announce, column, row
 
 _SHOWN_CHARACTERS = 300
@@ -38,7 +38,7 @@ class BugCatcher(QObject):
     def report(self, error: BaseException | None) -> None:
         if error is None or isinstance(error, SystemExit | asyncio.CancelledError):
             return
-        _log.error("An unexpected exception", exc_info=error)
+        log_bug(error)
         if sys.stderr:  # whoever started the app from a terminal also gets the message, which the log leaves out
             traceback.print_exception(error)
         self.caught.emit(f"{type(error).__name__}: {error}")

@@ -20,10 +20,6 @@ class NoteSaver(QObject):
         """Return the latest draft of the chat with this `draft_name`, whether or not it is saved yet."""
         return await self._notes.get("draft", chat_name, Draft) or Draft()
 
-    async def open_chat(self) -> str | None:
-        """Return the id of the chat that was open last, or None for a new chat."""
-        return await self._notes.get("window", "chat", str)
-
     def set_draft(self, chat_name: str, draft: Draft) -> None:
         self._notes.set("draft", chat_name, None if draft == Draft() else draft)
         self._save_soon()

@@ -275,9 +275,7 @@ class ChatState(QObject):
 
     async def _start(self) -> None:
         try:
-            await off_loop(self.history.recover)
-            self._revision = await off_loop(self.history.revision)
-            chat_id = await self.notes.open_chat()
+            self._revision, chat_id = await off_loop(_open_history, self.history)
         except (UserError, OSError) as error:
             self._use(self.controller.service.open_history(in_memory=True))
             self.is_saved, chat_id = False, None
@@ -342,6 +340,12 @@ class ChatState(QObject):
         with self.controller.reporting():
             await self.notes.flush()
         await off_loop(self.history.close)
+
+
+def _open_history(history: History) -> tuple[int, str | None]:
+    """Return the history's revision and the chat that was open last, in one call so that the start waits only once."""
+    history.recover()
+    return history.revision(), history.note("window", "chat", str)
 
 
 def _outline(chat: Chat) -> object:
