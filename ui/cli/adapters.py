@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import click
-import msgspec
 
-from ui.cli.output import json_option, list_by_default, print_json, print_table, warn, write
+from ui.cli.output import fields_of, json_option, list_by_default, print_json, print_table, warn, write
 from ui.cli.running import open_service, with_service
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def list_adapters(model: str | None, as_json: bool) -> None:
 
     async def work(service: Service, _: object) -> list[dict[str, Any]]:
         names = service.adapters.names() if model is None else await service.adapters_for(model)
-        return [{"name": name, **msgspec.structs.asdict(service.adapters.entry(name))} for name in names]
+        return [{"name": name, **fields_of(service.adapters.entry(name))} for name in names]
 
     found = with_service(work)
     if as_json:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine import inference, models, prompt
-from engine.base import Reporter, UsageError, read_text, write_json
-from engine.case import Case, Message, ModelRef, Options, Outcome
+from engine import base, inference, models, prompt
+from engine.base import Reporter, UsageError
 from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
+    from engine.case import Outcome
     from engine.service import Service
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
@@ -94,6 +94,8 @@ def ask(
     If PROMPT is -, it is read from standard input. Ctrl+C stops the reply.
     """
 
+    from engine.case import Case, Message, ModelRef, Options  # slow to import, and `dmlchat --help` does without it
+
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
@@ -127,7 +129,7 @@ def ask(
                 return await reply.outcome
         finally:
             if save_case:  # saved last, because the run may download or convert the files that the Case hashes
-                write_json(save_case, await service.pin(case))
+                base.write_json(save_case, await service.pin(case))
 
     outcome = with_service(work)
     if as_json:
@@ -179,7 +181,9 @@ def write_text(delta: inference.Delta) -> None:
 
 
 def _read_prompt(argument: str) -> str:
-    text = read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip() if argument == "-" else argument
+    text = (
+        base.read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip() if argument == "-" else argument
+    )
     if not text.strip():
         raise UsageError('The prompt is empty. Give one, as in: dmlchat ask "What is the capital of France?"')
     return _checked(text)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import click
-import msgspec
 
 from engine import lab
 from engine.base import Reporter, UserError
-from ui.cli.output import format_findings, json_option, print_json, warn, write
+from ui.cli.output import fields_of, format_findings, json_option, print_json, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
     measured = with_service(work)
     failures = [result for result in measured.results if result.status != "ok"]
     if as_json:
-        print_json(msgspec.structs.asdict(measured.results[0]) | msgspec.structs.asdict(measured))
+        print_json(fields_of(measured.results[0]) | fields_of(measured))
     else:
         write(f"{lab.bench_as_markdown(measured)}\n")
         for result in failures:

@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
-from msgspec.structs import replace
 
 from engine import base, chats, inference
-from engine.base import Reporter, UserError, read_text
+from engine.base import Reporter, UserError
 from ui.cli import ask
-from ui.cli.output import device_option, print_json, warn, write
+from ui.cli.output import device_option, fields_of, print_json, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
@@ -43,7 +42,9 @@ def chat(
         with contextlib.closing(service.open_history(warn)) as history:
             await base.off_loop(history.recover)
             conversation = await chats.Conversation.open(history, resume)
-            await conversation.configure(replace(conversation.chat.settings, **ask.chosen(given)))
+            await conversation.configure(
+                chats.ChatSettings(**fields_of(conversation.chat.settings) | ask.chosen(given))
+            )
             name = model if model is not None else service.default_model()
             name = name if name is not None else await ask.fetch_starter(service, device, report)
             service.library.find(name)  # a wrong name is refused before anything is typed
@@ -79,7 +80,9 @@ async def _reply(
             print_json(inference.refused_outcome(str(error), request.model), one_line=True)
         return False
     if as_json:
-        print_json(replace(outcome, notices=[*outcome.notices, *filter(None, [responder.problem])]), one_line=True)
+        print_json(
+            fields_of(outcome) | {"notices": [*outcome.notices, *filter(None, [responder.problem])]}, one_line=True
+        )
     else:
         write("\n")
         ask.print_outcome(outcome, with_evidence=len(conversation.turns) == 1)
@@ -111,5 +114,5 @@ def _lines() -> Iterator[str]:
         if not data:
             write("\n" if is_typed else "", sys.stderr)
             return
-        text = read_text(io.BytesIO(data), ask.PROMPT_LIMIT_BYTES, "Standard input")
+        text = base.read_text(io.BytesIO(data), ask.PROMPT_LIMIT_BYTES, "Standard input")
         yield from filter(None, map(str.rstrip, text.split("\n")))

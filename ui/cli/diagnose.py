@@ -10,7 +10,6 @@ import click
 
 from engine import diagnostics
 from engine.base import Reporter
-from engine.case import read_case
 from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
@@ -83,6 +82,8 @@ def report(
 
     If nothing has run yet, a built-in self-test runs instead. Nothing is uploaded.
     """
+
+    from engine.case import read_case  # slow to import, and `dmlchat --help` does without it
 
     case = read_case(case_path) if case_path else None
 

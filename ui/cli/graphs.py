@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-import msgspec
 
 from engine import inference, lab
 from engine.base import Reporter
-from ui.cli.output import device_option, json_option, print_json, print_table, runtime_option, write
+from ui.cli.output import device_option, fields_of, json_option, print_json, print_table, runtime_option, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
@@ -82,7 +81,7 @@ def compare(model: str, device: str, runtime: str | None, repair: bool, as_json:
 
     result, repaired = with_service(work)
     if as_json:
-        print_json(msgspec.structs.asdict(result) | {"repaired": repaired})
+        print_json(fields_of(result) | {"repaired": repaired})
     else:
         lines = result.sentences()
         if repaired:

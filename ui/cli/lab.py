@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-import msgspec
 
 from engine import diagnostics, lab
 from engine.base import Reporter
-from engine.case import Case, Outcome
 from ui.cli.ask import print_outcome
-from ui.cli.output import json_option, print_json, print_table, runtime_option, warn, write
+from ui.cli.output import fields_of, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
+    from engine.case import Case, Outcome
     from engine.service import Service
 
 T = TypeVar("T")
@@ -99,7 +98,7 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
     outcome, differing = result.outcome, [row for row in rows if row.differs]
     if as_json:
         added = {"notices": notices + outcome.notices, "verdict": result.verdict, "runs": result.tally}
-        print_json(msgspec.structs.asdict(outcome) | added | {"differences": differing})
+        print_json(fields_of(outcome) | added | {"differences": differing})
     else:
         write(f"{outcome.text}\n" if outcome.text else "")
         print_outcome(outcome)

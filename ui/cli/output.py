@@ -1,5 +1,7 @@
 """What the commands share for printing. Results go to standard output, and progress and problems to standard error."""
 
+from __future__ import annotations
+
 import json
 import re
 import sys
@@ -9,14 +11,14 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import click
-import msgspec
 
 from engine.base import Progress
-from engine.case import Finding
 from ui.progress_text import ProgressText
 
 if TYPE_CHECKING:
     from rich.status import Status
+
+    from engine.case import Finding
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
@@ -59,8 +61,15 @@ def warn(text: str) -> None:
     write(f"{text}\n", sys.stderr)
 
 
+def fields_of(record: Any) -> dict[str, Any]:
+    """Return the fields of one of the engine's records by name, so that more can be printed beside them."""
+    return {name: getattr(record, name) for name in record.__struct_fields__}
+
+
 def print_json(document: Any, *, one_line: bool = False) -> None:
     """Print a document as JSON. It is pure ASCII, so it survives whichever code page a shell reads the pipe with."""
+    import msgspec  # slow to import, and `dmlchat --help` does without it
+
     write(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=None if one_line else 2) + "\n")
 
 
