@@ -60,7 +60,7 @@ async def test_a_reply_is_rendered_and_the_panel_shows_what_did_the_work(window)
     page.headers[0].copy.click()
     assert QGuiApplication.clipboard().text() == "print(1 < 2)"
     assert "tok/s" in view.footer.text() and "(CPU)" in view.footer.text()
-    assert window.side.verdict.text() == "Confirmed on this device"
+    assert window.side.verdict.text() == "Device confirmed"
     assert window.side.speed.value.text().endswith("tok/s") and window.side.memory.value.text().endswith("B")
 
 

@@ -157,9 +157,9 @@ class SidePanel(QFrame):
         self.device.setText(device.name)
         self.provider.setText(f"{provider_of(device).title} provider\n{event.model}")
         if device.verified:
-            self._show_verdict("Confirmed on this device", "check-decagram", "ok")
+            self._show_verdict("Device confirmed", "check-decagram", "ok")
         else:
-            self._show_verdict("Not confirmed", "help-circle-outline", "warning")
+            self._show_verdict("Device not confirmed", "help-circle-outline", "warning")
         self.evidence.setText(device.evidence)
         self._worker.setText(f"{event.runtime}\nWorker process {event.pid}")
         if not provider_of(device).is_gpu:
