@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ui.desktop.chat.turn_view import TurnView
 
 _WARM_UP_DELAY_MS = 500
+_SLOW_SAVE_MS = 400
 
 
 class ChatView(QWidget):
@@ -53,7 +54,8 @@ class ChatView(QWidget):
         transfer, self._pages = ActivityBar(controller.cancel_transfer), QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
-        bottom = column(self.toast, transfer, self.activity, self.composer, margins=(20, 6, 20, 16))
+        self.saving = ActivityBar(self.stop)
+        bottom = column(self.toast, transfer, self.saving, self.activity, self.composer, margins=(20, 6, 20, 16))
         main = column(self.header, self._pages, centred(bottom), spacing=0)
         main.setStretch(1, 1)
         self.setLayout(row(self.history, main, spacing=0))
@@ -65,6 +67,9 @@ class ChatView(QWidget):
         chat_actions.said.connect(self.toast.say)
         state.opened.connect(self._on_opened)
         state.changed.connect(self._refresh)
+        state.changed.connect(self._on_saving_changed)
+        self._slow_save = QTimer(self, singleShot=True, interval=_SLOW_SAVE_MS)
+        self._slow_save.timeout.connect(lambda: self.saving.show_progress(Progress("Saving your message")))
         state.reply_started.connect(self._on_reply_started)
         state.reply_grew.connect(self._on_reply_grew)
         state.reply_ended.connect(self._on_reply_ended)
@@ -123,6 +128,14 @@ class ChatView(QWidget):
     def _mark_context(self, index: int, view: "TurnView") -> None:
         left_out = self.composer.meter.turns_left_out
         view.mark_context(is_left_out=index < left_out, is_first_seen=0 < left_out == index)
+
+    def _on_saving_changed(self) -> None:
+        """Say where a sent message is, if the history keeps it waiting for long enough to be noticed."""
+        if self.state.is_busy and self.state.writing_in is None:
+            self._slow_save.start()
+        else:
+            self._slow_save.stop()
+            self.saving.show_progress(None)
 
     def _on_measured(self) -> None:
         for index, view in self.transcript.views.items():
