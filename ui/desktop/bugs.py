@@ -70,7 +70,7 @@ class BugCard(QWidget):
         card.setLayout(
             column(heading, Label(advice, wrap=True), self.detail, row(self.report, show_log, None), margins=14)
         )
-        self.setLayout(column(card, margins=(16, 12, 16, 4)))
+        self.setLayout(column(card, margins=(16, 12, 16, 12)))
         self.hide()
 
     def show_bug(self, description: str) -> None:
