@@ -87,6 +87,13 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_leftovers(path: Path) -> None:
+    """Delete the temporary files that `replacing` left beside `path` when its process was killed."""
+    for leftover in path.parent.glob(f".{path.name}.*.tmp*"):
+        with contextlib.suppress(OSError):  # on Windows, another process may be writing it
+            leftover.unlink()
+
+
 def publish(source: Path, target: Path) -> Path:
     """Rename a finished file or folder to `target`, once all of it is on the disk, and return `target`.
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engine.base.errors import TooNewError
-from engine.base.files import replacing
+from engine.base.files import remove_leftovers, replacing
 
 Migration = Callable[[sqlite3.Connection], object]
 
@@ -56,6 +56,7 @@ def _version(connection: sqlite3.Connection, path: Path | None, newest: int) -> 
 
 def _back_up(path: Path, target: Path) -> None:
     """Copy the file through a second connection, while the first holds the write lock and so keeps it still."""
+    remove_leftovers(target)  # a half-made backup would keep chats that are deleted later
     with (
         replacing(target) as scratch,
         contextlib.closing(sqlite3.connect(path)) as source,

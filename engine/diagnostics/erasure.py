@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine.base.errors import UserError
-from engine.base.files import JSON_LIMIT_BYTES
+from engine.base.files import JSON_LIMIT_BYTES, remove_leftovers
 from engine.case import CASE_FORMAT, Case, take_unknown_options
 from engine.chats.records import Chat
 from engine.diagnostics.grid import MATRIX_FILE, saved_matrix_case
@@ -35,6 +35,8 @@ def erase_copies(home: Path, last_run: LastRun, chat: Chat) -> None:
         return sum(map(len, texts)) >= _TELLING_CHARACTERS and all(text in whole for text in texts)  # as after a shrink
 
     last_run.forget(is_from_chat)
+    for path in last_run.path, home / MATRIX_FILE:
+        remove_leftovers(path)
     for path, case in _stored_cases(home):
         if is_from_chat(case):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -45,12 +47,12 @@ def _stored_cases(home: Path) -> Iterator[tuple[Path, Case]]:
     if case := saved_matrix_case(home):
         yield home / MATRIX_FILE, case
     for path in sorted(home.glob("lab/*/*.json")):
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError, OSError):
             yield path.parent, CASE_FORMAT.read(path, take_unknown_options)
     for path in sorted(home.glob("reports/*.zip")):
         data = b""
         with (
-            contextlib.suppress(zipfile.BadZipFile, zlib.error, KeyError),
+            contextlib.suppress(zipfile.BadZipFile, zlib.error, KeyError, OSError),
             zipfile.ZipFile(path) as report,
             report.open("case.json") as member,
         ):

@@ -31,6 +31,7 @@ async def test_its_last_run_matrix_report_and_shrunk_case_go_with_it(service, ho
         history.set_note("draft", chat.chat.id, Draft(f"And the other {SECRET}"))
         run = service.run_to_report()
         save_grid(home, run.case, [])
+        shutil.copyfile(home / "last-run.json", home / ".last-run.json.0a1b2c3d.tmp")  # as a kill leaves it
         shrunk = replace(run.case, options=Options(seed=0), messages=[Message("user", f"Ask the {SECRET}")])
         write_json(home / "lab" / "shrink-1" / "smallest-case.json", shrunk)
         write_json(unrelated := home / "lab" / "shrink-2" / "smallest-case.json", case(tiny, "Ask"))
@@ -60,6 +61,8 @@ def test_it_is_taken_out_of_a_backup_whose_other_chats_stay(home):
     shutil.copyfile(ROOT / "tests" / "formats" / "chats-1" / "history.sqlite", history_path())
     with contextlib.closing(sqlite3.connect(history_path())) as db, db:
         db.execute("INSERT INTO chats VALUES (NULL, 'other', 'Kept', 1, 1, 0, '{}', NULL)")
+    (home / "backups").mkdir()
+    shutil.copyfile(history_path(), home / "backups" / ".history.format-1.sqlite.0a1b2c3d.tmp")  # as a kill leaves it
     with stored() as history:
         (entry,) = history.search("Lighthouses", 5)
         (backup,) = backups_of(history_path())
