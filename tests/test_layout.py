@@ -43,6 +43,6 @@ def test_the_app_starts_without_its_heavy_libraries(module):
     if done.returncode and b"PySide6" in done.stderr.splitlines()[-2]:
         pytest.skip("Qt's system libraries are missing")
 
-    heavy = rb"\| +(numpy|onnx|tokenizers|jinja2|httpx2|huggingface_hub|pypdf|markdown_it|rich)\b"
+    heavy = rb"\| +(numpy|onnx|tokenizers|jinja2|httpx2|huggingface_hub|chardet|pypdfium2|markdown_it|ziamath|rich)\b"
     heavy += rb"|\| +(msgspec|asyncio)\b" if module == "ui.cli" else b""
     assert done.returncode == 0 and set(re.findall(heavy, done.stderr)) == set()

@@ -4,11 +4,12 @@ from .app_log import start_app_log as start_app_log
 from .background import in_thread as in_thread
 from .background import off_loop as off_loop
 from .background import post as post
+from .destinations import refuse_own_data as refuse_own_data
+from .destinations import save_json as save_json
 from .errors import UsageError as UsageError
 from .errors import UserError as UserError
 from .errors import describe as describe
 from .files import read_text as read_text
-from .files import write_json as write_json
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter
 from .settings import Theme as Theme

@@ -9,8 +9,9 @@ from typing import Literal
 import msgspec
 from markdown_it import MarkdownIt
 
+from engine.base.destinations import destination
 from engine.base.errors import UserError
-from engine.base.files import replacing, to_json
+from engine.base.files import to_json
 from engine.base.formats import JsonFormat
 from engine.base.markdown import fenced
 from engine.chats import turn_text
@@ -56,8 +57,8 @@ def chats_as_markdown(chats: Iterable[Chat]) -> str:
 
 
 def write_export(chats: Iterable[Chat], path: Path, kind: ExportFormat) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(to_json(as_export(chats)) if kind == "json" else chats_as_markdown(chats).encode())
+    with destination(path) as stream:
+        stream.write(to_json(as_export(chats)) if kind == "json" else chats_as_markdown(chats).encode())
 
 
 def read_export(path: Path) -> list[Chat]:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 import resources
 from engine.base import markdown
-from engine.base.files import replacing, to_json
+from engine.base.destinations import destination
+from engine.base.files import to_json
 from engine.case import Outcome
 from engine.diagnostics import grid
 from engine.diagnostics.redaction import Redactor
@@ -58,7 +59,7 @@ def render_report(report: Report, *, include_prompts: bool) -> dict[str, bytes]:
 
 def write_report(files: dict[str, bytes], path: Path) -> None:
     """Write the files from `render_report` to a zip at `path`, which appears only once it is complete."""
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
+    with destination(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from engine.base.background import off_loop
+from engine.base.destinations import save_json
 from engine.base.errors import UserError
-from engine.base.files import write_json
 from engine.case import Case, Message, Options, Outcome
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.report import bounded
@@ -71,7 +71,7 @@ class Shrinker:
         """Shrink the Case, write the result to `out`, and write a standalone script that repeats it beside that."""
         shrunk, job = await self._shrink(case), self._job
         shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
-        await off_loop(write_json, out, shrunk.case)
+        await off_loop(save_json, out, shrunk.case)
         shrunk.script = free_script_path(out.absolute().parent)
         shrunk.notices.append(await write_repro(job, shrunk.case, shrunk.outcome, shrunk.script))
         return shrunk

@@ -129,7 +129,7 @@ def ask(
                 return await reply.outcome
         finally:
             if save_case:  # saved last, because the run may download or convert the files that the Case hashes
-                base.write_json(save_case, await service.pin(case))
+                base.save_json(save_case, await service.pin(case))
 
     outcome = with_service(work)
     if as_json:
