@@ -28,6 +28,7 @@ class Settings(msgspec.Struct):
     idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
     show_history: bool = True
     show_side_panel: bool = True  # in a window that is wide enough for it
+    window_geometry: str | None = None  # the window's size, place and state: Qt's saveGeometry, in Base64
 
 
 _FORMAT = JsonFormat(Settings, SETTINGS_VERSION)
