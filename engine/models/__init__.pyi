@@ -2,9 +2,11 @@ from .catalog import Offer as Offer
 from .catalog import offers as offers
 from .catalog import recommended as recommended
 from .check import Inspection as Inspection
-from .check import check_finding as check_finding
 from .check import inspect_model as inspect_model
 from .check import too_large as too_large
+from .damage import REPAIR as REPAIR
+from .damage import check_finding as check_finding
+from .damage import damage_in as damage_in
 from .discovery import Found as Found
 from .discovery import discover as discover
 from .folder import CONFIG_NAME as CONFIG_NAME

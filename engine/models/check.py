@@ -10,15 +10,14 @@ from engine import known_issues
 from engine.base.errors import UserError
 from engine.base.files import read_json
 from engine.base.units import format_bytes
-from engine.case import Finding, Level
+from engine.case import Finding
 from engine.models import memory
+from engine.models.damage import check_finding, damage_of, not_a_model
 from engine.models.folder import CONFIG_NAME, GenaiFolder, open_folder
-from engine.models.graph_facts import GraphFacts, external_files, read_graph_facts
+from engine.models.graph_facts import GraphFacts, graph_files, read_graph_facts
 from engine.models.template import template_source
 from engine.providers.provider import Provider
 from engine.providers.table import provider_named
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass
@@ -39,31 +38,17 @@ class Inspection:
         return memory.estimate(weights_bytes, memory.shape_of(self.folder), context, provider, self.graph.value_bytes)
 
 
-def check_finding(issue_id: str, level: Level, evidence: str, title: str | None = None) -> Finding:
-    """Return the finding for a known issue, with the level, the evidence and optionally the title that are given."""
-    found = replace(known_issues.general_issue(issue_id).finding(evidence), level=level)
-    return replace(found, title=title) if title else found
-
-
 def inspect_model(path: Path, provider: str) -> Inspection:
     """Check that a model's files are whole and that its graph suits `provider`, without loading it."""
     try:
         folder = open_folder(path)
     except UserError as error:
-        return Inspection([_not_a_model(path, str(error))])
-    if not folder.config.model.decoder.filename:  # a pipeline of several graphs, which we leave to the runtime
+        return Inspection([not_a_model(path, str(error))])
+    if damage := damage_of(folder):
+        return Inspection(damage)
+    if not folder.config.model.decoder.filename:  # a pipeline, whose needs only the runtime can tell
         return Inspection([], folder)
-    try:
-        problem = _file_problem(folder.graph_path, 1)
-        needed = {} if problem else external_files(folder.graph_path)
-    except UserError as error:
-        problem = check_finding("model-file-damaged", "problem", str(error))
-    if problem:
-        return Inspection([problem])
-    sizes = {folder.graph_path.parent / name: size for name, size in needed.items()}
-    problems = [_file_problem(file, size) for file, size in {**sizes, path / "tokenizer.json": 1}.items()]
-    if any(problems):
-        return Inspection([problem for problem in problems if problem])
+    sizes = [folder.graph_path.parent / name for name in graph_files(folder.graph_path).sizes]
     graph = read_graph_facts(folder)
     findings = _unsuited(folder, graph, provider_named(provider))
     if folder.config_for_runtime() is not None:
@@ -95,29 +80,6 @@ def _unsuited(folder: GenaiFolder, graph: GraphFacts, provider: Provider) -> lis
             check_finding("share-buffer-shape", "corrected", "It is switched on in memory; the file is unchanged.")
         )
     return findings
-
-
-def _not_a_model(path: Path, why: str) -> Finding:
-    if (path / CONFIG_NAME).is_file():
-        return _file_problem(path / CONFIG_NAME, 1) or check_finding("config-parse", "problem", why)
-    foreign = path.suffix == ".gguf" or any(path.glob("*.gguf")) or (path / "config.json").exists()
-    title = "This is not an ONNX Runtime GenAI model" if foreign else None
-    return check_finding("model-file-missing", "problem", why, title)
-
-
-def _file_problem(path: Path, needed_bytes: int) -> Finding | None:
-    """Return a finding if a file is missing, is a Git LFS pointer, or is shorter than `needed_bytes`."""
-    if not path.is_file():
-        return check_finding("model-file-missing", "problem", f"{path} does not exist.")
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return check_finding(
-                "model-file-damaged", "problem", f"{path} is a Git LFS pointer. Run 'git lfs pull' there."
-            )
-    if (size := path.stat().st_size) < needed_bytes:
-        evidence = f"{path} is truncated: it has {size:,} bytes, and needs at least {needed_bytes:,}."
-        return check_finding("model-file-damaged", "problem", evidence)
-    return None
 
 
 def _has_template(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """Read a GenAI model folder, which is one that holds genai_config.json, without importing the runtime."""
 
+import contextlib
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,13 @@ from typing import Any
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import read_json
+from engine.base.files import JSON_LIMIT_BYTES, convert_json, decode_json, read_json
+from engine.providers.devices import CPU
 from engine.providers.table import provider_named
 
 CONFIG_NAME = "genai_config.json"
+# In the path of a variant, each of these says that it was made for that provider.
+_PROVIDER_WORDS = ("cuda", "directml", "dml", "webgpu", "qnn", "openvino", "vitis", "tensorrt", "trt-rtx", "rocm")
 
 
 class SessionOptions(msgspec.Struct):
@@ -94,9 +99,14 @@ def open_folder(path: Path) -> GenaiFolder:
 
 
 def stamp_of(path: Path) -> object:
-    """Return a cheap value that changes when the size or the time of a file in the folder does, dot-files apart."""
-    files = sorted(file for file in path.glob("[!.]*") if file.is_file())
-    return str(path), hash(tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
+    """Return a cheap value that changes when a file in the folder does, dot-files apart."""
+    return str(path), hash(tuple(file_stamp(file) for file in sorted(path.glob("[!.]*")) if file.is_file()))
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Return a cheap value that changes when a file does, even if a copying tool gives it the old size and time."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def variants_in(path: Path) -> list[Path]:
@@ -104,11 +114,57 @@ def variants_in(path: Path) -> list[Path]:
     return sorted(config.parent for depth in (1, 2, 3) for config in path.glob("*/" * depth + CONFIG_NAME))
 
 
-def choose_variant(variants: list[str], provider: str) -> str | None:
-    """Return the one of a repository's GenAI folders whose name suits `provider` best, or None if none does."""
-    words = provider_named(provider).variant_words
-    named = (v for word in words for v in variants if word in v.lower() and "cuda" not in v.lower())
-    return next(named, None)
+def variant_configs(path: Path) -> dict[str, bytes]:
+    """Return the variants below `path` as `choose_variant` takes them, by their paths relative to it."""
+    configs = {}
+    for variant in variants_in(path):
+        configs[name := variant.relative_to(path).as_posix()] = b""
+        if (variant / CONFIG_NAME).is_file():
+            with contextlib.suppress(OSError), (variant / CONFIG_NAME).open("rb") as file:
+                configs[name] = file.read(JSON_LIMIT_BYTES)
+    return configs
+
+
+def choose_variant(variants: Mapping[str, bytes] | list[str], provider: str) -> str | None:
+    """Return the one of a repository's GenAI folders that suits `provider` best, or None if none does.
+
+    `variants` maps each folder's path to the content of its genai_config.json. The provider that this names decides.
+    The path decides among equals, and where the content names no provider, cannot be parsed or is not given.
+    """
+    wanted = provider_named(provider)
+    words = wanted.variant_words
+    takes_cpu_models = CPU in words
+    ranked = []
+    for variant in variants:
+        named = _providers_named(variants[variant] if isinstance(variants, Mapping) else b"")
+        path = variant.lower()
+        word = next((index for index, word in enumerate(words) if word in path), len(words))
+        is_for_another = any(other in path for other in _PROVIDER_WORDS if other not in words)
+        if named:
+            rank = 0 if provider in named else None
+        elif word < len(words) and not is_for_another:
+            rank = 1
+        else:  # a plain name such as "int4", where a configuration without a provider means the CPU
+            rank = 2 if named is not None and takes_cpu_models and not is_for_another and "gpu" not in path else None
+        if rank is not None:
+            ranked.append((rank, word, variant))
+    return min(ranked)[2] if ranked else None
+
+
+def _providers_named(content: bytes) -> set[str] | None:
+    """Return the providers other than the CPU that a decoder or its stages name, or None if `content` is no config."""
+    try:
+        decoder = convert_json(decode_json(content, CONFIG_NAME), dict[str, Any], CONFIG_NAME)["model"]["decoder"]
+        parts = [decoder, *(stage for group in decoder.get("pipeline", []) for stage in group.values())]
+        entries = [entry for part in parts for entry in part.get("session_options", {}).get("provider_options", [])]
+        return {plain_provider_name(name) for entry in entries for name in entry} - {CPU}
+    except (UserError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def plain_provider_name(name: str) -> str:
+    """Return a provider's name as we spell it. The runtime takes "dml", "DML" and "DmlExecutionProvider" alike."""
+    return name.lower().removesuffix("executionprovider")
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -13,7 +13,7 @@ from onnx import helper
 
 from engine.base.errors import UserError
 from engine.models import weights
-from engine.models.folder import GenaiFolder
+from engine.models.folder import GenaiFolder, file_stamp
 from engine.providers.devices import CPU
 from engine.providers.directml import HIGHEST_MATMUL_RANK
 from engine.providers.provider import Provider
@@ -52,15 +52,18 @@ class GraphFacts:
         return facts
 
 
+@dataclass(frozen=True)
+class GraphFiles:
+    """What an .onnx file would make the runtime read besides itself."""
+
+    sizes: dict[str, int]  # the location of each file of weights, with the least size in bytes that it must have
+    is_whole: bool
+    compiled_for: str | None = None  # the provider, if the file holds compiled code in place of ONNX operators
+
+
 def load_graph(path: Path) -> onnx.ModelProto:
     """Parse an .onnx file without its external weights, or raise a UserError if it is damaged."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        if not model.graph.output:
-            raise DecodeError
-    except DecodeError as error:
-        raise UserError(f"{path} is not an ONNX model: it is damaged or incomplete.") from error
-    return model
+    return _require_whole(_parse(path), path)
 
 
 def outline(path: Path) -> onnx.ModelProto:
@@ -68,26 +71,57 @@ def outline(path: Path) -> onnx.ModelProto:
 
     The result is cached and shared between callers, so it must not be changed.
     """
-    status = path.stat()
-    return _outline(path, status.st_mtime_ns, status.st_size)
+    return _require_whole(_outline(path, file_stamp(path)), path)
+
+
+def graph_files(path: Path) -> GraphFiles:
+    """Return what an .onnx file refers to, as far as it can be parsed."""
+    return _graph_files(path, file_stamp(path))
+
+
+@functools.lru_cache(maxsize=256)
+def _graph_files(path: Path, stamp: object) -> GraphFiles:
+    model = _outline(path, stamp)
+    sizes, is_whole = dict.fromkeys(sorted(weights.files_of(model)), 1), _is_whole(model)
+    for tensor in weights.stored(model):
+        if place := weights.place_of(tensor):
+            try:
+                sizes[place["location"]] = max(weights.end_of(tensor), sizes[place["location"]])
+            except (KeyError, ValueError):
+                is_whole = False
+    sources = (
+        next((each.s.decode(errors="replace") for each in node.attribute if each.name == "source"), "")
+        for node in weights.nodes_of(model)
+        if node.op_type == "EPContext"
+    )
+    return GraphFiles(sizes, is_whole, next(sources, None))
 
 
 @functools.lru_cache(maxsize=4)
-def _outline(path: Path, _modified: int, _size: int) -> onnx.ModelProto:
-    model = load_graph(path)
+def _outline(path: Path, _stamp: object) -> onnx.ModelProto:
+    model = _parse(path)
     for tensor in model.graph.initializer:
         tensor.ClearField("raw_data")
     return onnx.ModelProto.FromString(model.SerializeToString())  # protobuf frees memory only with the whole message
 
 
-def external_files(path: Path) -> dict[str, int]:
-    """Return the names of the files that hold a graph's weights, with the least size in bytes that each must have."""
-    ends: dict[str, int] = {}
-    for tensor in weights.stored(outline(path).graph):
-        if place := weights.place_of(tensor):
-            end = int(place.get("offset", 0)) + int(place.get("length", 0))
-            ends[place["location"]] = max(end, ends.get(place["location"], 1))
-    return ends
+def _parse(path: Path) -> onnx.ModelProto:
+    """Parse an .onnx file. One that is no protobuf gives an empty model."""
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return onnx.ModelProto()
+
+
+def _is_whole(model: onnx.ModelProto) -> bool:
+    """A file that is cut between two fields still parses, but lacks the operator sets, which follow the graph."""
+    return bool(model.graph.output and model.opset_import)
+
+
+def _require_whole(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    if not _is_whole(model):
+        raise UserError(f"{path} is not an ONNX model: it is damaged or incomplete. Get a fresh copy.")
+    return model
 
 
 def read_graph_facts(folder: GenaiFolder) -> GraphFacts:

@@ -79,7 +79,7 @@ class Graph:
         it.
         """
         model = self.with_nodes(list(self.nodes)).model
-        external = [tensor for tensor in weights.stored(model.graph) if tensor.external_data]
+        external = [tensor for tensor in weights.stored(model) if tensor.external_data]
         path.parent.mkdir(parents=True, exist_ok=True)
         lengths = (int(weights.place_of(tensor).get("length", GRAPH_LIMIT_BYTES)) for tensor in external)
         if inline and sum(lengths) < GRAPH_LIMIT_BYTES // 2:
@@ -90,12 +90,12 @@ class Graph:
                 del tensor.external_data[:]
                 tensor.ClearField("data_location")
         else:
-            names = sorted(weights.files_of(model.graph))
+            names = sorted(weights.files_of(model))
             copies = {name: f"{path.name}.data{index or ''}" for index, name in enumerate(names)}
             for name, copy in copies.items():
                 with replacing(path.with_name(copy)) as scratch:
                     shutil.copyfile(self.folder / name, scratch)
-            weights.relocate(model.graph, copies)
+            weights.relocate(model, copies)
         with destination(path) as stream:
             stream.write(model.SerializeToString())
 
@@ -135,12 +135,12 @@ def open_graph(path: Path) -> Graph:
     if path.stat().st_size >= GRAPH_LIMIT_BYTES:
         raise UserError(f"{path} is above ONNX's limit of {format_bytes(GRAPH_LIMIT_BYTES)}. Save its weights apart.")
     model = load_graph(path)
-    for name in sorted(weights.files_of(model.graph)):
+    for name in sorted(weights.files_of(model)):
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise UserError(f"{path} names weights outside its folder ({name[:200]}), which the runtime refuses too.")
         if not (path.parent / name).is_file():
             raise UserError(f"{path} keeps its weights in {name[:200]}, which is missing. Put that file beside it.")
-    graph = Graph(model, weights.follow_links(model.graph, path))
+    graph = Graph(model, weights.follow_links(model, path, path.parent))
     return graph.with_nodes(_in_running_order(list(graph.nodes), path))
 
 

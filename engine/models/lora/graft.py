@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from engine.models import weights
 from engine.models.folder import GenaiFolder
-from engine.models.graph_facts import load_graph, outline
+from engine.models.graph_facts import graph_files, load_graph
 from engine.models.lora.base_model import Base, Slot, zero_pair
 from engine.models.lora.matrices import Place
 
@@ -53,14 +53,14 @@ def with_constants(
 
 def weights_folder(folder: GenaiFolder) -> Path:
     """Return the folder that the locations of the weights are relative to, in any graph that this module makes."""
-    return weights.real_folder(outline(folder.graph_path).graph, folder.graph_path)
+    return weights.real_folder(graph_files(folder.graph_path).sizes, folder.graph_path, folder.path)
 
 
 def sharing_weights(folder: GenaiFolder) -> onnx.ModelProto:
     """Return a copy of the model's graph that can be saved elsewhere, and still uses the weights where they are."""
     model, own = load_graph(folder.graph_path), folder.graph_path.resolve()
-    if weights.follow_links(model.graph, folder.graph_path) == own.parent:
-        _point_into(own, model.graph)
+    if own.is_relative_to(root := weights.follow_links(model, folder.graph_path, folder.path)):
+        _point_into(own, own.relative_to(root).as_posix(), model.graph)
     return model
 
 
@@ -87,7 +87,7 @@ def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
     ]
 
 
-def _point_into(own: Path, graph: onnx.GraphProto) -> None:
+def _point_into(own: Path, location: str, graph: onnx.GraphProto) -> None:
     """Turn each large tensor inside the .onnx file `own` into an external one that points at its bytes there."""
     with own.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         offset = 0
@@ -96,5 +96,5 @@ def _point_into(own: Path, graph: onnx.GraphProto) -> None:
                 offset = content.find(data, offset)
                 tensor.ClearField("raw_data")
                 tensor.data_location = onnx.TensorProto.EXTERNAL
-                for key, value in ("location", own.name), ("offset", offset), ("length", len(data)):
+                for key, value in ("location", location), ("offset", offset), ("length", len(data)):
                     tensor.external_data.add(key=key, value=str(value))
