@@ -46,12 +46,12 @@ async def test_while_the_history_is_held_the_window_works_on_and_the_message_wai
         QTest.keyClicks(editor, "and more")
         panel.search.setText("tides")
         await until(lambda: [entry.title for entry in panel.entries if entry.turn] == ["An older chat"])
-        await until(window.chat.saving.isVisible)
+        await until(window.chat.status.saving.isVisible)
         assert window.chat.state.is_busy and not turns(window)
     await window.chat.state.reply_over()
 
     assert [(view.turn.prompt, view.reply.text) for view in turns(window)] == [("Hello", "Good day")]
-    assert editor.text() == "and more" and window.notice.isHidden() and window.chat.saving.isHidden()
+    assert editor.text() == "and more" and window.notice.isHidden() and window.chat.status.saving.isHidden()
 
 
 async def test_a_message_comes_back_if_the_history_stays_held_and_outlasts_the_window(window, open_window, monkeypatch):

@@ -3,25 +3,28 @@
 from collections.abc import Callable
 
 from PySide6.QtCore import QTimer
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from engine.events import Progress
-from ui.desktop.widgets import Bar, Button, Label, column, row
+from ui.desktop.widgets import Bar, Button, Label, ShortenedLabel, keep_room_for, row
 from ui.progress_text import ProgressText
 
 
 class ActivityBar(QWidget):
-    """Shows a task's label, its progress or elapsed time, and a Cancel button. It is hidden when there is no task."""
+    """One line with a task's label, its progress and a Cancel button. Without a task, it leaves its place empty."""
 
     def __init__(self, on_cancel: Callable[[], object]) -> None:
         super().__init__()
         self._text = ProgressText()
-        self.label, self._detail, self._bar = Label(role="strong"), Label(role="small"), Bar("Progress")
-        self.label.setMinimumWidth(1)
+        self.label, self._detail, self._bar = ShortenedLabel(), Label(role="small"), Bar("Progress")
+        self._detail.setMinimumWidth(1)
+        self._bar.setFixedWidth(96)
         self.cancel = Button("Cancel", on_cancel, role="flat")
-        self.setLayout(
-            column(row(self.label, None, self._detail, self.cancel), self._bar, spacing=4, margins=(4, 0, 4, 2))
-        )
+        line = row(self.label, self._detail, self._bar, self.cancel, margins=(4, 0, 4, 0))
+        line.setStretchFactor(self.label, 1)
+        self.setLayout(line)
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
+        keep_room_for(self)
         self._clock = QTimer(self, interval=100)
         self._clock.timeout.connect(self._on_tick)
         self.hide()

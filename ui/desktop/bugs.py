@@ -10,7 +10,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QUrl, Signal
 from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtWidgets import QFrame
 
 import engine
 from engine.base import app_log_path, log_bug, start_app_log
@@ -54,8 +54,8 @@ class BugCatcher(QObject):
             _log.warning("asyncio: %s", context["message"])
 
 
-class BugCard(QWidget):
-    """Says that DML Chat itself has failed. It stands above the views, because that can happen in any of them."""
+class BugCard(QFrame):
+    """Says that DML Chat itself has failed. It floats over the views, because that can happen in any of them."""
 
     def __init__(self, on_report: Callable[[], object]) -> None:
         super().__init__()
@@ -65,12 +65,10 @@ class BugCard(QWidget):
         show_log = Button("Show the log", _show_log_folder, "folder-outline")
         advice = "What you last did may not have worked. The app's log says where it failed, without any chat text."
         heading = row(Icon("alert-circle-outline", "danger", 20), self.title, IconButton("Dismiss", "close", self.hide))
-        card = QFrame()
-        card.setProperty("role", "failure")
-        card.setLayout(
+        self.setProperty("role", "failure")
+        self.setLayout(
             column(heading, Label(advice, wrap=True), self.detail, row(self.report, show_log, None), margins=14)
         )
-        self.setLayout(column(card, margins=(16, 12, 16, 12)))
         self.hide()
 
     def show_bug(self, description: str) -> None:

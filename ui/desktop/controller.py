@@ -27,6 +27,7 @@ class Controller(QObject):
     adapters_changed = Signal()
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
     problem = Signal(str)
+    suggested = Signal(str, object)  # what has become ready, and the function that switches to it
     report_requested = Signal(object)  # the Run to report, or None for the last one
     lab_requested = Signal(object)  # the Run to open there
     comparison_requested = Signal()  # of the chosen GPU with the CPU, in the Lab
@@ -39,8 +40,10 @@ class Controller(QObject):
         settings = self.service.settings.values
         self.service.host.options.capture = settings.capture
         self.models = self.service.library.models()  # as last read, so that no widget has to wait for the disk
-        self.model, self.device, self.context = self.service.default_model(), settings.device, settings.context
-        self.adapter = settings.adapter if self.model == settings.model else None
+        self.model: str | None = settings.model
+        self.device, self.context, self.adapter = settings.device, settings.context, settings.adapter
+        self._missing: tuple[str, str | None] | None = None  # the chosen model and adapter, while the model is gone
+        self._follow_library()
         self.stored_adapters: list[str] = []
         self.adapters: list[str] = []  # those of them that fit the model
         self.force = False  # load in spite of the check's warnings, until another model or device is chosen
@@ -53,7 +56,7 @@ class Controller(QObject):
 
     def start(self) -> None:
         """Tell the widgets what is selected, and the user what is wrong. Call this once the widgets listen."""
-        if problems := self.service.problems():
+        if problems := [*self.service.problems(), *self._about_missing_model()]:
             self.problem.emit("\n".join(problems))
         self._announce()
 
@@ -106,9 +109,15 @@ class Controller(QObject):
         self.force = self.force and (model, device) == (self.model, self.device)
         self.adapter = self.adapter if model == self.model else None
         self.model, self.device = model, device
+        self._missing = None if model else self._missing
         self._announce()
         self.load()
-        self.remember(model=model, device=device, adapter=self.adapter)
+        self.remember(device=device, **({"model": model, "adapter": self.adapter} if model else {}))
+
+    def select_both(self, model: str, adapter: str | None) -> None:
+        self.force = self.force and model == self.model
+        self.model = model
+        self.select_adapter(adapter)
 
     def select_adapter(self, name: str | None) -> None:
         self.adapter = name
@@ -129,13 +138,21 @@ class Controller(QObject):
 
     def apply(self, fix: Fix, then: Callable[[], None]) -> None:
         """`then` is called once the fix is in place, which for a download is later, or never."""
-        self.force = self.force or fix.force
+
+        def use(model: Model) -> None:
+            if self.model in (failed_model, model.name, None):
+                self.select(model=model.name)
+                then()
+            else:  # the user has chosen another model while this one was being fetched
+                self._on_model_ready(model)
+
+        failed_model, self.force = self.model, self.force or fix.force
         if fix.context:
             self.set_context(fix.context)
-        if fix.pull:
-            self.pull(fix.pull, then=then)
-        elif fix.add:
-            self.add(fix.add, then=then)
+        if address := fix.pull:
+            self.begin_transfer(lambda report: self.service.pull(address, self.device, report), use)
+        elif folder := fix.add:
+            self.begin_transfer(lambda report: self.service.add(folder, self.device, report), use)
         else:
             self.select(device=fix.device)
             then()
@@ -152,17 +169,26 @@ class Controller(QObject):
     def eject(self) -> None:
         self.spawn(self.service.host.unload())
 
-    def pull(self, address: str, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
-        self._get_model(lambda report: self.service.pull(address, self.device, report, precision=precision), then)
+    def pull(self, address: str, precision: Precision | None = None) -> None:
+        self.begin_transfer(
+            lambda report: self.service.pull(address, self.device, report, precision=precision), self._on_model_ready
+        )
 
-    def add(self, path: Path, precision: Precision | None = None, then: Callable[[], None] = lambda: None) -> None:
+    def add(self, path: Path, precision: Precision | None = None) -> None:
         if is_adapter(path):
             self.add_adapter(str(path))
         else:
-            self._get_model(lambda report: self.service.add(path, self.device, report, precision=precision), then)
+            self.begin_transfer(
+                lambda report: self.service.add(path, self.device, report, precision=precision), self._on_model_ready
+            )
 
     def add_adapter(self, source: str) -> None:
-        self._begin_transfer(lambda report: self.service.add_adapter(source, self.model, report), self.select_adapter)
+        def suggest(name: str) -> None:
+            if model:
+                self.suggested.emit(f"The adapter {name} is ready for {model}.", lambda: self.select_both(model, name))
+
+        model = self.model
+        self.begin_transfer(lambda report: self.service.add_adapter(source, model, report), suggest)
 
     def remove_adapter(self, name: str) -> None:
         async def remove() -> None:
@@ -172,20 +198,19 @@ class Controller(QObject):
         self.spawn(remove())
 
     def move_library(self, folder: Path) -> None:
-        self._begin_transfer(lambda report: self.service.move_library(folder, report), lambda _: None)
+        self.begin_transfer(lambda report: self.service.move_library(folder, report), lambda _: None)
 
     def cancel_transfer(self) -> None:
         if self._transfer:
             self._transfer.cancel()
 
-    def _get_model(self, work: Callable[[Reporter], Awaitable[Model]], then: Callable[[], None]) -> None:
-        def use(model: Model) -> None:
-            self.select(model=model.name)
-            then()
+    @property
+    def is_transferring(self) -> bool:
+        return self._transfer is not None and not self._transfer.done()
 
-        self._begin_transfer(work, use)
+    def begin_transfer(self, work: Callable[[Reporter], Awaitable[T]], on_done: Callable[[T], None]) -> None:
+        """Run a long job on the library, such as a download, with its progress shown. One runs at a time."""
 
-    def _begin_transfer(self, work: Callable[[Reporter], Awaitable[T]], on_done: Callable[[T], None]) -> None:
         async def transfer() -> None:
             self.transfer_changed.emit(Progress("Starting"))
             try:
@@ -194,10 +219,32 @@ class Controller(QObject):
                 self.transfer_changed.emit(None)
             on_done(result)
 
-        if self._transfer and not self._transfer.done():
-            self.problem.emit("Something else is being fetched or converted. Wait for it, or cancel it.")
+        if self.is_transferring:
+            self.problem.emit("Another download or conversion is still running. Wait for it, or cancel it.")
         else:
             self._transfer = self.spawn(transfer())
+
+    def _on_model_ready(self, model: Model) -> None:
+        """Offer a model that has just arrived. It is selected unasked only if it replaces no other."""
+        if self.model in (None, model.name):
+            self.select(model=model.name)
+        else:
+            self.suggested.emit(f"{model.name} is ready.", lambda: self.select(model=model.name))
+
+    def _follow_library(self) -> None:
+        """Let go of the chosen model while it is not in the library. No other model ever takes its place unasked."""
+        names = [model.name for model in self.models]
+        if self.model and self.model not in names:
+            self._missing, self.model, self.adapter = (self.model, self.adapter), None, None
+        elif self._missing and self._missing[0] in names:
+            (self.model, self.adapter), self._missing = self._missing, None
+        elif not self.model and not self._missing:
+            self.model, self.adapter = next(iter(names), None), None
+
+    def _about_missing_model(self) -> list[str]:
+        if self._missing and self.models:
+            return [f"{self._missing[0]} is not in your library any more. Choose another model at the top."]
+        return []
 
     async def _save_settings(self) -> None:
         settings = self.service.settings
@@ -218,8 +265,11 @@ class Controller(QObject):
         """List the models and the adapters again, and let go of a selected one that has been removed."""
         service, before = self.service, (self.models, self.model)
         self.models = await off_loop(service.library.models)
-        if self._model_may_be_gone and self.model not in [model.name for model in self.models]:
-            self.model, self.adapter = await off_loop(service.default_model), None
+        if self._model_may_be_gone:
+            had_model = self.model is not None
+            self._follow_library()
+            for problem in self._about_missing_model() if had_model else []:
+                self.problem.emit(problem)
         self._model_may_be_gone = False
         if (self.models, self.model) != before:
             self.selection_changed.emit()
@@ -227,7 +277,9 @@ class Controller(QObject):
         with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
             fitting = await service.adapters_for(self.model) if self.model else []
         self.stored_adapters, self.adapters = await off_loop(service.adapters.names), fitting
-        if self.adapter not in self.stored_adapters:
+        if self.adapter and self.adapter not in self.stored_adapters:
+            self.problem.emit(f"The adapter {self.adapter} has been removed, so the model answers without it.")
+            self.remember(adapter=None)
             self.adapter = None
         self.adapters_changed.emit()
 

@@ -10,12 +10,18 @@ from pathlib import Path
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QMessageBox, QPlainTextEdit, QTextBrowser, QWidget
 
+from ui.desktop.fitting import DialogFitter
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, column, row
+from ui.desktop.widgets import Button, caption_for, column, row
 
 
 def show(dialog: QDialog) -> None:
-    """Open a modal dialog without waiting for it, and delete it once it is closed."""
+    """Open a modal dialog without waiting for it, and delete it once it is closed.
+
+    A dialog of our own is laid out as a column that ends with its buttons, so that it can be fitted to the screen.
+    """
+    if not isinstance(dialog, QMessageBox | QFileDialog):
+        DialogFitter(dialog)
     dialog.finished.connect(dialog.deleteLater)
     dialog.open()
 
@@ -38,7 +44,7 @@ def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callab
     field.selectAll()
     save = Button("Save", dialog.accept, role="primary")
     dialog.setLayout(
-        column(Label(name, "caption"), field, 4, row(None, Button("Cancel", dialog.reject), save), margins=18)
+        column(caption_for(field, "caption"), field, 4, row(None, Button("Cancel", dialog.reject), save), margins=18)
     )
     save.setDefault(True)
     dialog.accepted.connect(lambda: on_given(field.text()))
@@ -98,5 +104,5 @@ def _show_sheet(parent: QWidget, title: str, content: QWidget, height: int) -> N
     dialog.setWindowTitle(title)
     content.setAccessibleName(title)
     dialog.setLayout(column(content, row(None, Button("Close", dialog.accept)), spacing=12, margins=18))
-    dialog.resize(theme().widened(640), min(height, parent.window().height() - 40))
+    dialog.resize(theme().widened(640), height)
     show(dialog)

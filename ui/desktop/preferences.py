@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import get_args
 
-from PySide6.QtWidgets import QDialog, QFormLayout, QSpinBox, QWidget
+from PySide6.QtWidgets import QDialog, QFormLayout, QWidget
 
 from engine.base import Theme
 from ui.desktop.controller import LONGEST_IDLE_MINUTES, Controller
 from ui.desktop.theme import TEXT_PERCENTS, theme
-from ui.desktop.widgets import Button, Dropdown, Label, column, row
+from ui.desktop.widgets import Button, Dropdown, Label, SpinBox, caption_for, column, row
 
 
 def set_text_size(controller: Controller, percent: int) -> None:
@@ -22,23 +22,23 @@ class Preferences(QDialog):
         super().__init__(parent)
         self.setWindowTitle("Settings")
         self._controller, settings = controller, controller.service.settings.values
-        self.theme, self.text_size, self.idle = Dropdown("Theme"), Dropdown("Text size"), QSpinBox()
+        self.theme, self.text_size = Dropdown("Theme", 16), Dropdown("Text size")
+        self.idle = SpinBox("Unload an unused model after", 0, LONGEST_IDLE_MINUTES)
         for choice in get_args(Theme):
-            self.theme.addItem(choice.capitalize(), choice)
+            self.theme.addItem("Same as the system" if choice == "system" else choice.capitalize(), choice)
         self.theme.setCurrentIndex(self.theme.findData(settings.theme))
         for percent in TEXT_PERCENTS:
             self.text_size.addItem(f"{percent}%", percent)
         self.text_size.setCurrentIndex(self.text_size.findData(theme().text_percent))
-        self.idle.setAccessibleName("Unload an idle model after")
-        self.idle.setRange(0, LONGEST_IDLE_MINUTES)
-        self.idle.setSuffix(" min")
+        self.idle.setSuffix(" minutes")
         self.idle.setSpecialValueText("Never")
         self.idle.setKeyboardTracking(False)
         self.idle.setValue(settings.idle_minutes)
         form = QFormLayout()
         form.setSpacing(10)
+        form.setRowWrapPolicy(QFormLayout.RowWrapPolicy.WrapLongRows)
         for field in self.theme, self.text_size, self.idle:
-            form.addRow(Label(field.accessibleName()), field)
+            form.addRow(caption_for(field), field)
         hint = Label(
             "Unloading a model frees its memory. It loads again with your next message. Choose 0 to keep it loaded.",
             "small",

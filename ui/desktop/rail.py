@@ -14,15 +14,20 @@ class RailButton(QToolButton):
         super().__init__()
         self._icon = icon
         self.setText(text)
-        self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextUnderIcon)
         self.setIconSize(QSize(22, 22))
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.toggled.connect(self._paint_icon)
         theme().changed.connect(self._paint_icon)
         self._paint_icon()
 
+    def set_compact(self, compact: bool) -> None:
+        """Show only the icon, with the text as its tooltip, or else both."""
+        styles = Qt.ToolButtonStyle
+        self.setToolButtonStyle(styles.ToolButtonIconOnly if compact else styles.ToolButtonTextUnderIcon)
+        self.setFixedWidth(44 if compact else 80 * max(100, theme().text_percent) // 100)
+        self.setToolTip(self.text() if compact else "")
+
     def _paint_icon(self) -> None:
-        self.setFixedWidth(80 * max(100, theme().text_percent) // 100)
         self.setIcon(theme().icon(self._icon, "accent" if self.isChecked() else "muted"))
 
 
@@ -37,4 +42,8 @@ class Rail(QFrame):
             button.setAutoExclusive(True)
         settings = RailButton("Settings", "cog-outline")
         settings.clicked.connect(lambda: on_settings())
-        self.setLayout(column(logo, 12, *buttons, None, settings, spacing=4, margins=(6, 16, 7, 10)))
+        self.setLayout(column(logo, 12, *buttons, None, settings, spacing=4, margins=(6, 12, 7, 10)))
+
+    def set_compact(self, compact: bool) -> None:
+        for button in self.findChildren(RailButton):
+            button.set_compact(compact)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from PySide6.QtCore import QPoint, QRect, QSize, Qt, QTimer
-from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QGuiApplication, QPainter, QPaintEvent
+from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QGuiApplication, QPainter, QPaintEvent, QWheelEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QComboBox,
@@ -22,7 +22,11 @@ from PySide6.QtWidgets import (
     QPushButton,
     QScrollArea,
     QSizePolicy,
+    QSpinBox,
+    QStyle,
     QStyledItemDelegate,
+    QStyleOptionComboBox,
+    QStylePainter,
     QVBoxLayout,
     QWidget,
 )
@@ -73,7 +77,21 @@ def field(widget: QWidget, caption: str = "") -> QVBoxLayout:
     Without `caption`, the accessible name that the widget already has is shown.
     """
     widget.setAccessibleName(caption or widget.accessibleName())
-    return column(Label(widget.accessibleName(), "caption"), widget, spacing=3)
+    return column(caption_for(widget, "caption"), widget, spacing=3)
+
+
+def caption_for(widget: QWidget, role: str = "") -> "Label":
+    """Return a label that shows a widget's accessible name, and that screen readers know to belong to it."""
+    label = Label(widget.accessibleName(), role)
+    label.setBuddy(widget)
+    return label
+
+
+def keep_room_for(widget: QWidget) -> None:
+    """Reserve a widget's place while it is hidden, so that nothing moves when it appears."""
+    policy = widget.sizePolicy()
+    policy.setRetainSizeWhenHidden(True)
+    widget.setSizePolicy(policy)
 
 
 def centred(layout: QLayout, width: int = PAGE_WIDTH) -> QHBoxLayout:
@@ -103,6 +121,7 @@ def set_role(widget: QWidget, role: str) -> None:
 def set_tooltip(widget: QWidget, text: str) -> None:
     """Set a tooltip that wraps, and that shows any HTML in `text` as plain text."""
     widget.setToolTip(f"<p style='white-space: pre-wrap'>{html.escape(text)}</p>" if text else "")
+    widget.setAccessibleDescription(text)  # without one, a screen reader would be given the tooltip's HTML
 
 
 def announce(widget: QWidget, text: str) -> None:
@@ -126,16 +145,24 @@ def add_action(menu: QMenu, text: str, on_chosen: Callable[[], object], *, enabl
     action.triggered.connect(lambda: on_chosen())
 
 
-class Page(QScrollArea):
-    """A page that scrolls vertically, with its content centred at a readable width."""
+class Scrolling(QScrollArea):
+    """Fills its room with a widget, and scrolls only if that widget cannot shrink enough."""
 
-    def __init__(self, layout: QLayout) -> None:
+    def __init__(self, content: QWidget) -> None:
         super().__init__()
         self.setObjectName("page")
-        self.setAccessibleName("Page")
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.setWidgetResizable(True)
-        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.setWidget(frame(centred(layout)))
+        self.setWidget(content)
+
+
+class Page(Scrolling):
+    """A page that scrolls, with its content centred at a readable width."""
+
+    def __init__(self, layout: QLayout) -> None:
+        super().__init__(frame(centred(layout)))
+        self.setAccessibleName("Page")
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
 
 
 class Label(QLabel):
@@ -159,6 +186,10 @@ class ShortenedLabel(Label):
     def __init__(self, role: str = "") -> None:
         super().__init__(role=role)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+
+    def setText(self, text: str) -> None:
+        super().setText(text)
+        set_tooltip(self, text)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         text = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideRight, self.width())
@@ -249,7 +280,11 @@ class CopyButton(Button):
 
 
 class Dropdown(QComboBox):
-    """A combo box that can shrink to about `characters` characters, while its open list shows the entries in full."""
+    """A combo box that can shrink to about `characters` characters, while its open list shows the entries in full.
+
+    The wheel scrolls the page behind it. A click leaves the focus where it was, so that what is typed next does not
+    choose another entry.
+    """
 
     def __init__(self, name: str, characters: int = 12) -> None:
         super().__init__()
@@ -257,15 +292,47 @@ class Dropdown(QComboBox):
         self.setItemDelegate(QStyledItemDelegate(self))  # the default one ignores the style sheet
         self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.setMinimumContentsLength(characters)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self.view().setAccessibleName(name)
+
+    def setEditable(self, editable: bool) -> None:
+        super().setEditable(editable)
+        if box := self.lineEdit():
+            box.setAccessibleName(self.accessibleName())
+            self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        event.ignore()
 
     def showPopup(self) -> None:
         self.view().setMinimumWidth(self.view().sizeHintForColumn(0) + 24)
         super().showPopup()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        super().paintEvent(event)
-        with QPainter(self) as painter:
+        option = QStyleOptionComboBox()
+        self.initStyleOption(option)
+        text = self.currentText() if self.currentIndex() >= 0 else self.placeholderText()
+        box = self.style().subControlRect(
+            QStyle.ComplexControl.CC_ComboBox, option, QStyle.SubControl.SC_ComboBoxEditField, self
+        )
+        option.currentText = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, box.width())
+        with QStylePainter(self) as painter:
+            painter.drawComplexControl(QStyle.ComplexControl.CC_ComboBox, option)
+            painter.drawControl(QStyle.ControlElement.CE_ComboBoxLabel, option)
             theme().icon("chevron-down").paint(painter, QRect(self.width() - 25, (self.height() - 18) // 2, 18, 18))
+
+
+class SpinBox(QSpinBox):
+    """A field for a whole number. The wheel scrolls the page behind it, and never changes the number."""
+
+    def __init__(self, name: str, least: int, most: int) -> None:
+        super().__init__(minimum=least, maximum=most)
+        self.setAccessibleName(name)
+        self.lineEdit().setAccessibleName(name)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        event.ignore()
 
 
 class Bar(QProgressBar):
@@ -281,20 +348,3 @@ class Bar(QProgressBar):
         """Fill the bar to `done` out of `total`. If `total` is 0, show an animation for progress that is not known."""
         self.setRange(0, 1000 if total else 0)
         self.setValue(min(1000, round(1000 * done / total)) if total else 0)
-
-
-class Notice(QFrame):
-    """A banner for a warning, which screen readers announce. It stays until it is dismissed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setProperty("role", "notice")
-        self.label = Label(wrap=True)
-        dismiss = Button("Dismiss", self.hide, role="flat")
-        self.setLayout(row(Icon("alert-outline", "warning"), self.label, dismiss, spacing=10, margins=(12, 8, 8, 8)))
-        self.hide()
-
-    def show_text(self, text: str) -> None:
-        self.label.setText(text)
-        self.show()
-        announce(self, text)

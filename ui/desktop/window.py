@@ -18,9 +18,11 @@ from engine.events import Event, Logged
 from engine.inference import TAIL_LINES
 from engine.models import CONFIG_NAME, is_adapter
 from ui.desktop import dialogs
+from ui.desktop.banners import Banners, Notice, Suggestion
 from ui.desktop.bugs import BugCard
 from ui.desktop.chat.view import ChatView
 from ui.desktop.controller import Controller
+from ui.desktop.fitting import restore_place, saved_place
 from ui.desktop.keyboard import Shortcuts, move_focus
 from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
@@ -28,7 +30,7 @@ from ui.desktop.side_panel import SidePanel
 from ui.desktop.slow_imports import import_tools
 from ui.desktop.theme import app_icon, theme
 from ui.desktop.toolbar import Toolbar
-from ui.desktop.widgets import Notice, column, frame, row
+from ui.desktop.widgets import Scrolling, column, frame, row
 
 if TYPE_CHECKING:
     from ui.desktop.diagnostics.view import DiagnosticsView
@@ -38,6 +40,9 @@ if TYPE_CHECKING:
 View = TypeVar("View", bound=QWidget)
 USUAL_SIZE = QSize(1360, 840)
 _ROOM_FOR_BOTH_PANELS = 1200  # the width in pixels from which the list of chats and the side panel both show
+_SMALLEST_SIZE = QSize(640, 400)
+_ROOM_FOR_ONE_PANEL = 760  # below this width, a panel shows only when it is asked for
+_ROOM_FOR_CAPTIONS = QSize(900, 560)  # a smaller window has no captions on the rail and the toolbar
 _MODEL_SUFFIXES = (".onnx", ".gguf", ".safetensors")
 _TOGETHER_S = 1.0  # problems that arrive within this time share one banner
 
@@ -55,8 +60,8 @@ class Window(QMainWindow):
         self.setWindowIcon(app_icon())
         self.toolbar = Toolbar(controller, self.toggle_side_panel)
         self.notice, self.side, self.chat = Notice(), SidePanel(controller), ChatView(controller)
-        self.notice.setObjectName("banner")
-        self.bug_card = BugCard(self._on_bug_report_clicked)
+        self.bug_card, self.suggestion = BugCard(self._on_bug_report_clicked), Suggestion()
+        self.banners = Banners(self.notice, self.bug_card, self.suggestion)
         self.buttons = {
             "chat": RailButton("Chat", "message-text-outline"),
             "models": RailButton("Models", "cube-outline"),
@@ -69,19 +74,24 @@ class Window(QMainWindow):
         self._views.addWidget(self.chat)
         self._names: dict[QWidget, str] = {self.chat: "chat"}
         self._early_log: deque[Logged] = deque(maxlen=TAIL_LINES)  # the worker's log, until Diagnostics is built
-        self._is_side_open_when_narrow = False
+        self._asked_for: QWidget | None = None  # the panel to show while the window has no room for both
         self._problem_at_s = 0.0
-        rail = Rail(list(self.buttons.values()), self.show_preferences)
-        middle = column(self.toolbar, self.notice, self.bug_card, self._views, spacing=0)
+        self._chosen = controller.model, controller.adapter
+        self._rail = Rail(list(self.buttons.values()), self.show_preferences)
+        middle = column(self.toolbar, self._views, spacing=0)
         middle.setStretchFactor(self._views, 1)
-        self.setCentralWidget(frame(row(rail, middle, self.side, spacing=0)))
+        self.setCentralWidget(frame(row(self._rail, middle, self.side, spacing=0)))
+        self.setMinimumSize(_SMALLEST_SIZE)
+        self.banners.float_over(self.chat.page_area)
         settings = controller.service.settings.values
         # The style sheet is applied only now, because Qt restyles a widget each time it is moved into a layout.
         theme().choose(settings.theme, settings.text_percent)
-        self.resize(self.screen().availableSize().boundedTo(USUAL_SIZE))
+        restore_place(self, settings.window_geometry, USUAL_SIZE)
 
         self.shortcuts = Shortcuts(self, self.chat, controller, list(self.buttons.values()))
         controller.problem.connect(self._on_problem)
+        controller.suggested.connect(lambda text, switch: self.suggestion.offer(text, "Use it", switch))
+        controller.selection_changed.connect(self._on_selection_changed)
         controller.bugs.caught.connect(self.bug_card.show_bug, Qt.ConnectionType.QueuedConnection)
         controller.happened.connect(self._keep_log)
         controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
@@ -124,7 +134,12 @@ class Window(QMainWindow):
 
     def show_view(self, view: QWidget) -> None:
         self.buttons[self._names[view]].setChecked(True)
-        self._views.setCurrentWidget(view)
+        if view is self.chat:
+            self._views.setCurrentWidget(view)
+            self.banners.float_over(self.chat.page_area)
+        else:  # their tabs and fields are at the top, and their progress is in the last line
+            self._views.setCurrentIndex(list(self._names).index(view))
+            self.banners.float_over(self._views, above_bottom=lambda: self.fontMetrics().height() + 16)
         view.setFocus()
 
     def show_preferences(self) -> None:
@@ -137,16 +152,22 @@ class Window(QMainWindow):
         self.chat.history.search.selectAll()
 
     def toggle_history(self) -> None:
-        self._is_side_open_when_narrow = False
-        self.controller.remember(show_history=self.chat.history.isHidden())
+        show = self.chat.history.isHidden()
+        self._asked_for = self.chat.history if show else None
+        self.controller.remember(show_history=show)
         self._fit_panels()
 
     def toggle_side_panel(self) -> None:
         if self._is_narrow:
-            self._is_side_open_when_narrow = self.side.isHidden()
+            self._asked_for = self.side if self.side.isHidden() else None
         else:
             self.controller.remember(show_side_panel=self.side.isHidden())
         self._fit_panels()
+
+    def escape(self) -> None:
+        """Handle Esc. If the chat has nothing to stop or cancel, it dismisses the banners."""
+        if not self.chat.escape():
+            self.banners.dismiss()
 
     def focusNextPrevChild(self, next: bool) -> bool:
         move_focus(self, 1 if next else -1)
@@ -163,7 +184,7 @@ class Window(QMainWindow):
     def dropEvent(self, event: QDropEvent) -> None:
         """Hand a dropped file to the view that is showing, if it has a use for it, or else add it to the library."""
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
-        path, shown = paths[0], self._names[self._views.currentWidget() or self.chat]
+        path, shown = paths[0], list(self._names.values())[self._views.currentIndex()]
         if shown == "diagnostics" and path.is_file():
             self.diagnostics.setCurrentWidget(self.diagnostics.explain)
             self.diagnostics.explain.open(path)
@@ -175,6 +196,7 @@ class Window(QMainWindow):
             self.controller.add(path)
 
     def closeEvent(self, event: QCloseEvent) -> None:
+        self.controller.service.settings.change(window_geometry=saved_place(self))  # the controller saves it
         self.closed.set()
         super().closeEvent(event)
 
@@ -185,15 +207,21 @@ class Window(QMainWindow):
     def _fit_panels(self) -> None:
         """Show or hide the list of chats and the side panel. A narrow window has room for only one of them."""
         settings = self.controller.service.settings.values
-        side = self._is_side_open_when_narrow if self._is_narrow else settings.show_side_panel
-        history = settings.show_history and not (self._is_narrow and side)
+        side = self._asked_for is self.side if self._is_narrow else settings.show_side_panel
+        has_room = self.width() >= theme().widened(_ROOM_FOR_ONE_PANEL) or self._asked_for is self.chat.history
+        history = settings.show_history and has_room and not (self._is_narrow and side)
+        is_compact = self.width() < theme().widened(_ROOM_FOR_CAPTIONS.width()) or self.height() < theme().widened(
+            _ROOM_FOR_CAPTIONS.height()
+        )
+        self._rail.set_compact(is_compact)
+        self.toolbar.set_compact(is_compact)
         self.side.setVisible(side)
         self.chat.history.setVisible(history)
         self.chat.header.new_chat.setVisible(not history)
 
     def _add_view(self, name: str, view: View) -> View:
         self._names[view] = name
-        self._views.addWidget(view)
+        self._views.addWidget(Scrolling(view))
         self.controller.selection_changed.emit()  # the new view missed these signals at start-up
         self.controller.adapters_changed.emit()
         return view
@@ -226,6 +254,12 @@ class Window(QMainWindow):
         earlier = self.notice.label.text() if is_together else ""
         self._problem_at_s = time.monotonic()
         self.notice.show_text(earlier if text in earlier else f"{earlier}\n{text}".lstrip())
+
+    def _on_selection_changed(self) -> None:
+        """Withdraw a suggestion once the user has chosen a model or an adapter in another way."""
+        before, self._chosen = self._chosen, (self.controller.model, self.controller.adapter)
+        if before != self._chosen:
+            self.suggestion.hide()
 
     def _on_models_requested(self) -> None:
         self.models.tabs.setCurrentWidget(self.models.catalog)

@@ -10,7 +10,7 @@ from ui.desktop.chat.attachment_chips import AttachmentChips
 from ui.desktop.chat.context_meter import ContextMeter
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Icon, Label, column, frame, row
+from ui.desktop.widgets import Button, Icon, ShortenedLabel, column, frame, row, set_tooltip
 
 _MOST_LINES = 8
 
@@ -24,6 +24,7 @@ class _Editor(QPlainTextEdit):
 
     def __init__(self) -> None:
         super().__init__()
+        self._most_height = 0
         self.setAccessibleName("Message")
         self.setTabChangesFocus(True)
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
@@ -52,9 +53,14 @@ class _Editor(QPlainTextEdit):
         """Refuse dropped files, so that the window gets them and attaches them."""
         return not any(url.isLocalFile() for url in source.urls()) and super().canInsertFromMimeData(source)
 
+    def set_most_height(self, pixels: int) -> None:
+        self._most_height = pixels
+        self._fit()
+
     def _fit(self) -> None:
-        lines = max(1, min(_MOST_LINES, int(self.document().size().height())))  # Qt gives this height in lines
-        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 12)
+        line = self.fontMetrics().lineSpacing() + 1
+        lines = int(self.document().size().height())  # Qt gives this height in lines
+        self.setFixedHeight(max(1, min(_MOST_LINES, self._most_height // line, lines)) * line + 12)
 
 
 class Composer(QFrame):
@@ -68,8 +74,9 @@ class Composer(QFrame):
         self.editor.setAccessibleDescription("Enter sends, and Shift+Enter starts a new line")
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
-        self.attach.describe("Attach text, code or PDF files. They can also be dropped on the window.")
-        note = Label("Editing a message. Sending it adds a new version, and keeps the old one.", "small", wrap=True)
+        set_tooltip(self.attach, "Attach text, code or PDF files. You can also drop them on the window.")
+        note = ShortenedLabel("small")
+        note.setText("Editing a message. Sending it adds a new version, and keeps the old one.")
         cancel = Button("Cancel", state.cancel_edit, role="flat")
         self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
         bottom = row(self.attach, None, self.meter, 4, self.button)
@@ -82,6 +89,7 @@ class Composer(QFrame):
         self.meter.measured.connect(self._show_costs)
         state.draft_changed.connect(self._on_draft_changed)
         state.changed.connect(self._refresh)
+        state.attaching.changed.connect(self._refresh)
         state.controller.selection_changed.connect(self._refresh)
 
     def _refresh(self) -> None:
@@ -89,12 +97,19 @@ class Composer(QFrame):
         if state.is_busy:
             hint = "Esc stops the reply" if state.is_writing_here else "A reply is being written in another chat"
         else:
-            hint = f"Message {model}" if model else "Get a model first"
+            hint = (
+                f"Message {model}"
+                if model
+                else "Choose a model first"
+                if state.controller.models
+                else "Get a model first"
+            )
         if hint != self.editor.placeholderText():
             self.editor.setPlaceholderText(hint)
             self.editor.viewport().update()  # Qt does not repaint when the placeholder changes
         self.button.present(*(("Stop", "stop") if state.is_busy else ("Send", "arrow-up")))
-        self.button.setEnabled(state.is_busy or (state.can_ask and not state.draft.is_blank))
+        is_reading = bool(state.attaching.for_draft_of(state.conversation))
+        self.button.setEnabled(state.is_busy or is_reading or not state.draft.is_blank)
 
     def _show_costs(self) -> None:
         self.chips.show_costs(self.meter.usage.attachments if self.meter.usage else {})

@@ -26,11 +26,13 @@ from engine.chats import (
 )
 from engine.diagnostics import Run
 from engine.inference import Delta, TextDelta
-from engine.prompt import Attachment, read_attachment, require_few
+from engine.prompt import Attachment
+from ui.desktop.chat.attaching import Attaching, LateFiles, Reading
 from ui.desktop.chat.note_saver import NoteSaver
 from ui.desktop.controller import Controller
 
 AddTurn = Callable[[Conversation, TurnRequest], Awaitable[Turn]]
+_Add = Callable[[Conversation], Awaitable[Turn]]
 _WATCH_INTERVAL_MS = 2000
 
 
@@ -40,6 +42,7 @@ class ChatState(QObject):
     listing_changed = Signal()
     draft_changed = Signal()
     reply_started = Signal(object, object)  # the Turn, and the version to show beside it or None
+    refused = Signal(str)  # why a message was not sent, or another reply not begun
     reply_grew = Signal(str)
     reply_ended = Signal(object)  # the Turn
 
@@ -55,7 +58,8 @@ class ChatState(QObject):
         self._changes: set[asyncio.Task[None]] = set()
         self._asking: asyncio.Task[None] | None = None  # from the click until the reply is saved
         self._responder: Responder | None = None  # from when its message is saved
-        self._stop_requested = False
+        self._stop_requested = asyncio.Event()
+        self.attaching = Attaching(controller, self._on_file_read)
         self._revision = 0
         self._watch = QTimer(self, singleShot=True, interval=_WATCH_INTERVAL_MS)
         self._watch.timeout.connect(lambda: controller.spawn(self._look_for_changes()))
@@ -68,7 +72,23 @@ class ChatState(QObject):
 
     @property
     def can_ask(self) -> bool:
-        return not self.is_busy and self.controller.model is not None
+        return self.why_not_ask is None
+
+    @property
+    def why_not_ask(self) -> str | None:
+        """The reason why no reply can be asked for at the moment, in words for the user."""
+        if self.is_busy and not self.writing_in:
+            return "Your last message is still being sent. Wait for it, or press Esc."
+        if self.is_busy:
+            where = "" if self.is_writing_here else " in another chat"
+            return f"A reply is still being written{where}. Wait, or press Esc to stop it."
+        if self.controller.model:
+            return None
+        if self.controller.models:
+            return "Choose a model at the top of the window first."
+        if self.controller.is_transferring:
+            return "The model is not ready yet. Send this again when it is."
+        return "You need a model first. Get one under Models, at the left."
 
     @property
     def is_writing_here(self) -> bool:
@@ -146,14 +166,11 @@ class ChatState(QObject):
         self.draft_changed.emit()
 
     def attach(self, paths: Sequence[Path]) -> None:
-        async def read_all() -> None:
-            require_few(len(self.draft.attachments) + len(paths))
-            for path in paths:
-                with self.controller.reporting():
-                    file = await off_loop(read_attachment, path)
-                    self.set_draft(self.draft.joined(Draft(attachments=(file,))))
-
-        self.controller.spawn(read_all())
+        """Read files in the background. They join this chat's draft, even if another chat is opened meanwhile."""
+        unread = sum(len(reading.unread) for reading in self.attaching.for_draft_of(self.conversation))
+        self.attaching.begin(
+            paths, self.conversation if self.is_started else None, len(self.draft.attachments) + unread
+        )
 
     def detach(self, file: Attachment) -> None:
         self.set_draft(replace(self.draft, attachments=tuple(f for f in self.draft.attachments if f != file)))
@@ -169,10 +186,19 @@ class ChatState(QObject):
     # Replies.
 
     def send(self) -> None:
-        draft = self.draft
-        prompt, edited = draft.text.strip("\n").rstrip(), self.conversation.tree.get(draft.editing)
-        if not draft.is_blank and self.can_ask:
-            self._ask(lambda chat, request: chat.send(prompt, draft.attachments, request, edited), draft)
+        """Send the draft. If some of its files are still being read, the message waits for them."""
+        draft, readings = self.draft, self.attaching.for_draft_of(self.conversation)
+        late = LateFiles(readings)
+
+        def add(chat: Conversation, request: TurnRequest) -> Awaitable[Turn]:
+            files = draft.joined(Draft(attachments=tuple(late.read))).attachments
+            return chat.send(draft.text.strip("\n").rstrip(), files, request, chat.tree.get(draft.editing))
+
+        if draft.is_blank and not readings and self.can_ask:
+            self.refused.emit("Type a message first.")
+        elif self._ask(add, draft, files=late):
+            late.claim()
+            self.attaching.changed.emit()
             self.set_draft(draft.aside or Draft())
 
     def regenerate(self, turn: Turn) -> None:
@@ -186,6 +212,8 @@ class ChatState(QObject):
     def extend(self, turn: Turn) -> None:
         if turn.reply:
             self._ask(lambda chat, request: chat.extend(turn, request))
+        else:
+            self.refused.emit("The last reply has no text to continue.")
 
     def retry(self, turn: Turn) -> None:
         if self.conversation.turns[-1:] == [turn]:  # otherwise the chat has moved on while a fix was downloaded
@@ -194,7 +222,7 @@ class ChatState(QObject):
 
     def stop(self) -> None:
         """Stop the window's own reply. Replies that other callers asked of the same host go on."""
-        self._stop_requested = True
+        self._stop_requested.set()
         if self._responder:
             self._responder.cancel()
 
@@ -207,18 +235,40 @@ class ChatState(QObject):
         if self._asking:
             await asyncio.wait([self._asking])
 
-    def _ask(self, add: AddTurn, draft: Draft | None = None, beside: Turn | None = None) -> None:
-        """Add a turn and get its reply. `draft` goes back into the composer if the turn is refused."""
-        if self.can_ask:
-            self._stop_requested = False
-            self._asking = self.controller.spawn(self._add_and_reply(self.conversation.draft_name, add, draft, beside))
-            self.changed.emit()
+    def _ask(
+        self, add: AddTurn, draft: Draft | None = None, beside: Turn | None = None, files: LateFiles | None = None
+    ) -> bool:
+        """Add a turn and get its reply, or say why not and return False.
 
-    async def _add_and_reply(self, chat_name: str, add: AddTurn, draft: Draft | None, beside: Turn | None) -> None:
+        `draft` goes back into the message box if the turn is refused later.
+        """
+        controller = self.controller
+        if not (model := controller.model) or self.is_busy:
+            self.refused.emit(self.why_not_ask)
+            return False
+        choice = model, controller.device, controller.adapter
+
+        def add_as_chosen(chat: Conversation) -> Awaitable[Turn]:
+            return add(chat, chat.request(*choice, controller.context))
+
+        self._stop_requested.clear()
+        self._asking = controller.spawn(self._add_and_reply(self.conversation, add_as_chosen, draft, beside, files))
+        self.changed.emit()
+        return True
+
+    async def _add_and_reply(
+        self, asked_in: Conversation, add: _Add, draft: Draft | None, beside: Turn | None, files: LateFiles | None
+    ) -> None:
         responder = None
         try:
+            if files and (missing := await files.wait(self._stop_requested)):
+                self.refused.emit(f"Your message was not sent, because {missing[0].name} is not attached.")
+                return
             async with self._order:
-                responder = await self._add(chat_name, add, beside)
+                if self._is_open(asked_in):
+                    responder = await self._add(self.conversation, add, beside)
+                elif files:  # a message goes to the chat in which it was typed, wherever the user has gone since
+                    responder = await self._add(asked_in, add, beside)
             if responder:
                 await responder.run(self._on_delta)
                 if responder.problem:
@@ -227,28 +277,29 @@ class ChatState(QObject):
             self._asking = self._responder = None
             if responder:
                 self.reply_ended.emit(responder.turn)
-            if not responder or responder.turn not in responder.conversation.chat.turns:
-                await self._give_back(responder.conversation.draft_name if responder else chat_name, draft)
+            if draft and (not responder or responder.turn not in responder.conversation.chat.turns):
+                whole = draft.joined(Draft(attachments=tuple(files.read))) if files else draft
+                await self._give_back(responder.conversation if responder else asked_in, whole)
             self.changed.emit()
             self.listing_changed.emit()
 
-    async def _add(self, chat_name: str, add: AddTurn, beside: Turn | None) -> Responder | None:
+    async def _add(self, conversation: Conversation, add: _Add, beside: Turn | None) -> Responder | None:
         """Save the new turn and show it. Return None if that was not possible."""
-        controller, conversation = self.controller, self.conversation
-        if conversation.draft_name != chat_name or controller.model is None:  # an earlier change has overtaken it
-            return None
+        controller, chat_name = self.controller, conversation.draft_name
         try:
-            request = conversation.request(controller.model, controller.device, controller.adapter, controller.context)
-            turn = await add(conversation, request)
+            if conversation is not self.conversation and chat_name:  # it may have been changed or deleted meanwhile
+                conversation = await Conversation.open(self.history, chat_name)
+            turn = await add(conversation)
         except (UserError, OSError) as error:
             controller.problem.emit(f"Nothing was sent. {describe(error)}")
             return None
-        self.notes.set_draft(chat_name, Draft())  # a first message has given the chat, and its draft, a name
-        self.notes.set_draft_of(conversation, self.draft)
-        self.notes.set_open_chat(self.conversation)
+        if conversation is self.conversation:
+            self.notes.set_draft(chat_name, Draft())  # a first message has given the chat, and its draft, a name
+            self.notes.set_draft_of(conversation, self.draft)
+            self.notes.set_open_chat(conversation)
         self.notes.save_now()
         self._responder = Responder(controller.service.host, conversation, turn, force=controller.force)
-        if self._stop_requested:
+        if self._stop_requested.is_set():
             self._responder.cancel()
         self.reply_started.emit(turn, beside)
         self.changed.emit()
@@ -259,13 +310,34 @@ class ChatState(QObject):
         if isinstance(delta, TextDelta):
             self.reply_grew.emit(delta.text)
 
-    async def _give_back(self, chat_name: str, draft: Draft | None) -> None:
+    async def _give_back(self, conversation: Conversation, draft: Draft) -> None:
         """Put a message that was refused back into its chat's draft, before whatever has been typed since."""
-        if draft and chat_name == self.conversation.draft_name:
+        if self._is_open(conversation):
             self.set_draft(replace(draft, aside=self.draft) if draft.editing else draft.joined(self.draft))
             self.notes.set_open_chat(self.conversation)
-        elif draft:
-            self.notes.set_draft(chat_name, draft.joined(await self.notes.draft(chat_name)))
+        else:
+            await self._change_saved_draft(conversation, draft.joined)
+
+    async def _on_file_read(self, reading: Reading, file: Attachment) -> None:
+        def attach(draft: Draft) -> Draft:
+            return draft.joined(Draft(attachments=(file,)))
+
+        async with contextlib.nullcontext() if self._is_open(reading.conversation) else self._order:
+            if reading.claimed is not None:
+                reading.claimed.append(file)
+            elif reading.conversation and not self._is_open(reading.conversation):
+                await self._change_saved_draft(reading.conversation, attach)
+            else:
+                self.set_draft(attach(self.draft))
+
+    async def _change_saved_draft(self, conversation: Conversation, change: Callable[[Draft], Draft]) -> None:
+        """Change the draft of a chat that is not open, unless that chat has been deleted."""
+        with contextlib.suppress(UnknownChatError):
+            await Conversation.open(self.history, name := conversation.draft_name)
+            self.notes.set_draft(name, change(await self.notes.draft(name)))
+
+    def _is_open(self, conversation: Conversation | None) -> bool:
+        return conversation is None or conversation.draft_name == self.conversation.draft_name
 
     # The history.
 
@@ -301,6 +373,8 @@ class ChatState(QObject):
             return  # a message was sent while this chat was being read
         conversation.chat.settings = draft.settings or conversation.chat.settings
         typed_early = Draft() if self.is_started else self.draft
+        for reading in self.attaching.readings:
+            reading.conversation = reading.conversation or conversation
         self.conversation, self.draft, self.is_started = conversation, replace(draft, settings=None), True
         self.opened.emit()
         self.changed.emit()

@@ -4,33 +4,34 @@ import importlib
 from typing import TYPE_CHECKING
 
 from PySide6.QtCore import QTimer, Signal
-from PySide6.QtWidgets import QStackedWidget, QWidget
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QSizePolicy, QStackedWidget, QWidget
 
 from engine.base import in_thread
 from engine.case import Outcome
 from engine.chats import ChatEntry, Conversation, Turn, turn_summary
-from engine.events import BackgroundFailure, Event, Progress, ProgressEnded
+from engine.events import BackgroundFailure, Event, Progress
 from engine.inference import outcome_headline
 from engine.prompt import answer_of
-from ui.desktop.activity import ActivityBar
+from ui.desktop.banners import Banners
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.composer import Composer
 from ui.desktop.chat.failure_card import offer_fixes
 from ui.desktop.chat.header import Header
 from ui.desktop.chat.history_panel import HistoryPanel
 from ui.desktop.chat.state import ChatState
+from ui.desktop.chat.status_line import StatusLine
 from ui.desktop.chat.toast import Toast
 from ui.desktop.chat.transcript import Transcript
 from ui.desktop.chat.welcome import Welcome
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
-from ui.desktop.widgets import announce, centred, clear, column, row
+from ui.desktop.widgets import announce, centred, clear, column, frame, row
 
 if TYPE_CHECKING:
     from ui.desktop.chat.turn_view import TurnView
 
 _WARM_UP_DELAY_MS = 500
-_SLOW_SAVE_MS = 400
 
 
 class ChatView(QWidget):
@@ -50,13 +51,14 @@ class ChatView(QWidget):
             Transcript(self._make_view),
             Composer(state),
         )
-        self.activity, self.toast = ActivityBar(self._on_cancel_clicked), Toast(chat_actions.undo)
-        transfer, self._pages = ActivityBar(controller.cancel_transfer), QStackedWidget()
+        self.status, self.toast, self._pages = StatusLine(state), Toast(chat_actions.undo), QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
-        self.saving = ActivityBar(self.stop)
-        bottom = column(self.toast, transfer, self.saving, self.activity, self.composer, margins=(20, 6, 20, 16))
-        main = column(self.header, self._pages, centred(bottom), spacing=0)
+        self.page_area = frame(column(self._pages))  # what banners may cover
+        self.page_area.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
+        Banners(self.toast).float_over(self.page_area, above_bottom=lambda: 0)
+        bottom = column(self.status, self.composer, spacing=2, margins=(20, 2, 20, 12))
+        main = column(self.header, self.page_area, centred(bottom), spacing=0)
         main.setStretch(1, 1)
         self.setLayout(row(self.history, main, spacing=0))
         self.setFocusProxy(self.composer)
@@ -67,15 +69,12 @@ class ChatView(QWidget):
         chat_actions.said.connect(self.toast.say)
         state.opened.connect(self._on_opened)
         state.changed.connect(self._refresh)
-        state.changed.connect(self._on_saving_changed)
-        self._slow_save = QTimer(self, singleShot=True, interval=_SLOW_SAVE_MS)
-        self._slow_save.timeout.connect(lambda: self.saving.show_progress(Progress("Saving your message")))
         state.reply_started.connect(self._on_reply_started)
         state.reply_grew.connect(self._on_reply_grew)
         state.reply_ended.connect(self._on_reply_ended)
         controller.happened.connect(self._on_event)
         controller.selection_changed.connect(self._refresh)
-        controller.transfer_changed.connect(lambda step: transfer.show_progress(None if self._is_empty else step))
+        controller.transfer_changed.connect(self._on_transfer_changed)
         warm_up = QTimer(self, singleShot=True)
         warm_up.timeout.connect(lambda: controller.spawn(_warm_up()))
         warm_up.start(_WARM_UP_DELAY_MS)
@@ -97,16 +96,23 @@ class ChatView(QWidget):
         self.state.open(None)
         self.composer.setFocus()
 
-    def escape(self) -> None:
-        """Handle Esc: clear the search if it has the focus, or else stop the reply, or else cancel an edit."""
+    def escape(self) -> bool:
+        """Clear the search if it has the focus, or stop the reply, or cancel an edit. Return whether any was done."""
+        has_acted = True
         if self.history.search.hasFocus():
             self.history.search.clear()
         elif self.state.is_busy:
             self.stop()
-        else:
+        elif self.state.draft.editing:
             self.state.cancel_edit()
+        else:
+            has_acted = False
         if self.isVisible():
             self.composer.setFocus()
+        return has_acted
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self.composer.editor.set_most_height(self.height() // 4)
 
     @property
     def _is_empty(self) -> bool:
@@ -118,6 +124,9 @@ class ChatView(QWidget):
         return TurnView(self.state, turn)
 
     def _refresh(self) -> None:
+        if not self.streaming:  # the reply may have begun while another chat was open
+            for turn in filter(self.state.is_writing, self.conversation.turns[-1:]):
+                self.transcript.hold(self._make_view(turn))
         self.transcript.show_turns(self.conversation.turns)
         if self.transcript.isHidden():  # a hidden page has no size yet, and its turns would be laid out twice
             self.transcript.resize(self._pages.size())
@@ -129,13 +138,8 @@ class ChatView(QWidget):
         left_out = self.composer.meter.turns_left_out
         view.mark_context(is_left_out=index < left_out, is_first_seen=0 < left_out == index)
 
-    def _on_saving_changed(self) -> None:
-        """Say where a sent message is, if the history keeps it waiting for long enough to be noticed."""
-        if self.state.is_busy and self.state.writing_in is None:
-            self._slow_save.start()
-        else:
-            self._slow_save.stop()
-            self.saving.show_progress(None)
+    def _on_transfer_changed(self, progress: Progress | None) -> None:
+        self.status.transfer.show_progress(None if self.welcome.activity.isVisibleTo(self) else progress)
 
     def _on_measured(self) -> None:
         for index, view in self.transcript.views.items():
@@ -161,6 +165,8 @@ class ChatView(QWidget):
         self.state.in_order(open_at_hit)
 
     def _on_reply_started(self, turn: Turn, beside: Turn | None) -> None:
+        if not self.state.is_writing_here:
+            return
         clear(self.transcript.below)
         self.toast.hide()
         self.transcript.hold(view := self._make_view(turn))
@@ -185,20 +191,9 @@ class ChatView(QWidget):
             if has_failed and turn not in self.conversation.turns:
                 self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")
 
-    def _on_cancel_clicked(self) -> None:
-        if self.state.is_busy:
-            self.stop()
-        else:
-            self._controller.eject()
-
     def _on_event(self, event: Event) -> None:
-        match event:
-            case Progress():
-                self.activity.show_progress(event)
-            case ProgressEnded():
-                self.activity.show_progress(None)
-            case BackgroundFailure(outcome) if not self.state.is_busy:  # a waiting turn reports its own failure
-                self._on_background_failure(outcome)
+        if isinstance(event, BackgroundFailure) and not self.state.is_busy:  # a waiting turn reports its own failure
+            self._on_background_failure(event.outcome)
 
     def _on_background_failure(self, outcome: Outcome) -> None:
         """Show a failure that belongs to no reply, such as a model that did not load or a worker that died idle."""

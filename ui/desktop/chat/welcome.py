@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QLabel, QWidget
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from engine.base import UserError, format_bytes, off_loop
 from engine.events import Progress
@@ -12,8 +13,10 @@ from engine.models import STARTER, Offer, offers, recommended
 from engine.providers import CPU
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
-from ui.desktop.theme import app_icon
-from ui.desktop.widgets import Button, Label, centred, column, frame, row
+from ui.desktop.theme import app_icon, theme
+from ui.desktop.widgets import Button, Label, Scrolling, centred, column, frame, row
+
+_ROOM_FOR_LOGO = 420
 
 
 class OfferCard(QWidget):
@@ -32,17 +35,17 @@ class OfferCard(QWidget):
     def show_offer(self, offer: Offer) -> None:
         self._address = offer.address
         self.name.setText(offer.name)
-        self._details.setText(f"{offer.about}.\n{format_bytes(offer.download_bytes)} from Hugging Face.")
+        self._details.setText(f"{offer.about}.\n{format_bytes(offer.download_bytes)} to download from Hugging Face.")
 
 
-class Welcome(QWidget):
+class Welcome(Scrolling):
     models_requested = Signal()
 
     def __init__(self, controller: Controller) -> None:
-        super().__init__()
+        super().__init__(page := QFrame())
         self._controller = controller
         self._recommending: asyncio.Task[None] | None = None
-        logo, self._title = QLabel(), Label(role="title")
+        logo, self._title = QLabel(), Label(role="title", wrap=True)
         text = Label("The model runs on this computer, and nothing you write leaves it.", "muted", wrap=True)
         logo.setPixmap(app_icon().pixmap(56, 56))
         for label in logo, self._title, text:
@@ -55,15 +58,22 @@ class Welcome(QWidget):
         self._choices = frame(column(row(self.starter, self.best, spacing=12), other))
         self.activity = ActivityBar(controller.cancel_transfer)
         content = column(logo, self._title, text, 8, self._choices, self.activity, spacing=10, margins=20)
-        self.setLayout(column(None, centred(content, 600), None))
+        self._logo = logo
+        page.setLayout(column(None, centred(content, 680), None))
         controller.selection_changed.connect(self._on_selection_changed)
         controller.transfer_changed.connect(self._on_transfer_changed)
 
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._logo.setVisible(self.height() > theme().widened(_ROOM_FOR_LOGO))
+        super().resizeEvent(event)
+
     def _on_selection_changed(self) -> None:
         controller = self._controller
-        self._title.setText("What shall we talk about?" if controller.model else "Welcome to DML Chat")
-        self._choices.setVisible(controller.model is None)
-        if controller.model is None:
+        is_first_start = not controller.model and not controller.models
+        title = "Welcome to DML Chat" if is_first_start else "Choose a model at the top"
+        self._title.setText("What shall we talk about?" if controller.model else title)
+        self._choices.setVisible(is_first_start)
+        if is_first_start:
             self._recommending = controller.spawn_instead(self._recommending, self._recommend())
 
     async def _recommend(self) -> None:
@@ -77,4 +87,4 @@ class Welcome(QWidget):
 
     def _on_transfer_changed(self, progress: Progress | None) -> None:
         self.activity.show_progress(progress)
-        self._choices.setVisible(progress is None and self._controller.model is None)
+        self._choices.setEnabled(progress is None)

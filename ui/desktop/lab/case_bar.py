@@ -3,7 +3,7 @@
 import asyncio
 
 from msgspec.structs import asdict
-from PySide6.QtWidgets import QFrame, QSpinBox
+from PySide6.QtWidgets import QFrame
 
 from engine.base import off_loop
 from engine.case import Case
@@ -12,7 +12,7 @@ from engine.runtimes import own_runtime
 from ui.desktop.diagnostics.findings import shortened
 from ui.desktop.dialogs import choose_file
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Button, Dropdown, Icon, Label, column, field, frame, row
+from ui.desktop.widgets import Button, Dropdown, Icon, Label, SpinBox, column, field, frame, row, set_tooltip
 
 _AS_WRITTEN = "As in the Case"
 
@@ -28,15 +28,15 @@ class CaseBar(QFrame):
         self.title = Label("No Case is open", "strong", wrap=True)
         self.details = Label("Drop a report (.zip) or a Case (.json) here, or take the last run.", "small", wrap=True)
         self.models, self.devices, self.runtimes = (Dropdown(name, 7) for name in ("Model", "Device", "Runtime"))
-        self.repeat = QSpinBox(minimum=1, maximum=1000)
-        self.repeat.setToolTip("Raise this to catch a failure that does not happen every time")
+        self.repeat = SpinBox("Runs of each", 1, 1000)
+        set_tooltip(self.repeat, "Raise this to catch a failure that does not happen every time")
         self.last_run = Button("Last run", self._on_last_run_clicked, "history")
         open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
         fields = row(spacing=10)
         for dropdown in self.models, self.devices, self.runtimes:
             fields.addLayout(field(dropdown), 1)
             dropdown.activated.connect(self._on_chosen)
-        fields.addLayout(field(self.repeat, "Runs of each"))
+        fields.addLayout(field(self.repeat))
         self._fields = frame(fields)
         head = row(Icon("flask-outline", "accent", 24), column(self.title, self.details, spacing=2), spacing=10)
         self.setLayout(column(row(head, self.last_run, open_file), self._fields, spacing=10, margins=14))

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QTabWidget, QWidget
 
 from engine.diagnostics import Run
 from ui.desktop.activity import ActivityBar
+from ui.desktop.banners import Banners, Notice
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import confirm
 from ui.desktop.lab.bisect_pane import BisectPane
@@ -22,7 +23,7 @@ from ui.desktop.lab.replay_pane import ReplayPane
 from ui.desktop.lab.runtimes_pane import RuntimesPane
 from ui.desktop.lab.shrink_pane import ShrinkPane
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Notice, centred, column
+from ui.desktop.widgets import centred, column
 
 
 class LabView(QWidget):
@@ -35,9 +36,10 @@ class LabView(QWidget):
         self.runtimes, self.tabs = RuntimesPane(bench), QTabWidget()
         for name in "replay", "matrix", "bisect", "shrink", "compare", "probe", "runtimes":
             self.tabs.addTab(getattr(self, name), name.capitalize())
-        layout = column(self.tabs, centred(column(self.notice, self.activity, margins=(20, 4, 20, 12))), spacing=0)
+        layout = column(self.tabs, centred(column(self.activity, margins=(20, 4, 20, 8))), spacing=0)
         layout.setStretch(0, 1)
         self.setLayout(layout)
+        Banners(self.notice).float_over(self.tabs, above_bottom=lambda: 0)
         self.tabs.currentChanged.connect(self._on_tab_changed)
         bench.progressed.connect(self.activity.show_progress)
         bench.noticed.connect(lambda text: self.notice.show_text(text) if text else self.notice.hide())
