@@ -9,7 +9,7 @@ import pytest
 
 from engine.base.errors import UserError
 from engine.case import read_case
-from engine.chats import exchange
+from engine.chats import exporting, importing
 from engine.chats.records import ChatSettings
 from engine.chats.store import History, history_path
 from engine.diagnostics.grid import save_grid
@@ -35,9 +35,9 @@ def test_an_unknown_option_in_the_history_is_no_damage_and_survives_an_export(hi
 
     (turn,) = history.load(chat.id).turns
     history.change(chat.id, settings=ChatSettings(top_k=3))
-    exchange.write_export(exchange.load_all(history), tmp_path / "chats.json", "json")
+    exporting.write_export(exporting.load_all(history), tmp_path / "chats.json", "json")
     elsewhere = History(None)
-    elsewhere.merge(exchange.read_export(tmp_path / "chats.json"))
+    importing.import_chats(elsewhere, tmp_path / "chats.json")
 
     assert (turn.reply, turn.request.options) == ("Answer", chat.turns[0].request.options)
     assert msgspec.to_builtins(elsewhere.load(chat.id))["turns"][0]["request"]["options"]["mirostat"] == 2

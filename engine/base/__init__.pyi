@@ -10,6 +10,7 @@ from .errors import UsageError as UsageError
 from .errors import UserError as UserError
 from .errors import describe as describe
 from .files import read_text as read_text
+from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter
 from .settings import Theme as Theme

@@ -10,6 +10,11 @@ def code_span(value: object) -> str:
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
+def plain_line(text: str) -> str:
+    """Return the text on one line, with its markup escaped, to follow something else such as a heading's mark."""
+    return re.sub(r"[\\`*_~\[\]<>&#]", r"\\\g<0>", " ".join(text.split()))
+
+
 def table_cell(value: object) -> str:
     """Return the value as inline code that is safe inside a table's cell."""
     return code_span(value).replace("|", "\\|")

@@ -25,7 +25,7 @@ def backup_folder(path: Path) -> Path:
 
 
 def backups_of(path: Path) -> list[Path]:
-    """Return every backup of `path`."""
+    """Return the backups that migrations have made of `path`."""
     return sorted(backup_folder(path).glob(f"{path.stem}.*{path.suffix}"))
 
 
@@ -40,7 +40,7 @@ def migrate(connection: sqlite3.Connection, path: Path | None, migrations: Seque
         with connection:
             found = _version(connection, path, len(migrations))  # another process may have been quicker
             if path and not was_empty and found < len(migrations):
-                _back_up(path, backup_path(path, found))
+                back_up(path, backup_path(path, found))  # the write lock keeps the file as it is meanwhile
             # A new file takes them all at once, so that no other process finds it at an earlier format.
             for number in range(found, len(migrations))[: None if was_empty else 1]:
                 migrations[number](connection)
@@ -54,13 +54,20 @@ def _version(connection: sqlite3.Connection, path: Path | None, newest: int) -> 
     return found
 
 
-def _back_up(path: Path, target: Path) -> None:
-    """Copy the file through a second connection, while the first holds the write lock and so keeps it still."""
+def back_up(path: Path, target: Path, check: Callable[[sqlite3.Connection], object] = lambda _: None) -> None:
+    """Copy the file, as its last commit left it, to `target`. `check` gets the copy, and may raise an error.
+
+    A damaged file raises SQLite's error for damage, so a sound backup is never replaced by a copy of it.
+    """
     remove_leftovers(target)  # a half-made backup would keep chats that are deleted later
-    with (
-        replacing(target) as scratch,
-        contextlib.closing(sqlite3.connect(path)) as source,
-        contextlib.closing(sqlite3.connect(scratch)) as copy,
-    ):
-        source.backup(copy)
-        copy.execute("PRAGMA journal_mode = DELETE")  # so that the backup is one file
+    with replacing(target) as scratch:
+        scratch.touch(path.stat().st_mode & 0o777 | 0o600)  # the backup of a private file is private
+        with contextlib.closing(sqlite3.connect(path)) as source, contextlib.closing(sqlite3.connect(scratch)) as copy:
+            source.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")  # so that the backup is one file
+            copy.text_factory = bytes.decode
+            if (found := copy.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                error = sqlite3.DatabaseError(found)
+                error.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+                raise error
+            check(copy)

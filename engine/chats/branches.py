@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from engine.case import Case, Message, ModelRef
 from engine.chats.records import Chat, Turn
 from engine.prompt.attachments import with_attachments
@@ -56,6 +58,21 @@ class Tree:
             options=request.options,
             messages=messages,
         )
+
+
+def mended(turns: Sequence[Turn]) -> list[Turn]:
+    """Return the turns with each after its parent. One whose parent is lost becomes a copy that follows the last."""
+    waiting = {turn.id: turn for turn in turns}
+    placed: dict[str, Turn] = {}
+    for last in turns:
+        ancestors, following = [], waiting.pop(last.id, None)
+        while following:
+            ancestors.append(following)
+            following = waiting.pop(following.parent or "", None)
+        for turn in reversed(ancestors):
+            is_orphan = turn.parent is not None and turn.parent not in placed
+            placed[turn.id] = replace(turn, parent=next(reversed(placed), None)) if is_orphan else turn
+    return list(placed.values())
 
 
 def messages_for(system: str, earlier: Sequence[Turn], prompt: str) -> list[Message]:

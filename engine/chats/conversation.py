@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from engine.base.background import off_loop
 from engine.chats.branches import Tree
 from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, title_for
-from engine.chats.store import History
+from engine.chats.store import History, UnknownChatError
 from engine.prompt.attachments import Attachment, with_attachments
 from engine.prompt.limits import require_short
 from engine.prompt.options import DEFAULT_TEMPERATURE, validate
@@ -24,6 +24,7 @@ class Conversation:
         """Without a `chat`, this is a new one, which is stored with its first message."""
         self.history = history
         self._leaf_before: dict[str, str | None] = {}  # by turn: what was shown before it was added
+        self._seen_elsewhere: set[str | None] = set()  # the turns that `branched_elsewhere` has told of
         self.chat = chat or Chat()
         self.tree = Tree(self.chat)
 
@@ -112,6 +113,24 @@ class Conversation:
             leaf = self.tree.newest_below(turn).id
             await off_loop(self.history.change, self.chat.id, leaf=leaf)
             self._adopt(replace(self.chat, leaf=leaf))
+
+    async def branched_elsewhere(self) -> bool:
+        """Return whether another process has put turns on another branch since this was last asked.
+
+        That happens when both go on from the same turn, since neither reads what the other writes.
+        """
+        try:
+            stored = await off_loop(self.history.load, self.chat.id)
+        except UnknownChatError:
+            return False
+        after_this_branch = {self.turns[-1].id if self.turns else None}
+        beside: set[str | None] = set()
+        for turn in stored.turns:
+            if not self.tree.get(turn.id):
+                (after_this_branch if turn.parent in after_this_branch else beside).add(turn.id)
+        is_news = not beside <= self._seen_elsewhere
+        self._seen_elsewhere |= beside
+        return is_news
 
     async def _add(self, turn: Turn, instead_of: Turn | None = None) -> Turn:
         turns = [*(each for each in self.chat.turns if each is not instead_of), turn]

@@ -1,33 +1,38 @@
-"""The history's SQLite file: opening and migrating it, its transactions, and its errors in words for the user.
+"""The history's SQLite file while it is in use: its transactions, and when it is made, rescued and backed up.
 
 In WAL mode a commit outlasts a killed process, and readers in other processes neither wait for a writer nor delay it.
 """
 
 import contextlib
+import errno
+import os
+import shutil
 import sqlite3
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
-from engine.base.errors import TooNewError, UserError
-from engine.base.migrations import migrate
-from engine.chats import schema
+from engine.base.errors import UserError, describe
+from engine.base.files import remove_leftovers, replacing
+from engine.base.progress import Progress
+from engine.chats import backups, rescue
+from engine.chats.connection import (
+    ONE_TRY_S,
+    BusyError,
+    DamagedError,
+    ReadOnlyError,
+    explaining,
+    log_of,
+    open_history_file,
+    size_of,
+)
 
 T = TypeVar("T")
+ProgressListener = Callable[[Progress | None], object]  # None says that the task is over
 BUSY_TIMEOUT_S = 5.0  # how long a call waits for another process that holds the file
-_ONE_TRY_S = 0.02
-
-
-class DamagedError(UserError):
-    """The file, or a record in it, cannot be read."""
-
-
-class BusyError(UserError):
-    """Another process holds the file. Nothing was changed, so the call can be made again."""
 
 
 def while_busy(attempt: Callable[[], T]) -> T:
@@ -42,114 +47,219 @@ def while_busy(attempt: Callable[[], T]) -> T:
         except BusyError:
             if time.monotonic() > deadline_s:
                 raise
-            time.sleep(_ONE_TRY_S)
+            time.sleep(ONE_TRY_S)
 
 
 class Database:
-    """One connection, which threads use in turn. Without a `path`, the database is kept in memory."""
+    """One connection, which threads use in turn. Without a `path`, the database is kept in memory.
 
-    def __init__(self, path: Path | None) -> None:
+    A read-only history is read in place if it can be. One that has a write-ahead log, an earlier format or damage has
+    to be changed before it can be read, so it is copied to a temporary folder.
+    """
+
+    def __init__(self, path: Path | None, on_problem: Callable[[str], object], on_progress: ProgressListener) -> None:
         self.path = path
         self.lock = threading.RLock()
+        self.is_read_only = False
+        self._on_problem, self._on_progress = on_problem, on_progress
         self._connection: sqlite3.Connection | None = None
-        self._file_number: int | None = None
+        self._file_number: int | None = None  # of the file that was opened last
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
+        self._may_change_copy = self._is_changed = self._is_closing = False
+
+    def run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
+        """Do `work` in one transaction. If the file turns out to be damaged, it is rescued and the work done again."""
+        with self.lock:
+            try:
+                with self.transaction(write=write) as db:
+                    return work(db)
+            except DamagedError as error:
+                self._mark_damaged(str(error), self._file_number)
+            with self.transaction(write=write) as db:
+                return work(db)
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
         """Run a block as one transaction. It raises BusyError soon if the file is held, so use it in `while_busy`."""
-        with self.lock, self._explaining():
+        with self.lock, explaining(self.path):
             connection = self._connect()
+            if write and not self._may_change_copy:
+                self.require_writable()
+            changes = connection.total_changes
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             with connection:
                 yield connection
+            self._is_changed |= connection.total_changes != changes
+
+    def require_writable(self) -> None:
+        if self.is_read_only:
+            raise ReadOnlyError(
+                f"The history {self.path} is read-only, so it cannot be changed. "
+                "Make the file and its folder writable, or set DMLCHAT_HOME to a copy of that folder."
+            )
+
+    def accept_unsaved_changes(self) -> None:
+        """Let a read-only history be changed in a temporary copy, which is deleted on closing."""
+        with self.lock:
+            self._use_copy()
+            self._may_change_copy = True
 
     def rebuild(self) -> None:
         """Write the file anew from its rows. SQLite leaves old copies of rows in the gaps of its pages."""
-        with self.lock, self._explaining():
+        with self.lock, explaining(self.path):
             self._connect().execute("VACUUM")
 
     def empty_log(self) -> None:
         """Move the write-ahead log into the file and empty it, as it still holds the pages of what was deleted."""
-        with self.lock, self._explaining():
+        with self.lock, explaining(self.path):
             is_held, *_ = self._connect().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         if is_held:
             raise BusyError(f"Another program is reading {self.path}.")
 
-    def close(self) -> None:
-        with self.lock:
-            if self._connection:
-                self._connection.close()
-                self._connection = None
-
-    def set_aside(self) -> Path:
-        """Rename a damaged file and return its new path. The next transaction starts a new file."""
-        assert self.path
-        self.close()
-        stamp, copies = time.strftime("%Y%m%d-%H%M%S"), len(self.damaged_copies())
-        aside = self.path.with_suffix(f".damaged-{stamp}-{copies + 1}{self.path.suffix}")
+    def back_up(self) -> None:
+        """Make a backup if one is due. Other threads can use the history meanwhile."""
+        path, file_number = self.path, _number_of(self.path)
+        if not path or self.is_read_only or file_number is None or file_number != self._file_number:
+            return
         try:
-            self.path.rename(aside)
-        except PermissionError as error:
-            raise UserError(f"{self.path} is damaged, and in use. Close every DML Chat, then start one.") from error
-        for suffix in "-wal", "-shm":
-            with contextlib.suppress(FileNotFoundError):
-                Path(f"{self.path}{suffix}").rename(f"{aside}{suffix}")
-        return aside
+            if not rescue.is_pending(path) and backups.is_due(path, is_changed=self._is_changed):
+                with self._locked(path), explaining(path):
+                    if backups.is_large(path):
+                        self._report(Progress("Backing up the history"))
+                    if not rescue.is_pending(path) and size_of(path):
+                        self._is_changed = False
+                        backups.make(path)
+        except DamagedError as error:
+            with contextlib.suppress(UserError, OSError):
+                self._mark_damaged(str(error), file_number)
+        except (UserError, OSError) as error:
+            self._on_problem(f"The history could not be backed up. {describe(error)}")
 
-    def damaged_copies(self) -> list[Path]:
-        """Return the files that `set_aside` has left."""
-        return sorted(self.path.parent.glob(f"{self.path.stem}.damaged-*{self.path.suffix}")) if self.path else []
+    def erase_from_backups(self, chat_id: str) -> list[str]:
+        """Take a chat out of every backup, and return a warning for each that may still hold it."""
+        if not self.path:
+            return []
+        with self._locked(self.path):
+            return backups.erase(self.path, chat_id)
+
+    def close(self) -> None:
+        """Close the file and back it up. A rescue on another thread is stopped, and resumes at the next use."""
+        self._is_closing = True
+        with self.lock:
+            self._is_closing, was_open = False, self._connection is not None
+            self._disconnect()
+            if self._copy:
+                self._copy.cleanup()
+                self._copy = None
+            if was_open:
+                self.back_up()
+
+    @property
+    def _file(self) -> Path | None:
+        """The file that is used: the history itself, or its temporary copy."""
+        return Path(self._copy.name, self.path.name) if self._copy and self.path else self.path
 
     def _connect(self) -> sqlite3.Connection:
-        if self._connection and self._file_number != self._current_file_number():  # set aside by another process
-            self.close()
+        file = self._file
+        if file and (rescue.is_pending(file) or not size_of(file) or _number_of(file) != self._file_number):
+            self._disconnect()
         if self._connection is None:
-            if self.path:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            connection = sqlite3.connect(
-                self.path or ":memory:", _ONE_TRY_S, isolation_level=None, check_same_thread=False
-            )
-            connection.text_factory = bytes.decode  # which raises a UnicodeDecodeError for a damaged text
-            try:
-                self._prepare(connection)
-            except BaseException:
-                connection.close()
-                raise
-            self._connection, self._file_number = connection, self._current_file_number()
+            self._connection = self._open(file) if file else open_history_file(None)
         return self._connection
 
-    def _current_file_number(self) -> int | None:
-        return self.path.stat().st_ino if self.path and self.path.exists() else None
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
 
-    def _prepare(self, connection: sqlite3.Connection) -> None:
-        """Refuse a file that is newer or damaged before anything is written, and bring any other up to date."""
-        rows = connection.execute("SELECT user_version, name FROM pragma_user_version LEFT JOIN sqlite_master")
-        (version, *_), names = zip(*rows, strict=True)
-        if version > len(schema.MIGRATIONS):
-            raise TooNewError(self.path, version, len(schema.MIGRATIONS))
-        if (version or any(names)) and not schema.TABLES.issubset(names):
-            raise DamagedError("its tables are missing")
-        connection.execute("PRAGMA secure_delete = ON")
-        if version < len(schema.MIGRATIONS):
-            connection.execute("PRAGMA journal_mode = WAL")
-            migrate(connection, self.path, schema.MIGRATIONS)
-        connection.execute("PRAGMA synchronous = NORMAL")
+    def _open(self, file: Path) -> sqlite3.Connection:
+        if self._copy:
+            return self._open_writable(file)
+        self.is_read_only = any(each.exists() and not os.access(each, os.W_OK) for each in (file, file.parent))
+        if not self.is_read_only:
+            try:
+                with explaining(file):
+                    return self._open_writable(file)
+            except (ReadOnlyError, OSError) as error:  # as on Windows, where os.access does not read the permissions
+                if isinstance(error, UserError) and (rescue.is_pending(file) or _number_of(file) != self._file_number):
+                    return self._open_writable(file)  # another process has just set it aside
+                if not size_of(file) or (isinstance(error, OSError) and error.errno not in (errno.EACCES, errno.EROFS)):
+                    raise
+                self.is_read_only = True
+        self._file_number = _number_of(file)
+        if size_of(file) and not size_of(log_of(file)) and not rescue.is_pending(file):
+            with contextlib.suppress(ReadOnlyError), explaining(file):
+                return open_history_file(file, "immutable=1")
+        return self._open_writable(self._use_copy())
+
+    def _open_writable(self, file: Path) -> sqlite3.Connection:
+        """Open a file, once it is made or rescued. SQLite must never see it empty, or it deletes the log beside it."""
+        assert self.path
+        if rescue.is_pending(file) or not size_of(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with self._locked(file):
+                backed_up = backups.newest_first(self.path)
+                if not size_of(file) and (file.exists() or backed_up or size_of(log_of(file))):
+                    rescue.begin(file, "its file was empty" if file.exists() else "its file was missing")
+                if rescue.is_pending(file):
+                    rescue.finish(file, backed_up, self._report, self._tell_of_rescue)
+                    self._is_changed = True
+                elif not file.exists():
+                    remove_leftovers(file)
+                    with replacing(file) as scratch:
+                        open_history_file(scratch, "mode=rwc").close()
+        self._file_number = _number_of(file)
+        return open_history_file(file)
+
+    def _use_copy(self) -> Path:
+        """Switch to a temporary copy of a read-only history, and return its path."""
+        assert self.path
+        if not self._copy:
+            self._disconnect()
+            copy = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
+            source = rescue.damaged_copies(self.path)[-1:] if rescue.is_pending(self.path) else []
+            original = source[0] if source and not self.path.exists() else self.path
+            target = Path(copy.name, self.path.name)
+            for old, new in (original, target), (log_of(original), log_of(target)):
+                if old.exists():
+                    shutil.copyfile(old, new)
+            self._copy = copy
+        return Path(self._copy.name, self.path.name)
+
+    def _mark_damaged(self, cause: str, file_number: int | None) -> None:
+        """Have the next transaction rescue the file, unless another process has replaced it meanwhile."""
+        with self.lock:
+            self._disconnect()
+            if not (file := self._use_copy() if self.is_read_only else self._file):
+                raise DamagedError(cause)
+        with self._locked(file):
+            if self._copy or _number_of(file) == file_number:
+                rescue.begin(file, cause)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _locked(self, file: Path) -> Iterator[None]:
         try:
-            yield
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise DamagedError("a record in it cannot be read") from error
-        except sqlite3.DatabaseError as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise DamagedError(str(error)) from error
-            if not isinstance(error, sqlite3.OperationalError):
-                raise
-            failure = f"The history {self.path} cannot be used: {error}."
-            if code == sqlite3.SQLITE_BUSY:
-                raise BusyError(f"{failure} Close the program that holds it, then try again.") from error
-            is_full = code == sqlite3.SQLITE_FULL
-            step = "Free some disk space" if is_full else "Check its permissions and the free disk space"
-            raise UserError(f"{failure} {step}, then try again.") from error
+            with rescue.locked(file, self._report):
+                yield
+        finally:
+            self._on_progress(None)
+
+    def _report(self, progress: Progress) -> None:
+        if self._is_closing:
+            raise UserError("DML Chat is closing. Its work on the history goes on at the next start.")
+        self._on_progress(progress)
+
+    def _tell_of_rescue(self, result: str, kept: Path | None) -> None:
+        self._on_progress(None)
+        if self._copy:
+            self._on_problem(f"{result} {self.path} is read-only, so it stays damaged. Export the chats to keep them.")
+        else:
+            self._on_problem(f"{result} The damaged file was kept as {kept}." if kept else result)
+
+
+def _number_of(path: Path | None) -> int | None:
+    """Return the number that tells a file from another that had the same name, or None if it is missing."""
+    try:
+        return path.stat().st_ino if path else None
+    except FileNotFoundError:
+        return None

@@ -20,10 +20,16 @@ def erase_chat(db: sqlite3.Connection, chat_id: str) -> None:
 
 
 def erase_from_backup(backup: Path, chat_id: str) -> None:
-    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables."""
+    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables.
+
+    The draft of a new chat goes too, because it may have become this chat's first message after the backup was made.
+    """
+    query = "SELECT 1 FROM chats WHERE id = ? UNION SELECT 1 FROM notes WHERE kind = 'draft' AND name IN (?, '')"
     with contextlib.closing(sqlite3.connect(backup)) as db:
-        if db.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone():
+        if db.execute(query, (chat_id, chat_id)).fetchall():
+            db.execute("PRAGMA secure_delete = ON")
             with db:
                 erase_chat(db, chat_id)
+                db.execute("DELETE FROM notes WHERE kind = 'draft' AND name = ''")
                 purge_deleted_words(db)
             db.execute("VACUUM")

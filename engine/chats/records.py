@@ -91,6 +91,9 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
         if self.outcome and not self.outcome.text:
             self.outcome = msgspec.structs.replace(self.outcome, text=self.reply[self.kept_characters :])
 
+    def searchable_text(self) -> str:
+        return "\n".join([self.prompt, self.reply, *(f"{file.name}\n{file.text}" for file in self.attachments)])
+
     def stored(self) -> "Turn":
         """Return a copy to store. Its Outcome repeats no text and has no log, which is large and names files."""
         copy = msgspec.structs.replace(self, outcome=None)
@@ -110,6 +113,13 @@ class Chat(msgspec.Struct, kw_only=True):
     settings: ChatSettings = ChatSettings()
     leaf: Id | None = None  # the last turn of the branch that is shown
     turns: list[Turn] = []  # of every branch, each after its parent
+
+
+class ChatName(msgspec.Struct, frozen=True):
+    """A chat in the result of an export or an import."""
+
+    id: str
+    title: str
 
 
 class ChatEntry(msgspec.Struct, frozen=True, omit_defaults=True):

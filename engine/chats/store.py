@@ -13,12 +13,11 @@ import msgspec
 
 from engine.base import paths
 from engine.base.errors import UsageError, UserError
-from engine.base.migrations import backups_of
 from engine.chats import search_words
-from engine.chats.database import DamagedError, Database, while_busy
-from engine.chats.erasing import delete_rows, erase_chat, erase_from_backup
+from engine.chats.database import Database, ProgressListener, while_busy
+from engine.chats.erasing import delete_rows, erase_chat
 from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn, decode_record
-from engine.chats.salvage import salvage
+from engine.chats.rescue import damaged_copies
 from engine.chats.schema import purge_deleted_words
 from engine.chats.writers import is_at_work, this_writer
 
@@ -38,8 +37,9 @@ def history_path() -> Path:
 class History:
     """The history in the file `path`, or in memory if that is None.
 
-    A file that turns out to be damaged is set aside. The chats that can still be read go into a new one, the call is
-    made again there, and `on_problem` is told. `erase_copies` removes a deleted chat's text from other files.
+    A file that turns out to be damaged is rescued, `on_problem` is told, and the call is made again. `on_progress`
+    follows such long work, on the thread that does it, and gets None when it is over. `erase_copies` removes a deleted
+    chat's text from other files.
     """
 
     def __init__(
@@ -48,10 +48,24 @@ class History:
         on_problem: Callable[[str], object] = lambda _: None,
         erase_copies: Callable[[Chat], object] = lambda _: None,
     ) -> None:
-        self._database, self._on_problem, self._erase_copies = Database(path), on_problem, erase_copies
+        self.on_progress: ProgressListener = lambda _: None
+        self._database = Database(path, on_problem, lambda progress: self.on_progress(progress))
+        self._erase_copies = erase_copies
 
     def close(self) -> None:
+        """Close the file, and back it up if that is due."""
         self._database.close()
+
+    def back_up(self) -> None:
+        """Back up the history if that is due, for a program that keeps it open for long."""
+        self._database.back_up()
+
+    def work_unsaved_if_read_only(self) -> bool:
+        """Let a read-only history take changes, which are lost on closing, and return whether it is read-only."""
+        self.revision()  # which opens the file
+        if self._database.is_read_only:
+            self._database.accept_unsaved_changes()
+        return self._database.is_read_only
 
     def recover(self) -> None:
         """Mark as interrupted, and make searchable, the replies of processes that died while writing them."""
@@ -104,7 +118,7 @@ class History:
                 db.execute(f"UPDATE chats SET {name} = ? WHERE id = ?", (stored, chat_id))
             if isinstance(title := fields.get("title"), str):
                 for (number,) in db.execute("SELECT number FROM chats WHERE id = ?", (chat_id,)).fetchall():
-                    _index(db, "title_words", number, title)
+                    search_words.add_to_index(db, "title_words", number, title)
 
         self._write(work)
 
@@ -116,7 +130,7 @@ class History:
             for (number,) in db.execute(query, (chat_id, turn.id)).fetchall():
                 db.execute("UPDATE turns SET writer = ?, json = ? WHERE number = ?", (*_columns(turn), number))
                 if turn.state != "writing":
-                    _index(db, "turn_words", number, _searchable(turn))
+                    search_words.add_to_index(db, "turn_words", number, turn.searchable_text())
 
         self._write(work)
 
@@ -137,15 +151,13 @@ class History:
         The copies go first, so that after an interruption the chat is still listed and can be deleted again. Returns a
         warning for each file that may still hold some of its text.
         """
-        path, warnings = self._database.path, []
         with contextlib.suppress(UnknownChatError):
-            self._erase_copies(self.load(chat_id))
-        for backup in backups_of(path) if path else []:
-            try:
-                erase_from_backup(backup, chat_id)
-            except sqlite3.DatabaseError as error:
-                warnings.append(f"The backup {backup} may still hold this chat ({error}). You can delete that file.")
+            chat = self.load(chat_id)
+            self._database.require_writable()
+            self._erase_copies(chat)
+        self._database.erase_from_backups(chat_id)
         self._write(lambda db: erase_chat(db, chat_id))
+        warnings = self._database.erase_from_backups(chat_id)  # again, as another process may have just made one
         try:  # apart from the deletion itself, which has to work on a full disk too
             self._write(purge_deleted_words)
             while_busy(self._database.rebuild)
@@ -154,7 +166,7 @@ class History:
             warnings.append(f"Traces of this chat stay in the history's file until you delete another. {error}")
         return warnings + [
             f"{copy}, a damaged copy of the history, may still hold this chat. Delete it if you no longer need it."
-            for copy in self._database.damaged_copies()
+            for copy in (damaged_copies(self._database.path) if self._database.path else [])
         ]
 
     def note(self, kind: NoteKind, name: str, shape: type[T]) -> T | None:
@@ -178,47 +190,22 @@ class History:
             self._write(lambda db: db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, _json(value))))
 
     def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return while_busy(lambda: self._run(work, write=False))
+        return while_busy(lambda: self._database.run(work, write=False))
 
     def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return while_busy(lambda: self._run(work, write=True))
-
-    def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
-        with self._database.lock:
-            try:
-                with self._database.transaction(write=write) as db:
-                    return work(db)
-            except DamagedError as error:
-                self._replace(error)
-            with self._database.transaction(write=write) as db:
-                return work(db)
-
-    def _replace(self, damage: DamagedError) -> None:
-        """Set a damaged file aside, and start a new one with all that can still be read from it."""
-        aside = self._database.set_aside()
-        rescued = 0
-        try:
-            chats, notes = salvage(aside)
-            with self._database.transaction(write=True) as db:
-                db.executemany("INSERT OR IGNORE INTO notes VALUES (?, ?, ?)", notes)
-                rescued = sum(_merge(db, chat) for chat in chats)
-        finally:
-            self._on_problem(
-                f"The history was damaged ({damage}). It was kept as {aside}, and a new one was started"
-                + (f" with the chats that could still be read: {rescued:,}." if rescued else ".")
-            )
+        return while_busy(lambda: self._database.run(work, write=True))
 
 
 def _merge(db: sqlite3.Connection, chat: Chat) -> bool:
     values = chat.id, chat.title, chat.created, chat.updated, chat.pinned, _json(chat.settings), chat.leaf
     added = db.execute("INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values)
     if added.rowcount:
-        _index(db, "title_words", added.lastrowid, chat.title)
+        search_words.add_to_index(db, "title_words", added.lastrowid, chat.title)
     known = {turn_id for (turn_id,) in db.execute("SELECT id FROM turns WHERE chat = ?", (chat.id,))}
     missing = [turn for turn in chat.turns if turn.id not in known]
     for turn in missing:
         row = db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", (chat.id, turn.id, *_columns(turn)))
-        _index(db, "turn_words", row.lastrowid, _searchable(turn))
+        search_words.add_to_index(db, "turn_words", row.lastrowid, turn.searchable_text())
     if missing:
         db.execute(
             "UPDATE chats SET leaf = ?, updated = max(updated, ?) WHERE id = ?", (chat.leaf, chat.updated, chat.id)
@@ -245,19 +232,13 @@ def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:
     for number, *row in db.execute(in_turns, (expression,)):
         if row[0] not in seen and (row[0] in found or len(found) < limit):
             turn = _turn(None, db.execute("SELECT json FROM turns WHERE number = ?", (number,)).fetchone()[0])
-            found[row[0]] = _entry(*row, turn=turn.id, excerpt=search_words.excerpt(query, _searchable(turn)))
+            (words,) = db.execute("SELECT CAST(words AS BLOB) FROM turn_words WHERE rowid = ?", (number,)).fetchone()
+            excerpt = search_words.excerpt(query, turn.searchable_text(), words)
+            found[row[0]] = _entry(*row, turn=turn.id, excerpt=excerpt)
         seen.add(row[0])
         if len(seen) >= limit:
             break
     return list(found.values())
-
-
-def _index(db: sqlite3.Connection, table: str, number: int | None, text: str) -> None:
-    db.execute(f"REPLACE INTO {table} (rowid, words) VALUES (?, ?)", (number, search_words.index_text(text)))
-
-
-def _searchable(turn: Turn) -> str:
-    return "\n".join([turn.prompt, turn.reply, *(f"{file.name}\n{file.text}" for file in turn.attachments)])
 
 
 def _entry(*row: Any, **hit: Any) -> ChatEntry:

@@ -2,7 +2,7 @@ import json
 import subprocess
 
 from tests.support import command, dmlchat, dmlchat_json
-from tests.support.chats import talk, write_pdf
+from tests.support.chats import REQUEST, answer, talk, write_pdf
 
 
 def test_a_chat_in_the_terminal_is_saved_and_can_be_resumed(history, tiny, tmp_path):
@@ -46,6 +46,39 @@ def test_chats_are_searched_exported_and_imported(history, tmp_path, monkeypatch
     dmlchat("chats", "export", "--all", "--out", tmp_path / "all.json")
     monkeypatch.setenv("DMLCHAT_HOME", str(tmp_path / "elsewhere"))
     assert dmlchat_json("chats", "import", tmp_path / "all.json")["imported"] == 2
+
+
+def test_the_list_keeps_each_chat_on_one_line_and_printed_json_is_ascii(history):
+    plain, wide = talk(history, "Tides", "high tide").chat, talk(history, "灯台 🎉", "low\x1b\x7f tide").chat
+    history.change(plain.id, pinned=True)
+
+    header, first, second = dmlchat("chats", "search", "tide").stdout.splitlines()
+    printed = dmlchat("chats", "export", "--all", "--format", "json").stdout
+
+    assert header.split() == ["Id", "Updated", "Title", "Found"] and header.index("Found") == first.rindex("Tides")
+    assert first.startswith(plain.id) and "Tides (pinned)" in first and second.endswith("灯台 🎉 low tide")
+    assert printed.isascii() and json.loads(printed)["chats"][1]["turns"][0]["reply"] == wide.turns[0].reply
+
+
+def test_a_chat_that_is_continued_in_two_places_says_that_it_has_branched(history, tiny):
+    elsewhere = talk(history, "a", "A")
+    arguments = command("chat", "--model", tiny, "--device", "cpu", "--max-tokens", 2, "--json")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+
+    def notices_of(message):
+        app.stdin.write(f"{message}\n")
+        app.stdin.flush()
+        return json.loads(app.stdout.readline())["notices"]
+
+    with subprocess.Popen([*arguments, "--resume", elsewhere.chat.id], text=True, **pipes) as app:
+        alone = notices_of("b")
+        answer(elsewhere, elsewhere.send("c", (), REQUEST), "C")
+        (branched,), afterwards = notices_of("d"), notices_of("e")
+        answer(elsewhere, elsewhere.send("f", (), REQUEST), "F")
+        _, printed = app.communicate()
+
+    assert alone == afterwards == [] and "another branch" in branched and printed.count(branched) == 2
+    assert elsewhere.branched_elsewhere() and not elsewhere.branched_elsewhere()
 
 
 def test_ask_attaches_files(tiny, tmp_path):

@@ -74,31 +74,6 @@ def test_a_file_that_is_no_database_is_set_aside_unchanged_and_reported(home):
     assert done.returncode == 0 and str(aside) in done.stderr and aside.read_bytes() == garbage
 
 
-@pytest.mark.parametrize("damage", ["a page in the middle", "the end cut off"])
-def test_what_can_be_read_of_a_damaged_store_is_rescued(home, damage):
-    with stored() as history:
-        history.set_note("preset", "Terse", ChatSettings(max_tokens=5))
-        ids = [talk(history, f"question {n}", f"answer-{n} " * 100).chat.id for n in range(60)]
-    data = bytearray(history_path().read_bytes())
-    page = data.index(b"answer-30 ") // 4096 * 4096
-    if damage == "the end cut off":
-        del data[page:]
-    else:
-        data[page : page + 4096] = b"\xff" * 4096
-    history_path().write_bytes(data)
-    problems = []
-
-    with stored(problems.append) as history:
-        with pytest.raises(UserError, match="no chat"):
-            history.load(ids[30])
-        rescued = {entry.id for entry in history.entries()}
-        assert history.search("answer-3", 5) and history.note_names("preset") == ["Terse"]
-
-    (aside,) = home.glob("history.damaged-*.sqlite")
-    assert rescued >= set(ids[:25] if damage == "the end cut off" else ids[:25] + ids[35:])
-    assert len(problems) == 1 and f"could still be read: {len(rescued)}" in problems[0] and aside.read_bytes() == data
-
-
 def test_a_store_from_a_newer_release_is_refused_and_left_alone(history):
     talk(history, "a", "A")
     history.close()

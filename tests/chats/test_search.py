@@ -9,6 +9,7 @@ from engine.chats import search_words
 from engine.chats.records import ChatEntry
 from engine.chats.store import History
 from engine.chats.turn_text import group_of
+from engine.prompt.attachments import Attachment
 from tests.support.chats import REQUEST, answer, talk
 
 TEXTS = {
@@ -68,6 +69,26 @@ def test_hits_are_placed_in_the_text_as_it_was_written():
     text = "Straße ﬁne, café and CAFE"
 
     assert [text[start:end] for start, end in search_words.find_hits("cafe", text, 9)] == ["café", "CAFE"]
+
+
+def test_hits_are_placed_right_where_longer_and_shorter_forms_cancel_out():
+    text = "ß tide e\u0301 and ﬁ"
+
+    assert [text[start:end] for start, end in search_words.find_hits("tide e f", text, 9)] == ["tide", "e\u0301", "ﬁ"]
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+@pytest.mark.parametrize("filler", ["Straße ﬁne ", "灯台的日落", "plain text "])
+def test_little_of_a_long_attachment_is_folded_to_find_its_excerpt(history, monkeypatch, filler, share):
+    text, fold, folded = filler * (200_000 // len(filler)), search_words._fold, []
+    at = int(share * len(text))
+    chat = talk(history)
+    answer(chat, chat.send("Read", [Attachment("a.txt", f"{text[:at]} Grüße ﬂoat {text[at:]}")], REQUEST), "Done")
+    monkeypatch.setattr(search_words, "_fold", lambda piece: folded.append(len(piece)) or fold(piece))
+
+    (entry,) = history.search("grusse float", 5)
+
+    assert "Grüße ﬂoat" in entry.excerpt and sum(folded) < len(text) / 5
 
 
 def test_an_overlong_query_is_refused(history):

@@ -11,7 +11,7 @@ from benchmarks.kills import kill_once
 from engine.chats.records import Chat, ChatSettings, Turn
 from engine.chats.store import history_path
 from tests.support import until
-from tests.support.chats import REQUEST, answer, talk
+from tests.support.chats import REQUEST, answer, many_chats, stored, talk, zero_page_of
 from tests.support.window import choose_in_menu, settled, turns
 
 
@@ -70,6 +70,36 @@ async def test_a_chat_is_pinned_renamed_deleted_and_brought_back(open_window, hi
     window.chat.toast.undo.click()
     await settled(window)
     assert listed(window) == ["Pinned", "<b>Mine", "Today", "New"] and turns(window)[0].reply.text == "kept text"
+
+
+async def test_each_of_several_deleted_chats_can_be_brought_back(open_window, history):
+    chats = [talk(history, title, "A").chat for title in ("One", "Two", "Three")]
+    window = await open_window()
+    for chat in chats:
+        window.chat.chat_actions.delete(chat.id)
+    await settled(window)
+
+    choose_in_menu(window.chat.header.more, "Undo deleting “Two”")
+    await settled(window)
+    assert listed(window) == ["Today", "Two"]
+    for _ in range(2):
+        assert window.chat.toast.undo.isVisible()
+        window.chat.toast.undo.click()
+        await settled(window)
+
+    assert listed(window) == ["Today", "Three", "Two", "One"] and window.chat.toast.undo.isHidden()
+
+
+async def test_the_window_shows_the_progress_of_a_rescue(open_window):
+    with stored() as history:
+        history.merge(many_chats(20))
+    zero_page_of("chats_in_order")
+    window, said = await open_window(wait=False), []
+    window.chat.chat_actions.said.connect(lambda text, _: said.append(text))
+
+    await until(lambda: "20 chats were rescued" in window.notice.label.text() and "Chat 0" in listed(window))
+
+    assert "Rescuing chats… 0%" in said and window.chat.toast.isHidden()
 
 
 async def test_a_search_opens_at_the_hit_even_in_another_branch(open_window, history):

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import inspect
+import sqlite3
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 from engine.chats.conversation import Conversation
-from engine.chats.records import TurnRequest
+from engine.chats.records import Chat, Turn, TurnRequest
 from engine.chats.store import History, history_path
 
 REQUEST = TurnRequest(model="model")
@@ -52,6 +53,26 @@ def talk(history, *texts):
     for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
         answer(conversation, conversation.send(prompt, (), REQUEST), reply)
     return conversation
+
+
+def many_chats(count, turns=1, reply="An answer. " * 40):
+    """Chats that are not stored yet, the oldest first. The turn `t` of the chat `c` has the prompt "question-c-t"."""
+    chats = [Chat(title=f"Chat {number}", updated=2e9 + number) for number in range(count)]
+    for number, chat in enumerate(chats):
+        for index in range(turns):
+            prompt = f"question-{number}-{index}"
+            chat.turns.append(Turn(parent=chat.leaf, prompt=prompt, reply=reply, state="done", request=REQUEST))
+            chat.leaf = chat.turns[-1].id
+    return chats
+
+
+def zero_page_of(name):
+    """Damage the closed history: zero the first page of the table or the index `name`."""
+    with contextlib.closing(sqlite3.connect(history_path())) as db:
+        (number,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (name,)).fetchone()
+    with history_path().open("r+b") as file:
+        file.seek((number - 1) * 4096)
+        file.write(bytes(4096))
 
 
 def write_pdf(path, *pages, password=None):

@@ -1,8 +1,7 @@
-"""dmlchat chat"""
+"""The `dmlchat chat` command, which holds a conversation in the terminal."""
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import signal
@@ -16,18 +15,24 @@ import click
 from engine import base, chats, inference
 from engine.base import Reporter, UserError
 from ui.cli import ask
+from ui.cli.chats import showing_progress
 from ui.cli.output import device_option, fields_of, print_json, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
     from engine.service import Service
 
+_BRANCHED = (
+    "This chat was also continued in another terminal or in the window. Those messages are on another branch, which "
+    "the model does not see here. The window and a JSON export have both branches; --resume takes the latest."
+)
+
 
 @click.command()
 @ask.model_option
 @device_option
 @ask.reply_options
-@click.option("--resume", metavar="ID", help="Go on with a saved chat, and its settings: see 'dmlchat chats'.")
+@click.option("--resume", metavar="ID", help="Continue a saved chat, with its settings: see 'dmlchat chats'.")
 @ask.force_option
 @click.option("--json", "as_json", is_flag=True, help="Print the Outcome of each message as one line of JSON.")
 def chat(
@@ -39,7 +44,7 @@ def chat(
     """
 
     async def work(service: Service, report: Reporter) -> int:
-        with contextlib.closing(service.open_history(warn)) as history:
+        with showing_progress(service.open_history(warn)) as history:
             await base.off_loop(history.recover)
             conversation = await chats.Conversation.open(history, resume)
             await conversation.configure(
@@ -54,7 +59,8 @@ def chat(
                 request = conversation.request(name, device, adapter, service.settings.values.context)
                 all_went_well &= await _reply(service.host, conversation, line, request, force=force, as_json=as_json)
             if conversation.turns:
-                warn(f"Saved. To go on with it: dmlchat chat --resume {conversation.chat.id}")
+                await _announce_branch(conversation)
+                warn(f"Saved. To continue this chat: dmlchat chat --resume {conversation.chat.id}")
             return 0 if all_went_well else 1
 
     return with_service(work)
@@ -71,6 +77,7 @@ async def _reply(
 ) -> bool:
     """Send one message, print its reply, and return whether it went well. A refusal does not end the chat."""
     responder = chats.Responder(host, conversation, await conversation.send(line, (), request), force=force)
+    notices = await _announce_branch(conversation)
     try:
         with on_ctrl_c(responder.cancel):
             outcome = await (responder.run() if as_json else responder.run(ask.write_text))
@@ -80,9 +87,8 @@ async def _reply(
             print_json(inference.refused_outcome(str(error), request.model), one_line=True)
         return False
     if as_json:
-        print_json(
-            fields_of(outcome) | {"notices": [*outcome.notices, *filter(None, [responder.problem])]}, one_line=True
-        )
+        notices = [*outcome.notices, *notices, *filter(None, [responder.problem])]
+        print_json(fields_of(outcome) | {"notices": notices}, one_line=True)
     else:
         write("\n")
         ask.print_outcome(outcome, with_evidence=len(conversation.turns) == 1)
@@ -90,6 +96,14 @@ async def _reply(
         warn(f"Error: {responder.problem}")
         raise click.exceptions.Exit(1)  # and not a UserError, for which --json would print a second line
     return outcome.status == "ok"
+
+
+async def _announce_branch(conversation: chats.Conversation) -> list[str]:
+    """Say so if another process has branched the chat, and return the notices that were printed."""
+    if not await conversation.branched_elsewhere():
+        return []
+    warn(f"Note: {_BRANCHED}")
+    return [_BRANCHED]
 
 
 def _lines() -> Iterator[str]:

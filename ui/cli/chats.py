@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import click
 
 from engine import chats
 from engine.base import UsageError
-from ui.cli.output import ProgressLine, json_option, list_by_default, print_json, print_table, warn, write
+from ui.cli.output import ProgressLine, json_option, list_by_default, print_json, warn, write
 
 
 @click.group("chats", invoke_without_command=True)
@@ -59,21 +61,21 @@ def export(
     chat_id: str | None, everything: bool, kind: chats.ExportFormat | None, out: Path | None, as_json: bool
 ) -> None:
     """Print a chat as Markdown or JSON. Only JSON holds every branch and can be imported again."""
-
     if (chat_id is not None) == everything:
         raise UsageError("Give either a chat's id or --all. The ids are in 'dmlchat chats list'.")
-    with _history() as history:
-        found = chats.load_all(history) if chat_id is None else [history.load(chat_id)]
-    if out:
-        chats.write_export(found, out, kind or chats.export_format_of(out))
-        if as_json:
-            print_json({"path": out, "chats": [{"id": each.id, "title": each.title} for each in found]})
-        else:
-            write(f"Wrote {out}\n")
-    elif as_json or kind == "json":
-        print_json(chats.as_export(found))
+    with _history() as history, ProgressLine() as line:
+        report = line.show if out else lambda _: None  # a terminal would mix the progress into the export
+        found = chats.load_all(history, report) if chat_id is None else [history.load(chat_id)]
+        if not out:
+            kind = "json" if as_json else kind or "markdown"
+            for piece in chats.export_text(found, kind):
+                write(_ascii_json(piece) if kind == "json" else piece)
+            return
+        names = chats.write_export(found, out, kind or chats.export_format_of(out))
+    if as_json:
+        print_json({"path": out, "chats": names})
     else:
-        write(chats.chats_as_markdown(found))
+        write(f"Wrote {out}\n")
 
 
 @chats_group.command("import")
@@ -81,33 +83,55 @@ def export(
 @json_option
 def import_(file: Path, as_json: bool) -> None:
     """Add the chats in a JSON export to the history. Nothing that is already there is overwritten."""
-
-    found = chats.read_export(file)
     with _history() as history, ProgressLine() as line:
-        gained = chats.import_chats(history, found, line.show)
+        imported = chats.import_chats(history, file, line.show)
     if as_json:
-        print_json({"imported": gained, "chats": [{"id": each.id, "title": each.title} for each in found]})
+        print_json({"imported": imported.gained, "chats": imported.chats})
     else:
-        write(f"{chats.import_summary(gained, len(found))}\n")
+        write(f"{imported.summary()}\n")
+
+
+@contextlib.contextmanager
+def showing_progress(history: chats.History) -> Iterator[chats.History]:
+    """Show the progress of a history's rescues and backups, and close it after the block."""
+    with ProgressLine() as line, contextlib.closing(history):
+        history.on_progress = lambda progress: line.show(progress) if progress else line.clear()
+        yield history
 
 
 @contextlib.contextmanager
 def _history() -> Iterator[chats.History]:
     """Open the history on its own, without starting the rest of the engine."""
-    with contextlib.closing(chats.History(chats.history_path(), warn)) as history:
+    with showing_progress(chats.History(chats.history_path(), warn)) as history:
         history.recover()
         yield history
 
 
-def _print_entries(entries: list[chats.ChatEntry], if_none: str, as_json: bool) -> None:
+def _ascii_json(text: str) -> str:
+    """Escape all that is not ASCII in a piece of JSON, as `print_json` does."""
+    return re.sub(r"[^\x00-\x7e]+", lambda match: json.dumps(match[0])[1:-1], text)
 
+
+def _print_entries(entries: list[chats.ChatEntry], if_none: str, as_json: bool) -> None:
     if as_json:
         print_json({"chats": entries})
     elif entries:
-        rows = [
-            (e.id, chats.local_time(e.updated), e.title + (" (pinned)" if e.pinned else ""), e.excerpt) for e in entries
-        ]
-        columns = 4 if any(entry.excerpt for entry in entries) else 3
-        print_table(("Id", "Updated", "Title", "Found")[:columns], (row[:columns] for row in rows))
+        write("".join(f"{line.rstrip()}\n" for line in _table(entries)))
     else:
         warn(if_none)
+
+
+def _table(entries: list[chats.ChatEntry]) -> Iterator[str]:
+    """Return the lines of a table of chats. `print_table` measures every cell, which is too slow for a long list."""
+    rows = [
+        ("Id", "Updated", "Title"),
+        *((e.id, chats.local_time(e.updated), chats.clean_title(e.title) + " (pinned)" * e.pinned) for e in entries),
+    ]
+    id_width = max(len(row[0]) for row in rows)
+    lines = [f"{chat_id:{id_width}}  {updated:16}  {title}" for chat_id, updated, title in rows]
+    if not any(entry.excerpt for entry in entries):
+        return iter(lines)
+    from rich.cells import cell_len, set_cell_size  # slow to import, and only a search has a column after the title
+
+    width, found = max(map(cell_len, lines)), ["Found", *(chats.clean_title(entry.excerpt) for entry in entries)]
+    return (f"{set_cell_size(line, width)}  {excerpt}" for line, excerpt in zip(lines, found, strict=True))

@@ -11,24 +11,32 @@ import qasync
 from PySide6.QtCore import QLibraryInfo, QMessageLogContext, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
-from engine.base import describe
+from engine.base import UserError, describe, home
 from engine.providers import list_gpus_ahead
 from ui import startup
+from ui.desktop.single_window import SingleWindow, bring_to_front
 
 if TYPE_CHECKING:
     from ui.desktop.window import Window
 
 
 def run_window() -> int:
-    """Open the window, and return the process's exit status once it has been closed."""
+    """Open the window, and return the exit status once it has been closed. If one is open already, raise that."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so Ctrl+C works: Python's handler cannot run while Qt waits
     if sys.platform == "linux":
         list_gpus_ahead()
     app = _start_qt()
+    single = SingleWindow(home())
+    try:
+        if not single.claim():
+            return 0
+    except UserError as error:
+        startup.fail(str(error))
     # On Windows qasync's default loop polls a hundred times a second, for asynchronous I/O that we do not use.
     with qasync.QSelectorEventLoop(app) as loop:
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_show_until_closed())
+        loop.run_until_complete(_show_until_closed(single))
+    single.release()
     return 0
 
 
@@ -50,12 +58,14 @@ def show_window() -> "Window":
     return window
 
 
-async def _show_until_closed() -> None:
+async def _show_until_closed(single: SingleWindow) -> None:
     try:
         window = show_window()
     except OSError as error:
         startup.fail(f"DML Chat cannot use its data folder. {describe(error)}")
+    single.wanted.connect(lambda: bring_to_front(window))
     await window.closed.wait()
+    single.stop_answering()
     await window.controller.close()
 
 

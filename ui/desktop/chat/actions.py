@@ -1,21 +1,29 @@
-"""What can be done with a chat as a whole: rename, pin, delete with undo, export and import."""
+"""What can be done with a chat as a whole: rename, pin, delete with undo, export and import.
+
+The progress of the history's own long work, such as a rescue, is shown in the same place as theirs.
+"""
 
 from __future__ import annotations  # so that the export code is imported only when it is used
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QObject, QStandardPaths, Signal
+from PySide6.QtCore import QObject, QStandardPaths, QTimer, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from engine import chats
-from engine.base import UserError, off_loop
+from engine.base import Progress, Reporter, UserError, in_thread, off_loop, post
 from engine.chats import Chat, ChatEntry, Draft, clean_title
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import add_action
+
+_BACKUP_INTERVAL_MS = 15 * 60 * 1000
+_UNDOS_IN_MENU = 10
+_PROGRESS_STEP_PERCENT = 5  # a screen reader reads out each step
 
 
 class ChatActions(QObject):
@@ -25,6 +33,13 @@ class ChatActions(QObject):
         super().__init__(parent)
         self._state, self._controller, self._parent = state, state.controller, parent
         self._deleted: list[tuple[Chat, Draft]] = []  # kept only in memory, so they are gone with the window
+        self._shown_progress = ""
+        loop = asyncio.get_running_loop()
+        state.history.on_progress = lambda progress: post(loop, partial(self._show_progress, progress))
+        backing_up = QTimer(self, interval=_BACKUP_INTERVAL_MS)  # a window may stay open until the computer is off
+        backing_up.timeout.connect(lambda: self._controller.spawn(off_loop(state.history.back_up)))
+        backing_up.start()
+        self._controller.closing.connect(backing_up.stop)
 
     def fill_menu(self, chat: ChatEntry | Chat | None, menu: QMenu) -> None:
         """Add the actions for one chat, if there is one, and those for all chats."""
@@ -35,8 +50,8 @@ class ChatActions(QObject):
             add_action(menu, "Export as JSON…", partial(self.ask_to_export, chat, "json"))
             add_action(menu, "Delete", partial(self.delete, chat.id))
             menu.addSeparator()
-        if self._deleted:
-            add_action(menu, f"Undo deleting “{self._deleted[-1][0].title}”", self.undo)
+        for deleted, _ in reversed(self._deleted[-_UNDOS_IN_MENU:]):
+            add_action(menu, f"Undo deleting “{deleted.title}”", partial(self.undo, deleted.id))
         add_action(menu, "Export all as Markdown…", partial(self.ask_to_export, None, "markdown"))
         add_action(menu, "Export all as JSON…", partial(self.ask_to_export, None, "json"))
         add_action(menu, "Import…", lambda: dialogs.choose_file(self._parent, "Import a JSON export", self.import_file))
@@ -68,26 +83,29 @@ class ChatActions(QObject):
             state.notes.set_draft(chat_id, Draft())
             self._deleted.append((chat, draft))
             state.listing_changed.emit()
-            self.said.emit(f"Deleted “{chat.title}”", True)
+            earlier = len(self._deleted) - 1
+            others = f", and {earlier} other{'s' * (earlier > 1)} before it" if earlier else ""
+            self.said.emit(f"Deleted “{chat.title}”{others}", True)
             if warnings:
                 self._controller.problem.emit("\n".join(warnings))
 
         state.in_order(work)
 
-    def undo(self) -> None:
-        """Bring back the chat that was deleted last."""
+    def undo(self, chat_id: str | None = None) -> None:
+        """Bring back a deleted chat, by default the one that was deleted last."""
         state = self._state
 
         async def work() -> None:
-            if not self._deleted:
+            if not (matching := [each for each in self._deleted if not chat_id or each[0].id == chat_id]):
                 return
-            chat, draft = self._deleted[-1]
+            chat, draft = matching[-1]
             await off_loop(state.history.merge, [chat])
-            self._deleted.pop()
+            self._deleted = [each for each in self._deleted if each is not matching[-1]]
             state.notes.set_draft(chat.id, draft)
             await state.open_now(chat.id)
             state.listing_changed.emit()
-            self.said.emit(f"Restored “{chat.title}”", False)
+            next_undo = f". Undo brings back “{self._deleted[-1][0].title}” too" if self._deleted else ""
+            self.said.emit(f"Restored “{chat.title}”{next_undo}", bool(self._deleted))
 
         state.in_order(work)
 
@@ -101,36 +119,42 @@ class ChatActions(QObject):
     def export(self, chat_id: str | None, kind: chats.ExportFormat, path: Path) -> None:
         history, opened = self._state.history, self._state.conversation.chat
 
-        def work() -> str:
+        def work(report: Reporter) -> str:
             if chat_id is None:
-                found = chats.load_all(history)
+                chats.write_export(chats.load_all(history, report), path, kind)
             else:  # on a full disk, the open chat may have more than the history does
-                found = [opened if chat_id == opened.id else history.load(chat_id)]
-            chats.write_export(found, path, kind)
+                chats.write_export([opened if chat_id == opened.id else history.load(chat_id)], path, kind)
             return f"Exported to {path}"
 
         self._in_background("Exporting…", work)
 
     def import_file(self, path: Path) -> None:
-        def work() -> str:
-            found = chats.read_export(path)
-            return chats.import_summary(chats.import_chats(self._state.history, found, lambda _: None), len(found))
+        history = self._state.history
+        self._in_background("Importing…", lambda report: chats.import_chats(history, path, report).summary())
 
-        self._in_background("Importing…", work)
-
-    def _in_background(self, label: str, work: Callable[[], str]) -> None:
-        """Show `label` while `work` runs on a thread, and then the sentence that it returns."""
+    def _in_background(self, label: str, work: Callable[[Reporter], str]) -> None:
+        """Show `label` and the progress while `work` runs on a thread, and then the sentence that it returns."""
 
         async def run() -> None:
             result = ""
             self.said.emit(label, False)
             try:
-                result = await off_loop(work)
+                result = await in_thread(work, self._show_progress)
             finally:
+                self._shown_progress = ""
                 self.said.emit(result, False)
                 self._state.listing_changed.emit()
 
         self._controller.spawn(run())
+
+    def _show_progress(self, progress: Progress | None) -> None:
+        text = f"{progress.label}…" if progress else ""
+        if progress and progress.total:
+            percent = 100 * progress.done // progress.total
+            text += f" {percent - percent % _PROGRESS_STEP_PERCENT}%"
+        if text != self._shown_progress:
+            self._shown_progress = text
+            self.said.emit(text, False)
 
     def _change(self, chat_id: str, **fields: str | bool) -> None:
         state = self._state

@@ -15,6 +15,7 @@ from PySide6.QtWidgets import (
     QStyle,
     QStyledItemDelegate,
     QStyleOptionViewItem,
+    QToolButton,
 )
 
 from engine.base import off_loop
@@ -84,6 +85,8 @@ class HistoryPanel(QFrame):
             placeholderText="Search chats", clearButtonEnabled=True, maxLength=QUERY_LIMIT_CHARACTERS
         )
         self.search.setAccessibleName("Search chats")
+        for clear_button in self.search.findChildren(QToolButton):
+            clear_button.setAccessibleName("Clear the search")
         self.list, self._empty = QListWidget(), Label(role="small", wrap=True)
         self.list.setAccessibleName("Chats")
         self.list.setItemDelegate(_Rows(self.list))

@@ -1,4 +1,4 @@
-"""The one-line message above the composer that confirms an action on a chat, such as deleting or exporting it."""
+"""The one-line message above the message box that follows or confirms an action, such as deleting a chat."""
 
 from collections.abc import Callable
 
