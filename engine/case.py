@@ -165,6 +165,9 @@ class Outcome(msgspec.Struct, kw_only=True):
     layers: list[Layer] = []  # with capture on
     nodes: dict[str, int] = {}  # with capture on: how many graph nodes each execution provider ran
     log: list[LogLine] = []
+    # Whether the reply starts inside the model's thinking, because the prompt opened it. For a continued reply, this is
+    # about the start of the whole reply. It is None if no prompt was made, and in an Outcome of the first release.
+    began_in_thinking: bool | None = None
 
     @property
     def can_be_forced(self) -> bool:

@@ -3,7 +3,8 @@
 import os
 
 from benchmarks.growth import Figures
-from benchmarks.growth._chats import run_command, store_chats
+from benchmarks.growth._chats import store_chats
+from benchmarks.growth._commands import run_command
 from engine.base import paths
 from engine.chats.store import history_path
 

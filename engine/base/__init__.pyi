@@ -9,7 +9,8 @@ from .destinations import save_json as save_json
 from .errors import UsageError as UsageError
 from .errors import UserError as UserError
 from .errors import describe as describe
-from .files import read_text as read_text
+from .files import decode_text as decode_text
+from .files import read_limited as read_limited
 from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import math
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 
@@ -27,15 +26,30 @@ def read_limited(stream: BinaryIO, limit_bytes: int, name: object) -> bytes:
     return data
 
 
-def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
-    """Read a user's text in any form of Unicode. Guessing at code pages would misread some short UTF-8 with emoji."""
-    from charset_normalizer import from_bytes  # slow to import, and the window starts without it
+class Decoded(NamedTuple):
+    """A file's text. `code_page` names its encoding unless that is Unicode, since a code page is only ever a guess."""
 
-    data = read_limited(stream, limit_bytes, name)
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf).best()
-    if match is None:
-        raise UserError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8 and try again.")
-    return re.sub(r"\r\n?", "\n", str(match))
+    text: str
+    code_page: str | None
+
+
+def decode_text(data: bytes, name: object) -> Decoded:
+    """Return the text of a user's file, in whichever encoding it was saved, with plain line ends."""
+    import chardet  # slow to import, and the window starts without it
+
+    # Source code can look like UTF-7 or HZ by chance, and a log with colour codes looks like no text at all.
+    encoding = chardet.detect(data, max_bytes=len(data) or 1, exclude_encodings=["utf-7", "hz"])["encoding"] or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        raise UserError(f"{name} is not text in a known encoding. Save it as UTF-8 and try again.") from error
+    is_unicode = text.isascii() or encoding.lower().startswith("utf")
+    return Decoded(re.sub(r"\r\n?", "\n", text), None if is_unicode else encoding)
+
+
+def read_text(stream: BinaryIO, limit_bytes: int, name: object) -> str:
+    """Read all of a user's text from a stream. `name` is what an error calls it."""
+    return decode_text(read_limited(stream, limit_bytes, name), name).text
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Task = Literal["convert", "load", "prefill", "other"]
+Task = Literal["download", "convert", "load", "prefill", "other"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Progress:
     total: int = 0  # 0 when only the elapsed time is known
     unit: Literal["bytes", "tokens", "steps"] = "steps"
     task: Task = "other"
+    is_notice: bool = False  # `label` is a sentence for the user to read, which stays after the task has moved on
 
 
 Reporter = Callable[[Progress], None]

@@ -46,7 +46,7 @@ def _blocks(chat: Chat) -> Iterator[str]:
         if turn.prompt:
             yield _typed(turn.prompt)
         yield "## Assistant"
-        thinking, answer, _ = split_thinking(turn.reply)
+        thinking, answer, _ = split_thinking(turn.reply, turn.began_in_thinking)
         if thinking:
             yield from ("Thinking:", fenced(thinking))
         if answer.strip():

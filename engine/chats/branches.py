@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from engine.case import Case, Message, ModelRef
 from engine.chats.records import Chat, Turn
 from engine.prompt.attachments import with_attachments
+from engine.prompt.thinking import with_opening_tag
 
 
 class Tree:
@@ -50,7 +51,9 @@ class Tree:
         request, earlier = turn.request, self.branch_to(turn)[:-1]
         messages = messages_for(request.system, earlier, with_attachments(turn.prompt, turn.attachments))
         if turn.kept_characters:
-            messages.append(Message("assistant", turn.reply[: turn.kept_characters]))
+            messages.append(
+                Message("assistant", with_opening_tag(turn.reply[: turn.kept_characters], self._began(turn)))
+            )
         return Case(
             model=ModelRef(request.model),
             device=request.device,
@@ -58,6 +61,11 @@ class Tree:
             options=request.options,
             messages=messages,
         )
+
+    def _began(self, turn: Turn) -> bool:
+        """Return whether the text that a turn continues began inside the model's thinking."""
+        kept = turn.reply[: turn.kept_characters]
+        return any(other.began_in_thinking and other.reply.startswith(kept) for other in self.versions(turn))
 
 
 def mended(turns: Sequence[Turn]) -> list[Turn]:
@@ -84,7 +92,8 @@ def messages_for(system: str, earlier: Sequence[Turn], prompt: str) -> list[Mess
     for turn in earlier:
         unanswered.append(with_attachments(turn.prompt, turn.attachments))
         if turn.reply.strip():
-            messages += [Message("user", "\n\n".join(unanswered)), Message("assistant", turn.reply)]
+            reply = with_opening_tag(turn.reply, turn.began_in_thinking)
+            messages += [Message("user", "\n\n".join(unanswered)), Message("assistant", reply)]
             unanswered = []
     return [*messages, Message("user", "\n\n".join([*unanswered, prompt]))]
 

@@ -91,6 +91,11 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
         if self.outcome and not self.outcome.text:
             self.outcome = msgspec.structs.replace(self.outcome, text=self.reply[self.kept_characters :])
 
+    @property
+    def began_in_thinking(self) -> bool | None:
+        """Whether the chat template opened the model's thinking, so that `reply` lacks the opening tag."""
+        return self.outcome.began_in_thinking if self.outcome else None
+
     def searchable_text(self) -> str:
         return "\n".join([self.prompt, self.reply, *(f"{file.name}\n{file.text}" for file in self.attachments)])
 

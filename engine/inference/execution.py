@@ -109,6 +109,7 @@ class Execution:
         )
         if self._case:
             builder.prompt = await plan.prepare(self._case)
+            builder.framing = await off_loop(plan.prompter.framing, self._case.messages)
         await self._use_worker(plan)
         return plan
 

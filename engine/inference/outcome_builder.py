@@ -4,7 +4,10 @@ The steps of a run each return what they found, as a value of their own. The bui
 make the Outcome of the run so far at any moment.
 """
 
+from __future__ import annotations  # so that naming a type of `prompt` does not import the tokenizers
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from engine.case import DeviceInUse, Finding, Outcome
 from engine.inference.plan import PreparedPrompt, Target
@@ -12,6 +15,9 @@ from engine.inference.preflight import Clearance
 from engine.inference.worker_client import Observations, WorkerClient, WorkerError
 from engine.providers.provider import unconfirmed
 from engine.shared_types import FinishReason
+
+if TYPE_CHECKING:
+    from engine.prompt.prompter import Framing
 
 
 @dataclass
@@ -24,6 +30,7 @@ class OutcomeBuilder:
     clearance: Clearance | None = None
     is_blocked: bool = False
     prompt: PreparedPrompt | None = None
+    framing: Framing | None = None
     device: DeviceInUse | None = None  # as the worker was seen to use it
     adapter: str | None = None
     reused_tokens: int = 0
@@ -77,10 +84,11 @@ class OutcomeBuilder:
             layers=seen.layers,
             nodes=seen.nodes,
             log=seen.log,
+            began_in_thinking=self.framing.begins_in_thinking if self.framing else None,
         )
 
     def _notices(self) -> list[str]:
-        steps = self.target, None if self.is_blocked else self.clearance, self.prompt, self.failure
+        steps = self.target, None if self.is_blocked else self.clearance, self.prompt, self.framing, self.failure
         during = (notice for step in steps if step for notice in step.notices)
         return [*filter(None, [self.first_notice]), *during, *self.last_notices]
 

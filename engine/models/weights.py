@@ -13,7 +13,8 @@ from onnx import helper
 
 def nodes_of(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Yield every node of a model, with those in its functions and inside an If or a Loop."""
-    for holder in *_graphs(model), *model.functions:
+    holders: list[onnx.GraphProto | onnx.FunctionProto] = [*_graphs(model), *model.functions]
+    for holder in holders:
         yield from holder.node
 
 
@@ -23,7 +24,7 @@ def stored(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     for graph in graphs:
         yield from graph.initializer
-    attributes = [each for holder in (*graphs, *model.functions) for node in holder.node for each in node.attribute]
+    attributes = [each for node in nodes_of(model) for each in node.attribute]
     for attribute in *attributes, *(each for function in model.functions for each in function.attribute_proto):
         if attribute.HasField("t"):
             yield attribute.t

@@ -3,6 +3,7 @@ from .attachments import read_attachment as read_attachment
 from .attachments import require_few as require_few
 from .attachments import with_attachments as with_attachments
 from .budget import prompt_for as prompt_for
+from .limits import require_short as require_short
 from .meter import ContextUsage as ContextUsage
 from .meter import TokenMeter as TokenMeter
 from .options import OptionError as OptionError
@@ -11,3 +12,4 @@ from .options import validate as validate
 from .prompter import Prompter as Prompter
 from .thinking import answer_of as answer_of
 from .thinking import split_thinking as split_thinking
+from .thinking import with_opening_tag as with_opening_tag

@@ -1,15 +1,13 @@
 """Read a text, code or PDF file into a message. The text is copied, so the chat does not depend on the file."""
 
 import contextlib
-import io
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import read_limited, read_text
+from engine.base.files import Decoded, decode_text, read_limited
 from engine.base.markdown import fenced
 
 FILE_LIMIT_BYTES = 32 * 2**20
@@ -18,11 +16,19 @@ MOST_PAGES = 500
 MOST_ATTACHMENTS = 20
 
 
-class Attachment(msgspec.Struct, frozen=True):
+class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
     """A file that was attached to a message: its name, and the text that was read from it."""
 
     name: str
     text: str
+    encoding: str | None = None  # the code page that the file was read in, unless it was Unicode
+
+    @property
+    def notice(self) -> str | None:
+        """What to tell the user about a file whose encoding had to be guessed."""
+        if not self.encoding:
+            return None
+        return f"{self.name} was read as {self.encoding}. If some of its letters look wrong, save it as UTF-8."
 
 
 def read_attachment(path: Path) -> Attachment:
@@ -34,12 +40,12 @@ def read_attachment(path: Path) -> Attachment:
     with path.open("rb") as stream:
         data = read_limited(stream, FILE_LIMIT_BYTES, name)
     is_pdf = data.startswith(b"%PDF-") or path.suffix.lower() == ".pdf"
-    text = _pdf_text(data, name) if is_pdf else _plain_text(data, name)
+    text, code_page = (_pdf_text(data, name), None) if is_pdf else _plain_text(data, name)
     if not text.strip():
         raise UserError(f"{name} is empty. Attach a file that has text in it.")
     if len(text) > TEXT_LIMIT_CHARACTERS:
         raise UserError(f"{name} has over {TEXT_LIMIT_CHARACTERS:,} characters, the limit. Attach a part of it.")
-    return Attachment(name, text.strip("\n").rstrip())
+    return Attachment(name, text.strip("\n").rstrip(), code_page)
 
 
 def require_few(count: int) -> None:
@@ -54,39 +60,21 @@ def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
     return "\n\n".join(filter(None, (*files, prompt)))
 
 
-def _plain_text(data: bytes, name: str) -> str:
+def _plain_text(data: bytes, name: str) -> Decoded:
     with contextlib.suppress(UserError):
         # A binary file may happen to decode, but its padding gives it away as a run of NULs.
-        if "\0\0" not in (text := read_text(io.BytesIO(data), FILE_LIMIT_BYTES, name)):
-            return text
+        if "\0\0" not in (decoded := decode_text(data, name)).text:
+            return decoded
     raise UserError(
-        f"{name} is neither a PDF nor UTF-8 or UTF-16 text. Images and Office files cannot be read; "
+        f"{name} is neither a PDF nor text. Images and Office files cannot be read; "
         "save a document as a PDF or as UTF-8 text, and attach that."
     )
 
 
 def _pdf_text(data: bytes, name: str) -> str:
-    import pypdf  # slow to import, and the window starts without it
+    from engine.prompt.pdf import pdf_text  # slow to import, and the window starts without it
 
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it logs every flaw that it works around
-    pages, size = [], 0
-    try:
-        reader = pypdf.PdfReader(io.BytesIO(data))
-        if len(reader.pages) > MOST_PAGES:
-            raise UserError(f"{name} has {len(reader.pages):,} pages; the limit is {MOST_PAGES}. Attach a part of it.")
-        for page in reader.pages:
-            pages.append(page.extract_text().strip())
-            if (size := size + len(pages[-1])) > TEXT_LIMIT_CHARACTERS:
-                break
-    except UserError:
-        raise
-    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError) as error:
-        raise UserError(f"{name} is encrypted. Save or print a copy without a password, and attach that.") from error
-    except Exception as error:  # a damaged file can make the library raise anything
-        raise UserError(f"{name} is damaged, or not a PDF ({error}). Save it again, or attach its text.") from error
-    if not any(pages):
-        raise UserError(f"{name} has no text, as is usual for a scan. Run it through text recognition (OCR) first.")
-    return _encodable("\n\n".join(filter(None, pages)))
+    return _encodable(pdf_text(data, name, MOST_PAGES, TEXT_LIMIT_CHARACTERS))
 
 
 def _encodable(text: str) -> str:

@@ -2,12 +2,21 @@
 
 import bisect
 import functools
+from typing import NamedTuple
 
 from engine.base.errors import UserError
 from engine.case import Case, Message
-from engine.prompt.prompter import Prompter
+from engine.prompt.prompter import Prompter, TooManyTokensError
 
 _REPLY_TOKENS = 512  # the most room that is kept free for the reply
+
+
+class Trimmed(NamedTuple):
+    """A prompt without its oldest messages. One that is far too long has no `tokens`, and `needed` is an estimate."""
+
+    tokens: list[int]
+    needed: int
+    left_out: int
 
 
 def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[list[int], int]:
@@ -26,20 +35,20 @@ def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[lis
 
 
 def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
-    """Return what `trim` does, but raise a UserError if the last turn does not fit the context even by itself."""
-    tokens, left_out = trim(prompter, messages, context, max_tokens)
-    if len(tokens) >= context:  # even a prompt that exactly fills the context aborts the runtime
+    """Return the tokens and the number left out, or raise a UserError if the last turn alone does not fit."""
+    tokens, needed, left_out = trim(prompter, messages, context, max_tokens)
+    if needed >= context:  # even a prompt that exactly fills the context aborts the runtime
         is_continued = messages[-1].role == "assistant"
         what, step = ("The reply so far", "Raise") if is_continued else ("The message", "Shorten the message, or raise")
         raise UserError(
-            f"{what} needs {len(tokens):,} tokens and one more for a reply, but the context holds {context:,}. "
-            f"{step} the context."
+            f"{what} needs {'' if tokens else 'about '}{needed:,} tokens and one more for a reply, but the context "
+            f"holds {context:,}. {step} the context."
         )
     return tokens, left_out
 
 
-def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:
-    """Return the prompt's tokens, and how many of the oldest messages were left out to leave room for a reply.
+def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> Trimmed:
+    """Leave out as many of the oldest messages as is needed to keep room for a reply.
 
     The system prompt and the last turn always stay, even if they do not fit. The search starts from the newest turn, so
     its cost depends on the size of the context and not on the length of the chat.
@@ -50,15 +59,18 @@ def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: 
     starts = [*(at for at in range(len(turns) - 1, 0, -1) if turns[at].role == "user"), 0]
 
     @functools.cache
-    def encode(start: int) -> list[int]:
-        return prompter.encode(system + turns[start:] if start else messages)
+    def without(start: int) -> Trimmed:
+        try:
+            tokens = prompter.encode(system + turns[start:] if start else messages, context)
+        except TooManyTokensError as error:
+            return Trimmed([], error.estimate, start)
+        return Trimmed(tokens, len(tokens), start)
 
     def overflows(start: int) -> bool:
-        return len(encode(start)) > room
+        return without(start).needed > room
 
     reach = 1
     while reach < len(starts) and not overflows(starts[reach - 1]):
         reach *= 4
     fitting = bisect.bisect_left(starts, True, reach // 4, min(reach, len(starts)), key=overflows)
-    left_out = starts[max(0, fitting - 1)]
-    return encode(left_out), left_out
+    return without(starts[max(0, fitting - 1)])

@@ -37,8 +37,8 @@ class TokenMeter:
     def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> ContextUsage:
         """Return the usage of `messages`, which already include the `attachments`, and each attachment's share."""
         context = min(context_for(options.context, self._config), self._config.model.context_length)
-        tokens, left_out = trim(self._prompter, messages, context, options.max_tokens)
+        _, needed, left_out = trim(self._prompter, messages, context, options.max_tokens)
         self._costs = {
             file: self._costs.get(file) or self._prompter.count(with_attachments("", [file])) for file in attachments
         }
-        return ContextUsage(len(tokens), context, left_out, self._costs)
+        return ContextUsage(needed, context, left_out, self._costs)

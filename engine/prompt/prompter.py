@@ -1,19 +1,12 @@
 """Render a model's chat template and tokenise the result, in such a way that a message cannot inject control tokens."""
 
-import json
 import os
 import re
-import time
 import uuid
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -21,9 +14,28 @@ from engine.base.errors import UserError
 from engine.base.files import read_json
 from engine.case import Message
 from engine.models.template import template_source
+from engine.prompt import thinking
 from engine.prompt.limits import require_short
+from engine.prompt.template import ModelTemplate
 
-_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
+# The tokenizer needs about 500 bytes for each character, so a longer text than this is counted in parts.
+_PART_CHARACTERS = 50_000
+_TOKENS_PER_CUT = 16  # the most that cutting a text in two is taken to add
+_SYSTEM_PROMPT_MOVED = "This model has no place for a system prompt, so yours was put before the first message."
+
+
+class TooManyTokensError(Exception):
+    """A prompt is certainly longer than was allowed. `estimate` is worked out from its start and its length."""
+
+    def __init__(self, estimate: int) -> None:
+        self.estimate = estimate
+
+
+class Framing(NamedTuple):
+    """What a chat template makes of a conversation, apart from its tokens."""
+
+    begins_in_thinking: bool
+    notices: list[str]
 
 
 class Prompter:
@@ -36,55 +48,69 @@ class Prompter:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
         config_path = folder / "tokenizer_config.json"
         config = read_json(config_path, dict[str, Any]) if config_path.exists() else {}
         source = template_source(folder, config)
         self.has_template = source is not None
-        self._source = source or _PLAIN_TEMPLATE
-        self._template: jinja2.Template | None = None
-        self._variables = {
+        variables: dict[str, object] = {
             name: value.get("content") if isinstance(value, dict) else value
             for name in ("bos_token", "eos_token", "unk_token", "pad_token")
             if (value := config.get(name))
         }
-        end = self._tokenizer.token_to_id(str(self._variables.get("eos_token", "")))
+        self._template = ModelTemplate(source, variables, folder)
+        end = self._tokenizer.token_to_id(str(variables.get("eos_token", "")))
         self.end_tokens: list[int] = [] if end is None else [end]
         self._mark = uuid.uuid4().hex
+        self._split_mark = f"-{self._mark}-"
         self._aliases: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
         self._add_aliases()
+        markers = {self._tokenizer.token_to_id(marker) for marker in thinking.marker_tokens(self._aliases)}
+        # A model whose vocabulary is padded can emit the ids that the aliases took, so those are hidden too.
+        self._hidden = {*self._real_ids, *self._real_ids.values()} - markers
         longest_first = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(longest_first)
         self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
 
-    def encode(self, messages: list[Message]) -> list[int]:
+    def encode(self, messages: list[Message], most_tokens: int | None = None) -> list[int]:
         """Return the prompt that asks the model for its next reply.
 
         If the last message is the assistant's, the model is to continue it, so its text follows the prompt that it
-        began from.
+        began from. A long prompt that is far beyond `most_tokens` raises a TooManyTokensError, before most of the work.
         """
         for message in messages:
             require_short(message.content)
-        # While the template renders, this mark splits each control token in a message, so that it gets no alias.
-        split_mark = f"-{self._mark}-"
-        masked = [
-            {"role": message.role, "content": self._control_start.sub(rf"\g<1>{split_mark}", message.content)}
-            for message in messages
-        ]
-        begun = masked.pop()["content"] if messages and messages[-1].role == "assistant" else ""
-        text = self._control.sub(lambda match: self._aliases[match[0]], self._render(masked)) + begun
-        ids = self._tokenise(text.replace(split_mark, ""), add_special_tokens=not self.has_template)
+        earlier, begun = _split_off_begun(messages)
+        prompt = self._render(earlier)
+        begun_text = self._masked_reply(begun)
+        if (tag := thinking.opening_tag(begun)) and thinking.opens_thinking(prompt):  # one opening tag is enough
+            begun_text = begun_text.partition(tag)[2].removeprefix("\n")
+        text = self._control.sub(lambda match: self._aliases[match[0]], prompt + begun_text)
+        text = text.replace(self._split_mark, "")
+        if most_tokens is not None and len(text) > _PART_CHARACTERS:
+            for parts, (end, tokens) in enumerate(self._counts(text), 1):
+                if tokens - parts * _TOKENS_PER_CUT > most_tokens:
+                    raise TooManyTokensError(tokens * len(text) // end)
+        ids = self._tokenise(text, add_special_tokens=not self.has_template)
         return [self._real_ids.get(token, token) for token in ids]
+
+    def framing(self, messages: list[Message]) -> Framing:
+        """Return how the template frames the reply to these messages. Only the system prompt and last turn matter."""
+        earlier, begun = _split_off_begun(messages)
+        last_turn = [message for message in earlier[:-1] if message.role == "system"] + earlier[-1:]
+        is_open = bool(last_turn) and thinking.opens_thinking(self._render(last_turn))
+        is_moved = any(message.role == "system" for message in earlier) and not self._template.takes_system_prompt
+        return Framing(is_open or bool(thinking.opening_tag(begun)), [_SYSTEM_PROMPT_MOVED] if is_moved else [])
 
     def count(self, text: str) -> int:
         """Return how many tokens a text has by itself, without the chat template."""
-        return len(self._tokenise(text, add_special_tokens=False))
+        return max((tokens for _, tokens in self._counts(text)), default=0)
 
     def decode(self, tokens: list[int]) -> str:
-        # A model whose vocabulary is padded can emit the ids that the aliases took.
-        text: str = self._tokenizer.decode([token for token in tokens if token not in self._real_ids])
+        """Return the text of tokens. Control tokens are left out, except for those that mark the model's thinking."""
+        shown = [token for token in tokens if token not in self._hidden]
+        text: str = self._tokenizer.decode(shown, skip_special_tokens=False)
         return text
 
     def text_stream(self, after: Sequence[int] = ()) -> "TextStream":
@@ -93,7 +119,17 @@ class Prompter:
         When a reply is continued, `after` holds its last token, which can decide whether the next one begins with a
         space.
         """
-        return TextStream(self._tokenizer, self._real_ids, after)
+        return TextStream(self._tokenizer, self._hidden, after)
+
+    def _counts(self, text: str) -> Iterator[tuple[int, int]]:
+        """Count a text in parts, cut before a space. Yield where each part ends, and the tokens up to there."""
+        start = tokens = 0
+        while start < len(text):
+            end = start + _PART_CHARACTERS
+            end = len(text) if end >= len(text) else max(text.rfind(" ", start, end), end - 1000)
+            tokens += len(self._tokenise(text[start:end], add_special_tokens=False))
+            yield end, tokens
+            start = end
 
     def _tokenise(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch call releases the GIL. With the plain one, a long text would freeze the window.
@@ -117,35 +153,48 @@ class Prompter:
             self._real_ids[self._tokenizer.token_to_id(self._aliases[added.content])] = token
         self._tokenizer.encode_special_tokens = True
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        try:
-            self._template = self._template or _environment().from_string(self._source)
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._variables
-            )
-        except Exception as error:  # the template is a program from outside, and can raise anything
-            has_system = any(message["role"] == "system" for message in messages)
-            step = "Try without a system prompt" if has_system else f"Correct the template in {self._folder}"
-            raise UserError(f"The model's chat template failed: {error}. {step}, or use another model.") from error
+    def _masked(self, text: str) -> str:
+        """Split each control token in a text with a mark, so that it gets no alias. `encode` removes the marks."""
+        return self._control_start.sub(rf"\g<1>{self._split_mark}", text)
+
+    def _masked_reply(self, reply: str) -> str:
+        """Mask a reply, except for the markers of its thinking, which the model wrote as control tokens."""
+        markers = thinking.marker_tokens(self._aliases)
+
+        def unmasked(marker: str) -> str:
+            for token in markers:
+                marker = marker.replace(self._masked(token), token)
+            return marker
+
+        spans = ((kind, self._masked(text)) for kind, text in thinking.spans_of(reply))
+        return "".join(unmasked(text) if kind == "marker" else text for kind, text in spans)
+
+    def _for_template(self, message: Message) -> dict[str, str]:
+        if message.role == "assistant":
+            return {"role": message.role, "content": self._masked_reply(thinking.as_earlier_reply(message.content))}
+        return {"role": message.role, "content": self._masked(message.content)}
+
+    def _render(self, conversation: list[Message]) -> str:
+        return self._template.render([self._for_template(message) for message in conversation])
 
 
 class TextStream:
     """Turns a reply's tokens into text as they come, holding a character back until its last token has arrived."""
 
-    def __init__(self, tokenizer: Any, aliases: Container[int], after: Sequence[int]) -> None:
-        self._tokenizer, self._aliases = tokenizer, aliases
-        self._stream = DecodeStream(list(after), skip_special_tokens=True)
+    def __init__(self, tokenizer: Any, hidden: Container[int], after: Sequence[int]) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._stream = DecodeStream([token for token in after if token not in hidden], skip_special_tokens=False)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
         """Return the text that this token completes, which may be none."""
-        if token in self._aliases:
+        if token in self._hidden:
             return ""
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:  # an invalid byte has changed how earlier bytes decode; the library raises nothing narrower
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = DecodeStream(skip_special_tokens=False)
             return self.finish()
         self._held = self._held if text is None else []
         return text or ""
@@ -153,7 +202,14 @@ class TextStream:
     def finish(self) -> str:
         """Return what is still held back, with a replacement mark for an incomplete character."""
         held, self._held = self._held, []
-        return str(self._tokenizer.decode(held))
+        return str(self._tokenizer.decode(held, skip_special_tokens=False))
+
+
+def _split_off_begun(messages: list[Message]) -> tuple[list[Message], str]:
+    """Return the messages that the template gets, and the start of the reply if the last message is one to continue."""
+    if messages and messages[-1].role == "assistant":
+        return messages[:-1], messages[-1].content
+    return messages, ""
 
 
 def _load_tokenizer(path: Path) -> Any:
@@ -167,27 +223,3 @@ def _load_tokenizer(path: Path) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-class _Generation(jinja2.ext.Extension):
-    """Accepts the {% generation %} block in templates. It only marks the assistant's text for training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _environment() -> jinja2.Environment:
-    """Return a sandboxed Jinja environment with the settings and helpers that transformers gives to chat templates."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
-    return environment

@@ -37,8 +37,13 @@ def test_a_prompt_on_standard_input_is_read_in_any_encoding(tiny, tmp_path, enco
     assert read_case(tmp_path / "case.json").messages[0].content == "Grüße,\n世界 👨‍🔧"
 
 
-def test_a_prompt_in_a_code_page_is_refused_rather_than_guessed_at(tiny):
-    assert "Save it as UTF-8" in ask(tiny, "-", stdin="Grüße aus Köln".encode("cp1252"), status=1)["error"]
+def test_a_prompt_in_a_code_page_is_read_and_its_encoding_named(tiny, tmp_path):
+    options = "--model", tiny, "--max-tokens", 1, "--save-case", tmp_path / "case.json"
+
+    done = dmlchat("ask", "-", *options, stdin="Grüße aus Köln".encode("cp1252"))
+
+    assert read_case(tmp_path / "case.json").messages[0].content == "Grüße aus Köln"
+    assert "Standard input was read as" in done.stderr
 
 
 def test_a_prompt_is_never_expanded(tiny, tmp_path):
@@ -142,6 +147,38 @@ def test_ctrl_c_stops_the_reply(streaming):
     streaming.send_signal(signal.SIGINT)
 
     assert b"[Stopped" in streaming.communicate()[1]
+
+
+@posix_only
+def test_ctrl_c_while_the_model_loads_is_a_failure_and_speaks_of_no_download(tiny):
+    arguments = command("ask", "Hello", "--model", tiny, "--device", "cpu")
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as app:
+        assert b"Loading" in app.stderr.readline()
+        app.send_signal(signal.SIGINT)
+        said = app.communicate()[1]
+
+    assert app.returncode == 1 and b"Interrupted" in said and b"download" not in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("arguments", "redirection", "status", "said"),
+    [
+        (["models", "list", "--json"], ">/dev/full", 1, "output could not be written"),
+        (["models", "catalog"], ">/dev/full", 1, "output could not be written"),
+        (["--help"], ">/dev/full", 1, "output could not be written"),
+        (["models", "remove", "none", "--json"], "2>/dev/full", 1, '"status": "error"'),
+        (["models", "list", "--json"], ">&- 2>&-", 0, ""),
+        (["ask", "-"], "<&-", 2, "The prompt is empty"),
+    ],
+)
+def test_a_closed_or_full_standard_stream_gives_no_traceback(arguments, redirection, status, said):
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *command(*arguments)], capture_output=True, text=True
+    )
+
+    assert done.returncode == status and said in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr and "Exception ignored" not in done.stderr
 
 
 @posix_only

@@ -65,7 +65,7 @@ def test_a_template_cannot_reach_python(checkpoint, tmp_path):
 
 def test_a_templates_own_refusal_is_passed_on(checkpoint, tmp_path):
     prompter = with_template(checkpoint, tmp_path, "{{ raise_exception('No system role') }}")
-    with pytest.raises(UserError, match=r"No system role.*without a system prompt"):
+    with pytest.raises(UserError, match=r"No system role.*Use another model"):
         prompter.encode([Message("system", "x")])
 
 

@@ -4,6 +4,7 @@ The command modules import the engine's packages whole, and write `lab.Shrinker`
 packages load a name only when it is first used, which keeps `--help` quick.
 """
 
+import errno
 import io
 import os
 import sys
@@ -28,7 +29,7 @@ from ui.cli import (
     runtimes,
     shortcut,
 )
-from ui.cli.output import print_json, warn
+from ui.cli.output import OutputError, print_json, warn, write
 
 _PRINT_OUTCOMES = ("ask", "chat", "replay")  # with --json, these commands print even an error as an Outcome
 
@@ -67,22 +68,38 @@ for _command in (
 
 def run_command(arguments: list[str]) -> int:
     """Run one command and return its exit status. Any error that the user can put right is printed, not raised."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    _prepare_streams()
+    try:
+        return _run(arguments)
+    except OutputError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # a reader that has gone, as `head` does, is no news
+            warn(f"Error: The output could not be written ({error.strerror}). Send it to a disk that has room.")
+        return 1
+
+
+def _prepare_streams() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed, so the next file that we open would get its number, and our output
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115
+        elif mode == "w" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")  # Windows would use the ANSI code page for a pipe
+
+
+def _run(arguments: list[str]) -> int:
     try:
         # On Windows, click expands wildcards and %NAME% in the arguments by default, which would alter a prompt.
         return cli.main(arguments, "dmlchat", standalone_mode=False, windows_expand_args=False) or 0
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "dmlchat"
         message, status = f"{error.format_message()} See '{path} --help'.", 2
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    except OutputError:
+        raise
     except (UserError, OSError) as error:
+        write("")  # this fails in turn if the cause was text that click could not print, such as --help
         message, status = describe(error), 2 if isinstance(error, UsageError) else 1
     except click.Abort:
-        message, status = "Interrupted. A download resumes when you run the command again.", 1
+        message, status = "Interrupted.", 1
     except Exception as error:
         base.log_bug(error)
         raise

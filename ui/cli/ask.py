@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from engine.service import Service
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
+_INPUT = "Standard input"
 
 model_option = click.option(
     "--model",
@@ -99,9 +101,11 @@ def ask(
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
-    messages.append(
-        Message("user", prompt.with_attachments(question, [prompt.read_attachment(file) for file in files]))
-    )
+    attachments = [prompt.read_attachment(file) for file in files]
+    for notice in filter(None, (attachment.notice for attachment in attachments)):
+        warn(f"Note: {notice}")
+    messages.append(Message("user", prompt.with_attachments(question, attachments)))
+    prompt.require_short(messages[-1].content)
     options = Options(**given)
 
     async def work(service: Service, report: Reporter) -> Outcome:
@@ -132,12 +136,19 @@ def ask(
                 base.save_json(save_case, await service.pin(case))
 
     outcome = with_service(work)
+    if is_interrupted(outcome):
+        raise click.Abort
     if as_json:
         print_json(outcome)
     else:
         write("\n" if outcome.text else "")
         print_outcome(outcome)
     return 0 if outcome.status == "ok" else 1
+
+
+def is_interrupted(outcome: Outcome) -> bool:
+    """Return whether Ctrl+C came before the reply began, so that the command has no result."""
+    return outcome.finish_reason == "stopped" and not outcome.output_tokens
 
 
 def chosen(given: dict[str, Any]) -> dict[str, Any]:
@@ -180,10 +191,16 @@ def write_text(delta: inference.Delta) -> None:
         write(delta.text)
 
 
+def decode_input(data: bytes) -> str:
+    """Return the text of what was read from standard input, and say so if its encoding had to be guessed."""
+    text, code_page = base.decode_text(base.read_limited(io.BytesIO(data), PROMPT_LIMIT_BYTES, _INPUT), _INPUT)
+    if code_page:
+        warn(f"Note: {_INPUT} was read as {code_page}. If that is wrong, send it as UTF-8.")
+    return text
+
+
 def _read_prompt(argument: str) -> str:
-    text = (
-        base.read_text(sys.stdin.buffer, PROMPT_LIMIT_BYTES, "Standard input").rstrip() if argument == "-" else argument
-    )
+    text = decode_input(sys.stdin.buffer.read(PROMPT_LIMIT_BYTES + 1)).rstrip() if argument == "-" else argument
     if not text.strip():
         raise UsageError('The prompt is empty. Give one, as in: dmlchat ask "What is the capital of France?"')
     return _checked(text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import signal
 import stat
@@ -95,7 +94,7 @@ async def _reply(
     if responder.problem:
         warn(f"Error: {responder.problem}")
         raise click.exceptions.Exit(1)  # and not a UserError, for which --json would print a second line
-    return outcome.status == "ok"
+    return outcome.status == "ok" and not ask.is_interrupted(outcome)
 
 
 async def _announce_branch(conversation: chats.Conversation) -> list[str]:
@@ -128,5 +127,4 @@ def _lines() -> Iterator[str]:
         if not data:
             write("\n" if is_typed else "", sys.stderr)
             return
-        text = base.read_text(io.BytesIO(data), ask.PROMPT_LIMIT_BYTES, "Standard input")
-        yield from filter(None, map(str.rstrip, text.split("\n")))
+        yield from filter(None, map(str.rstrip, ask.decode_input(data).split("\n")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import textwrap
@@ -52,8 +53,22 @@ def write(text: str, stream: TextIO | None = None) -> None:
     If the stream is a terminal, control characters are removed: it would obey those in a model's reply or in a log.
     """
     stream = stream or sys.stdout
-    stream.write(_CONTROL.sub("", text) if stream.isatty() else text)
-    stream.flush()
+    try:
+        stream.write(_CONTROL.sub("", text) if stream.isatty() else text)
+        stream.flush()
+    except OSError as error:
+        discard(stream)
+        if stream is not sys.stderr:  # the result can still be delivered when the notes beside it cannot
+            raise OutputError(error.errno, error.strerror) from error
+
+
+class OutputError(OSError):
+    """Standard output cannot be written to: its reader has gone, or its disk is full."""
+
+
+def discard(stream: TextIO) -> None:
+    """Send all further output of a broken stream nowhere. Python would otherwise try it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def warn(text: str) -> None:
@@ -82,7 +97,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_CONTROL.sub("", cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 1000, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    write(captured.get())
 
 
 def format_findings(findings: Iterable[Finding]) -> str:
@@ -120,12 +138,15 @@ class ProgressLine:
         self._text = ProgressText()
         self._status: Status | None = None
         self._printed_at_s = 0.0
+        self._task = ""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.clear()
+        if kind is KeyboardInterrupt and self._task == "download":
+            warn("The download will resume when you run the command again.")
 
     def __rich__(self) -> Any:
         from rich.text import Text  # slow to import: see print_table
@@ -133,7 +154,11 @@ class ProgressLine:
         return Text(self._line())
 
     def show(self, progress: Progress) -> None:
-        is_new = self._text.update(progress)
+        if progress.is_notice:
+            self.clear()
+            warn(f"Note: {progress.label}")
+            return
+        is_new, self._task = self._text.update(progress), progress.task
         if not sys.stderr.isatty():
             if is_new or time.monotonic() - self._printed_at_s > _LINE_INTERVAL_S:
                 self._printed_at_s = time.monotonic()

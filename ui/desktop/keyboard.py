@@ -143,4 +143,4 @@ def _widgets_in(layout: QLayout) -> Iterator[QWidget]:
 
 
 def _copy(turn: Turn) -> None:
-    QGuiApplication.clipboard().setText(answer_of(turn.reply))
+    QGuiApplication.clipboard().setText(answer_of(turn.reply, turn.began_in_thinking))

@@ -316,7 +316,8 @@ class Dropdown(QComboBox):
             QStyle.ComplexControl.CC_ComboBox, option, QStyle.SubControl.SC_ComboBoxEditField, self
         )
         option.currentText = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, box.width())
-        with QStylePainter(self) as painter:
+        painter = QStylePainter(self)
+        with painter:
             painter.drawComplexControl(QStyle.ComplexControl.CC_ComboBox, option)
             painter.drawControl(QStyle.ControlElement.CE_ComboBoxLabel, option)
             theme().icon("chevron-down").paint(painter, QRect(self.width() - 25, (self.height() - 18) // 2, 18, 18))

@@ -19,8 +19,8 @@ class AttachmentButton(Button):
     def __init__(self, file: Attachment, role: str = "") -> None:
         super().__init__("", lambda: dialogs.show_text(self.window(), file.name, file.text), role=role)
         name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
-        self.present(name, "file-document-outline")
-        self.describe(f"Show the text of {file.name}")
+        self.present(f"{name} ({file.encoding})" if file.encoding else name, "file-document-outline")
+        self.describe(f"Show the text of {file.name}" + (f". {file.notice}" if file.notice else ""))
 
 
 class AttachmentChips(QScrollArea):

@@ -187,7 +187,7 @@ class ChatView(QWidget):
         if turn.outcome:
             has_failed = turn.outcome.status != "ok"
             ending = outcome_headline(turn.outcome) if has_failed else turn_summary(turn)[0]
-            announce(self, f"{answer_of(turn.reply)}\n{ending}")
+            announce(self, f"{answer_of(turn.reply, turn.began_in_thinking)}\n{ending}")
             if has_failed and turn not in self.conversation.turns:
                 self._controller.problem.emit(f"{ending}. The chat that was being answered has the details.")
 
