@@ -49,10 +49,11 @@ class DeviceList:
         if device is None and not re.fullmatch(r"gpu:\d+|pci:.+", choice):
             raise UsageError(f"'{choice}' is not a device. Choose auto, {offered}.")
         if device is None:
-            raise UserError(f"The GPU {choice} is not present. Choose auto, {offered}.")
+            name = choice if choice.startswith("gpu:") else "that you chose"  # a key would mean nothing to the user
+            raise UserError(f"The GPU {name} is not present. Choose auto, {offered}.")
         if not device.usable:
             skipper = provider_of(device).title
-            raise UserError(f"{device.name} is a software GPU, which {skipper} skips. Choose auto, {offered}.")
+            raise UserError(f"{device.name} is a software GPU, which {skipper} does not use. Choose auto, {offered}.")
         return device
 
     def layout_of(self, used: DeviceInUse | None) -> str:

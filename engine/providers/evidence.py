@@ -12,7 +12,7 @@ class WrongDeviceError(Exception):
     def __init__(self, chosen: Device, seen: DeviceInUse) -> None:
         super().__init__(
             f"The runtime put the model on {seen.name} instead of {chosen.name}, so it was unloaded. "
-            "Choose the device that you want it to run on, or send a report."
+            "Choose the device that you want it to run on, or make a bug report."
         )
         self.seen = seen
 

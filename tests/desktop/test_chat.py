@@ -60,8 +60,8 @@ async def test_a_reply_is_rendered_and_the_panel_shows_what_did_the_work(window)
     page.headers[0].copy.click()
     assert QGuiApplication.clipboard().text() == "print(1 < 2)"
     assert "tok/s" in view.footer.text() and "(CPU)" in view.footer.text()
-    assert window.side.verdict.text() == "Device confirmed"
-    assert window.side.speed.value.text().endswith("tok/s") and window.side.memory.value.text().endswith("B")
+    assert window.side.verdict.text() == "Confirmed: running on this device"
+    assert window.side.speed.value.text().endswith("tokens/s") and window.side.memory.value.text().endswith("B")
 
 
 async def test_enter_sends_shift_enter_breaks_a_line_and_escape_stops(window):
@@ -168,7 +168,7 @@ async def test_eject_ends_the_worker_and_the_panel_says_so(window):
     window.side.eject.click()
     await until(lambda: is_gone(pid))
 
-    assert window.side.device.text() == "Nothing loaded"
+    assert window.side.device.text() == "No model is loaded"
 
 
 async def test_the_theme_follows_the_system(window):

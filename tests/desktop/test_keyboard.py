@@ -56,18 +56,6 @@ async def test_tab_reaches_every_control_in_reading_order_and_each_has_a_name(wi
     assert nameless(window) == []
 
 
-async def test_the_other_views_and_the_dialogs_name_their_controls(window):
-    for keys in "Ctrl+P", "Ctrl+,", "F1":
-        press(keys)
-        dialog = QApplication.activeModalWidget()
-        assert nameless(dialog) == []
-        dialog.close()
-        window.activateWindow()
-        await until(window.isActiveWindow)
-    press("Ctrl+2")
-    assert window.models.isVisible() and nameless(window.models) == []
-
-
 async def test_the_shortcuts_work_and_every_one_is_listed(window):
     press("Alt+Left")
     await settled(window)

@@ -6,7 +6,6 @@ import sqlite3
 import threading
 
 import pytest
-from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 
 from engine.base.app_log import app_log_path
@@ -14,7 +13,7 @@ from engine.chats import database
 from engine.chats.store import history_path
 from tests.support import case, until
 from tests.support.chats import files_holding, stored, talk
-from tests.support.window import choose_in_menu, reply_to, send, settled, text_of, turns
+from tests.support.window import choose_in_menu, press_enter, reply_to, send, settled, text_of, turns
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 
 
@@ -29,11 +28,6 @@ def held_history():
     with contextlib.closing(sqlite3.connect(history_path(), timeout=30, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         yield
-
-
-def press_enter(window, text):
-    window.chat.composer.editor.setPlainText(text)
-    QTest.keyClick(window.chat.composer.editor, Qt.Key.Key_Return)
 
 
 async def test_while_the_history_is_held_the_window_works_on_and_the_message_waits(window, history, monkeypatch):

@@ -69,9 +69,10 @@ async def open_window(monkeypatch, caplog):
     watch(Database, "transaction")
     watch(os, "fsync")
 
-    async def open_(wait=True):
+    async def open_(wait=True, size=USUAL_SIZE):
         windows.append(window := Window())
-        window.resize(USUAL_SIZE)  # whatever the screen's size is
+        if size:
+            window.resize(size)  # whatever the screen's size is
         window.show()
         window.activateWindow()
         if wait:
@@ -94,11 +95,15 @@ async def settled(window):
     await window.chat.history.listed()
 
 
+def press_enter(window, text):
+    window.chat.composer.editor.setPlainText(text)
+    QTest.keyClick(window.chat.composer.editor, Qt.Key.Key_Return)
+
+
 async def send(window, text):
     """Type a message and press Enter. Return the view of its turn, once the message is saved."""
     await settled(window)
-    window.chat.composer.editor.setPlainText(text)
-    QTest.keyClick(window.chat.composer.editor, Qt.Key.Key_Return)
+    press_enter(window, text)
     await window.chat.state.settled()
     return window.chat.streaming
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from PySide6.QtCore import QEvent, QObject, Qt
-from PySide6.QtWidgets import QFrame, QScrollArea, QWidget
+from PySide6.QtCore import QEvent, QObject, QPointF, Qt
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QFrame, QGraphicsDropShadowEffect, QScrollArea, QWidget
 
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Icon, IconButton, Label, announce, column, frame, row
 
-_WIDTH, _MARGIN = 680, 10
+_WIDTH, _MARGIN = 700, 4
+_SHADOW_MARGINS = (12, 6, 12, 14)
 
 
 class Notice(QFrame):
@@ -57,7 +59,7 @@ class Banners(QScrollArea):
 
     def __init__(self, *banners: QWidget) -> None:
         super().__init__()
-        self._banners, self._stack = banners, column(*banners, spacing=6)
+        self._banners, self._stack = banners, column(*banners, spacing=6, margins=_SHADOW_MARGINS)
         self._clearance: Callable[[], int] | None = None
         self.setWidget(content := frame(self._stack))
         content.setAutoFillBackground(False)
@@ -66,6 +68,8 @@ class Banners(QScrollArea):
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         for banner in banners:
             banner.installEventFilter(self)
+            shadow = QGraphicsDropShadowEffect(banner, blurRadius=18, color=QColor(0, 0, 0, 70), offset=QPointF(0, 3))
+            banner.setGraphicsEffect(shadow)
 
     def float_over(self, area: QWidget, *, above_bottom: Callable[[], int] | None = None) -> None:
         """Float at the top of `area`, or as many pixels above its bottom as `above_bottom` returns."""

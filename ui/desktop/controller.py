@@ -144,7 +144,7 @@ class Controller(QObject):
                 self.select(model=model.name)
                 then()
             else:  # the user has chosen another model while this one was being fetched
-                self._on_model_ready(model)
+                self.offer_model(model)
 
         failed_model, self.force = self.model, self.force or fix.force
         if fix.context:
@@ -171,7 +171,7 @@ class Controller(QObject):
 
     def pull(self, address: str, precision: Precision | None = None) -> None:
         self.begin_transfer(
-            lambda report: self.service.pull(address, self.device, report, precision=precision), self._on_model_ready
+            lambda report: self.service.pull(address, self.device, report, precision=precision), self.offer_model
         )
 
     def add(self, path: Path, precision: Precision | None = None) -> None:
@@ -179,7 +179,7 @@ class Controller(QObject):
             self.add_adapter(str(path))
         else:
             self.begin_transfer(
-                lambda report: self.service.add(path, self.device, report, precision=precision), self._on_model_ready
+                lambda report: self.service.add(path, self.device, report, precision=precision), self.offer_model
             )
 
     def add_adapter(self, source: str) -> None:
@@ -224,7 +224,7 @@ class Controller(QObject):
         else:
             self._transfer = self.spawn(transfer())
 
-    def _on_model_ready(self, model: Model) -> None:
+    def offer_model(self, model: Model) -> None:
         """Offer a model that has just arrived. It is selected unasked only if it replaces no other."""
         if self.model in (None, model.name):
             self.select(model=model.name)

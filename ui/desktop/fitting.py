@@ -54,7 +54,10 @@ class DialogFitter(QObject):
         size.setWidth(min(size.width(), room.width()))
         least.setHeight(max(least.height(), layout.minimumHeightForWidth(size.width())))
         if not self._scrolling and least.boundedTo(room.size()) != least:
+            focus = dialog.focusWidget()
             self._scrolling = _scroll_all_but_the_last_row(layout)
+            if focus:
+                focus.setFocus()
             layout.activate()
             size += QSize(_SCROLL_BAR_WIDTH, 0)
         place = QRect(dialog.geometry().topLeft(), size.expandedTo(least).boundedTo(room.size()))

@@ -23,7 +23,7 @@ class Preferences(QDialog):
         self.setWindowTitle("Settings")
         self._controller, settings = controller, controller.service.settings.values
         self.theme, self.text_size = Dropdown("Theme", 16), Dropdown("Text size")
-        self.idle = SpinBox("Unload an unused model after", 0, LONGEST_IDLE_MINUTES)
+        self.idle = SpinBox("Eject an unused model after", 0, LONGEST_IDLE_MINUTES)
         for choice in get_args(Theme):
             self.theme.addItem("Same as the system" if choice == "system" else choice.capitalize(), choice)
         self.theme.setCurrentIndex(self.theme.findData(settings.theme))
@@ -40,7 +40,7 @@ class Preferences(QDialog):
         for field in self.theme, self.text_size, self.idle:
             form.addRow(caption_for(field), field)
         hint = Label(
-            "Unloading a model frees its memory. It loads again with your next message. Choose 0 to keep it loaded.",
+            "Ejecting a model frees its memory. It loads again with your next message. Choose 0 to keep it loaded.",
             "small",
             wrap=True,
         )

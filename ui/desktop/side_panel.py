@@ -87,23 +87,28 @@ class SidePanel(QFrame):
         self.loaded: ModelLoaded | None = None
         self._measured: tuple[str, str] | None = None  # the model and the device that the figures belong to
         self.device, self.provider = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
-        self._badge, self.verdict, self.evidence = Icon("sleep"), Label(), Label(role="small", wrap=True)
+        self._badge, self.verdict, self.evidence = Icon("sleep"), Label(wrap=True), Label(role="small", wrap=True)
         self.adapter, self.spill = Label(role="muted", wrap=True), Label(_SPILL, "warning", wrap=True)
         self._worker = Label(role="small", wrap=True)
-        self.speed, self._history, self.first_token = Reading("Speed"), Sparkline(), Reading("First token")
-        self.context, self.gpu_memory = Reading("Context", meter=True), Reading("GPU memory", meter=True)
-        self.memory = Reading("Worker RAM", meter=True)
+        self.speed, self._history, self.first_token = Reading("Speed"), Sparkline(), Reading("Time to first token")
+        self.context, self.gpu_memory = Reading("Context used", meter=True), Reading("GPU memory", meter=True)
+        self.memory = Reading("Memory (RAM)", meter=True)
+        set_tooltip(self.speed, "How fast the last reply was written. A token is a word or part of one.")
+        set_tooltip(self.first_token, "How long the model took to begin the last reply")
+        set_tooltip(self.context, "The tokens of the conversation, out of how many the model can see at once")
+        set_tooltip(self.gpu_memory, "The GPU memory that the model uses, out of what the system allows it")
+        set_tooltip(self.memory, "The main memory that the model uses")
         self.comparison = VerdictRow(controller)
         self.eject = Button("Load", self._on_eject_clicked)
         in_use = column(
-            self.device, self.provider, self.adapter, 4, row(self._badge, self.verdict, None, spacing=5), self.evidence,
-            self.comparison, spacing=3, margins=12,
+            self.device, self.provider, self.adapter, row(self._badge, self.verdict, spacing=5), self.evidence,
+            self.comparison, spacing=4, margins=12,
         )  # fmt: skip
         page = Page(
             column(
                 Label("IN USE", "caption"), frame(in_use, "card"), 8,
-                Label("LIVE", "caption"), column(self.speed, self._history, spacing=2), self.first_token, 2,
-                self.context, 2, self.gpu_memory, self.spill, 2, self.memory, None, self._worker, self.eject,
+                Label("PERFORMANCE", "caption"), column(self.speed, self._history, spacing=2), self.first_token, 2,
+                self.context, 2, self.gpu_memory, 2, self.memory, self.spill, None, self._worker, self.eject,
                 spacing=9, margins=(16, 14, 16, 16),
             )
         )  # fmt: skip
@@ -133,7 +138,7 @@ class SidePanel(QFrame):
             case ModelLoaded():
                 self._show_loaded(event)
             case AdapterInUse(name, as_constants):
-                self.adapter.setText(f"Adapter: {name or 'none'}{' (as constants)' if name and as_constants else ''}")
+                self.adapter.setText(f"Adapter: {name or 'none'}{' (built in)' if name and as_constants else ''}")
                 self.adapter.show()
             case Progress():  # a reply is about to begin
                 self._history.count(0)
@@ -148,21 +153,21 @@ class SidePanel(QFrame):
             case GpuMemory(used, budget):
                 self.gpu_memory.show_value(f"{format_bytes(used)} / {format_bytes(budget)}", used, budget)
                 self.spill.setVisible(used > budget)
-                set_tooltip(self.gpu_memory, "The worker's video memory, and the budget that the system gives it")
 
     def _show_loaded(self, event: ModelLoaded) -> None:
         if self._measured != (event.model, event.device.id):  # the figures are of another model or device
             self.forget_reply()
         self.loaded, device, self._measured = event, event.device, (event.model, event.device.id)
         self.device.setText(device.name)
-        self.provider.setText(f"{provider_of(device).title} provider\n{event.model}")
+        provider = provider_of(device)
+        self.provider.setText(f"{event.model}\non the {f'GPU, with {provider.title}' if provider.is_gpu else 'CPU'}")
         if device.verified:
-            self._show_verdict("Device confirmed", "check-decagram", "ok")
+            self._show_verdict("Confirmed: running on this device", "check-decagram", "ok")
         else:
-            self._show_verdict("Device not confirmed", "help-circle-outline", "warning")
+            self._show_verdict("Could not confirm that it runs on this device", "help-circle-outline", "warning")
         self.evidence.setText(device.evidence)
-        self._worker.setText(f"{event.runtime}\nWorker process {event.pid}")
-        if not provider_of(device).is_gpu:
+        self._worker.setText(f"{event.runtime}\nProcess ID {event.pid}")
+        if not provider.is_gpu:
             self.gpu_memory.show_value("not used")
         self.eject.present("Eject model", "eject-outline")
         self._on_memory_clock()
@@ -170,10 +175,10 @@ class SidePanel(QFrame):
 
     def _show_unloaded(self) -> None:
         self.loaded = None
-        self.device.setText("Nothing loaded")
-        self.provider.setText("No memory is in use.")
-        self._show_verdict("No worker is running", "sleep", "muted")
-        self.evidence.setText("The model loads with your next message.")
+        self.device.setText("No model is loaded")
+        self.provider.setText("The chosen model loads when you send a message.")
+        for part in self._badge, self.verdict, self.evidence:
+            part.hide()
         self._worker.clear()
         self.adapter.hide()
         self.spill.hide()
@@ -186,6 +191,8 @@ class SidePanel(QFrame):
         self.verdict.setText(text)
         set_role(self.verdict, role)
         self._badge.show_icon(icon, role)
+        for part in self._badge, self.verdict, self.evidence:
+            part.show()
 
     def _show_reply(self) -> None:
         """Draw the reply's latest figures, if there are new ones, and start the wait before the next drawing."""
@@ -194,7 +201,7 @@ class SidePanel(QFrame):
             return
         self._reply_clock.start()
         used, context = outcome.prompt_tokens + outcome.output_tokens, outcome.context or 0
-        self.speed.show_value(f"{outcome.tokens_per_second:.1f} tok/s" if outcome.tokens_per_second else NOTHING)
+        self.speed.show_value(f"{outcome.tokens_per_second:.1f} tokens/s" if outcome.tokens_per_second else NOTHING)
         self.first_token.show_value(f"{outcome.first_token_seconds:.2f} s" if outcome.first_token_seconds else NOTHING)
         self.context.show_value(f"{used:,} / {context:,}", used, context)
         self._history.count(outcome.output_tokens)

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QFrame
 from engine.base import format_bytes
 from engine.providers import Device, provider_of
 from ui.desktop.controller import Controller
-from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, field, row, set_tooltip
+from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, field, row, set_role, set_tooltip
 
 
 class Toolbar(QFrame):
@@ -27,6 +27,7 @@ class Toolbar(QFrame):
         set_tooltip(self.adapters, "A LoRA adapter is a small add-on that changes how a model answers.")
         layout = row(spacing=12, margins=(16, 8, 12, 10))
         for dropdown, share in (self.models, 5), (self.devices, 4), (self.adapters, 3):
+            dropdown.setMinimumWidth(60)
             layout.addLayout(field(dropdown), share)
         layout.addLayout(
             column(None, row(self.report, IconButton("Show or hide the side panel", "dock-right", on_fold), spacing=6))
@@ -43,6 +44,7 @@ class Toolbar(QFrame):
         for caption in self.findChildren(Label):
             caption.setVisible(not compact)
         self.report.present("" if compact else "Report", "bug-outline")
+        set_role(self.report, "flat" if compact else "")
 
     def _on_adapters_changed(self) -> None:
         controller = self._controller
@@ -82,4 +84,4 @@ def _describe(device: Device) -> str:
     if not device.usable:
         return f"{device.name} · software GPU, which {provider_of(device).title} does not use"
     driver = f" · driver {device.driver}" if device.driver else ""
-    return f"{device.name} · {device.kind} GPU · {format_bytes(device.memory_bytes)}{driver}"
+    return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

@@ -163,6 +163,13 @@ class Page(Scrolling):
         super().__init__(frame(centred(layout)))
         self.setAccessibleName("Page")
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        self._content = layout.parentWidget()
+        theme().changed.connect(self._fit)
+        self._fit()
+
+    def _fit(self) -> None:
+        assert self._content
+        self._content.setMaximumWidth(theme().widened(PAGE_WIDTH))
 
 
 class Label(QLabel):
@@ -220,7 +227,7 @@ class Button(QPushButton):
         self.setProperty("role", role)
         self.setCursor(Qt.CursorShape.PointingHandCursor)
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that a click leaves the cursor in the message box
-        self.setIconSize(QSize(14, 14) if role == "flat" and text else QSize(17, 17))
+        self._icon_pixels = 14 if role == "flat" and text else 17
         self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
         self.setAutoDefault(False)
         self._icon = ""
@@ -244,6 +251,7 @@ class Button(QPushButton):
         if self._icon:
             colour = {"primary": "on_accent", "flat": "muted"}.get(self.property("role"), "text")
             self.setIcon(theme().icon(self._icon, colour))
+            self.setIconSize(QSize(*[theme().widened(self._icon_pixels)] * 2))
 
 
 class IconButton(Button):
@@ -330,6 +338,7 @@ class SpinBox(QSpinBox):
         super().__init__(minimum=least, maximum=most)
         self.setAccessibleName(name)
         self.lineEdit().setAccessibleName(name)
+        self.lineEdit().setTextMargins(8, 0, 0, 0)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
 
     def wheelEvent(self, event: QWheelEvent) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QFrame, QMenu
 
 from engine.chats import Chat, ChatSettings
@@ -9,7 +10,10 @@ from ui.desktop import dialogs
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.settings_dialog import SettingsDialog
 from ui.desktop.chat.state import ChatState
+from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
+
+_ROOM_FOR_WORDS = 480  # in a narrower header, the settings button has only its icon
 
 
 class Header(QFrame):
@@ -20,10 +24,11 @@ class Header(QFrame):
         self.setObjectName("chatHeader")
         self._state, self._chat_actions = state, chat_actions
         self.title, self.unsaved = ShortenedLabel("strong"), Label("Not being saved", "alarm")
+        self.unsaved.hide()
         fold = IconButton("Show or hide the list of chats", "dock-left", on_fold)
         self.new_chat = IconButton("New chat", "plus", on_new)
         self.settings = Button("", self.show_settings, role="flat")
-        self.more = MenuButton("More for this chat", self._fill_menu)
+        self.more = MenuButton("More actions for this chat", self._fill_menu)
         self.setLayout(
             row(
                 fold,
@@ -46,6 +51,9 @@ class Header(QFrame):
     def show_settings(self) -> None:
         dialogs.show(SettingsDialog(self._state, self.window()))
 
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._refresh()
+
     def _fill_menu(self, menu: QMenu) -> None:
         self._chat_actions.fill_menu(self.stored_chat, menu)
 
@@ -53,6 +61,6 @@ class Header(QFrame):
         chat = self._state.conversation.chat
         self.title.setText(chat.title if chat.turns else "New chat")
         self.unsaved.setVisible(not self._state.is_saved)
-        self.settings.present(
-            "Chat settings" + ("" if chat.settings == ChatSettings() else " (changed)"), "tune-variant"
-        )
+        name = "Chat settings" + ("" if chat.settings == ChatSettings() else " (changed)")
+        self.settings.present(name if self.width() >= theme().widened(_ROOM_FOR_WORDS) else "", "tune-variant")
+        self.settings.describe(name)

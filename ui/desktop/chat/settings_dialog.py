@@ -14,17 +14,22 @@ from engine.models import open_folder
 from engine.prompt import OptionError, search_options, validate
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
+from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
 
 # The label, the type and the tooltip of each numeric field of ChatSettings.
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
-    "temperature": ("Temperature", float, "0 always takes the likeliest token. Higher is more varied."),
-    "top_k": ("Top-k", int, "Sample among this many likeliest tokens. 0 means no limit."),
-    "top_p": ("Top-p", float, "Sample among the likeliest tokens whose probabilities add up to this."),
-    "repetition_penalty": ("Repetition penalty", float, "Above 1, tokens that were used already are less likely."),
+    "temperature": (
+        "Temperature",
+        float,
+        "Higher values give more varied replies. 0 always takes the likeliest token.",
+    ),
+    "top_k": ("Top-k", int, "Choose each token from this many of the likeliest. 0 means no limit."),
+    "top_p": ("Top-p", float, "Choose each token from the likeliest ones whose probabilities add up to this."),
+    "repetition_penalty": ("Repetition penalty", float, "Values above 1 make the model repeat itself less."),
     "seed": ("Seed", int, "With the same seed and settings, a reply can be repeated."),
-    "max_tokens": ("Reply limit", int, "End a reply after this many tokens."),
-    "context": ("Context length", int, "Tokens for the conversation and the reply together. More needs more memory."),
+    "max_tokens": ("Reply limit", int, "End a reply after this many tokens. A token is a word or part of one."),
+    "context": ("Context length", int, "How many tokens the model can see at once. A longer one takes more memory."),
 }
 _COLUMNS = 4
 
@@ -39,7 +44,9 @@ class SettingsDialog(QDialog):
         self._presets: dict[str, ChatSettings | None] = {}
         self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
-        self.stop = self._text_box("Stop strings", "One per line. Write \\n for a line break.", 2)
+        self.stop = self._text_box(
+            "Stop strings", "A reply ends at any of these texts. Give one per line, with \\n for a line break.", 2
+        )
         self.fields = {name: QLineEdit(maxLength=16) for name in _NUMBERS}
         grid = QGridLayout()
         grid.setSpacing(10)
@@ -47,15 +54,16 @@ class SettingsDialog(QDialog):
             box = self.fields[name]
             box.setAccessibleName(label)
             box.setAccessibleDescription(about)
-            box.setPlaceholderText({"seed": "Random", "max_tokens": "None"}.get(name, ""))
+            box.setPlaceholderText({"seed": "Random", "max_tokens": "No limit"}.get(name, ""))
             set_tooltip(box, about)
             grid.addLayout(field(box), *divmod(index, _COLUMNS))
         self._remove = Button("Delete", self._on_remove_clicked)
+        self._remove.describe("Delete this preset")
         presets = row(self.presets, Button("Save as…", self._on_save_as_clicked), self._remove)
         presets.setStretch(0, 1)
         self.apply = Button("Apply", self._on_apply_clicked, role="primary")
         self.apply.setDefault(True)
-        hint = Label("An empty field takes the value in grey. Changes apply from the next reply.", "small", wrap=True)
+        hint = Label("Empty fields use the value in grey. Changes apply from the next reply.", "small", wrap=True)
         self.setLayout(
             column(
                 column(Label("Preset", "caption"), presets, spacing=3), field(self.system), grid,
@@ -64,7 +72,7 @@ class SettingsDialog(QDialog):
             )
         )  # fmt: skip
         self.problem.hide()
-        self.resize(620, self.heightForWidth(620))
+        self.resize(width := theme().widened(620), self.heightForWidth(width))
         self.presets.activated.connect(self._on_preset_chosen)
         self._show(state.conversation.chat.settings)
         self._begin(self._show_defaults)
@@ -92,12 +100,13 @@ class SettingsDialog(QDialog):
             config = await off_loop(lambda: open_folder(library.find(controller.model or "").path).config)
             own = search_options(Options(context=controller.context), config)
             sampling = search_options(Options(temperature=1.0), config)
+            longest = config.model.context_length
             defaults = {
-                "temperature": f"{own['temperature']:g}" if own["do_sample"] else "0 (greedy)",
+                "temperature": f"{own['temperature']:g}" if own["do_sample"] else "0",
                 "top_k": f"{sampling['top_k']}",
                 "top_p": f"{sampling['top_p']:g}",
                 "repetition_penalty": f"{config.search.repetition_penalty:g}",
-                "context": f"{min(own['max_length'], config.model.context_length)} of {config.model.context_length}",
+                "context": f"{min(own['max_length'], longest):,} of {longest:,}",
             }
             for name, text in defaults.items():
                 self.fields[name].setPlaceholderText(text)

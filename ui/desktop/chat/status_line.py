@@ -42,6 +42,8 @@ class OwnModelOffer(QFrame):
         super().__init__()
         self._state, self._controller = state, state.controller
         self._own: tuple[str, str | None] | None = None  # the chat's model and adapter, until the offer is settled
+        self._chosen_at_opening: tuple[str | None, str | None] = None, None
+        self._knows_adapters = False
         self.label, self.accept = (
             ShortenedLabel("muted"),
             Button("Switch", self._on_accepted, "swap-horizontal", "flat"),
@@ -51,19 +53,25 @@ class OwnModelOffer(QFrame):
         state.opened.connect(self._on_opened)
         state.reply_started.connect(self._withdraw)
         self._controller.selection_changed.connect(self._refresh)
-        self._controller.adapters_changed.connect(self._refresh)
+        self._controller.adapters_changed.connect(self._on_adapters_listed)
         self.hide()
 
     def _on_opened(self) -> None:
         turns = self._state.conversation.turns
         self._own = (turns[-1].request.model, turns[-1].request.adapter) if turns else None
+        self._chosen_at_opening = self._controller.model, self._controller.adapter
+        self._refresh()
+
+    def _on_adapters_listed(self) -> None:
+        self._knows_adapters = True
         self._refresh()
 
     def _refresh(self) -> None:
         controller = self._controller
-        if self._own == (controller.model, controller.adapter):
+        chosen = controller.model, controller.adapter
+        if chosen == self._own or chosen != self._chosen_at_opening:  # the user has made a choice since
             self._own = None
-        if self._own is None:
+        if self._own is None or not self._knows_adapters:
             self.hide()
             return
         model, adapter = self._own
@@ -71,7 +79,7 @@ class OwnModelOffer(QFrame):
             text, can_switch = f"This chat used {model}, which is not in your library any more.", False
         elif adapter and adapter not in controller.stored_adapters:
             text = f"This chat used {model} with the adapter {adapter}, which has been removed."
-            can_switch = (model, None) != (controller.model, controller.adapter)
+            can_switch = (model, None) != chosen
         elif adapter:
             text, can_switch = f"This chat used {model} with the adapter {adapter}.", True
         else:

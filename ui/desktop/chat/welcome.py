@@ -14,9 +14,9 @@ from engine.providers import CPU
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.theme import app_icon, theme
-from ui.desktop.widgets import Button, Label, Scrolling, centred, column, frame, row
+from ui.desktop.widgets import Button, Label, Scrolling, centred, column, frame, row, set_role
 
-_ROOM_FOR_LOGO = 420
+_ROOM_FOR_LOGO = 400
 
 
 class OfferCard(QWidget):
@@ -28,7 +28,7 @@ class OfferCard(QWidget):
         self.name, self._details = Label(role="heading", wrap=True), Label(role="muted", wrap=True)
         self.button = Button(action, lambda: controller.pull(self._address), "download", role)
         content = column(
-            Label(caption, "caption"), self.name, self._details, None, 6, self.button, spacing=4, margins=16
+            Label(caption, "caption", wrap=True), self.name, self._details, None, 6, self.button, spacing=4, margins=16
         )
         self.setLayout(column(frame(content, "card")))
 
@@ -52,19 +52,22 @@ class Welcome(Scrolling):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self.starter = OfferCard(controller, "QUICK START", "Get the starter", "primary")
         self.starter.show_offer(next(offer for offer in offers(CPU, None, None) if offer.address == STARTER))
-        self.best = OfferCard(controller, "BEST FOR THIS DEVICE", "Get this model")
+        self.best = OfferCard(controller, "RECOMMENDED FOR THIS COMPUTER", "Get this model")
         self.best.hide()
-        other = row(None, Button("See all models", self.models_requested.emit, role="flat"), None)
+        other = row(None, Button("See all models", self.models_requested.emit, "cube-outline", "flat"), None)
         self._choices = frame(column(row(self.starter, self.best, spacing=12), other))
         self.activity = ActivityBar(controller.cancel_transfer)
-        content = column(logo, self._title, text, 8, self._choices, self.activity, spacing=10, margins=20)
-        self._logo = logo
+        content = column(logo, self._title, text, 8, self._choices, self.activity, spacing=10, margins=(20, 10, 20, 0))
+        self._trimmings = logo, text  # what a low window leaves out
         page.setLayout(column(None, centred(content, 680), None))
         controller.selection_changed.connect(self._on_selection_changed)
         controller.transfer_changed.connect(self._on_transfer_changed)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self._logo.setVisible(self.height() > theme().widened(_ROOM_FOR_LOGO))
+        is_tall = self.height() > theme().widened(_ROOM_FOR_LOGO)
+        for label in self._trimmings:
+            label.setVisible(is_tall)
+        set_role(self._title, "title" if is_tall else "heading")
         super().resizeEvent(event)
 
     def _on_selection_changed(self) -> None:

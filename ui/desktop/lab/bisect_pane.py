@@ -8,7 +8,7 @@ from engine.lab import Bisection, Bisector, Job
 from engine.runtimes import PACKAGE_VARIANTS, known_releases, own_runtime
 from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import CopyButton, Dropdown, field, row
+from ui.desktop.widgets import CopyButton, Dropdown, field, row, set_tooltip
 
 _ABOUT = (
     "Finds the release of the runtime that broke or fixed the Case, and which package is responsible. Each release "
@@ -18,7 +18,7 @@ _ABOUT = (
 
 def release_dropdown(name: str, chosen: str) -> Dropdown:
     """Return a dropdown of the runtime's known releases. It is editable, so that a newer release can be typed in."""
-    dropdown = Dropdown(name, 12)
+    dropdown = Dropdown(name, 8)
     dropdown.setEditable(True)
     dropdown.setMaxVisibleItems(16)
     dropdown.addItems(
@@ -30,8 +30,12 @@ def release_dropdown(name: str, chosen: str) -> Dropdown:
 
 class BisectPane(Pane):
     def __init__(self, bench: Workbench) -> None:
-        self.first, self.last = release_dropdown("From", "0.4.0"), release_dropdown("To", own_runtime().name)
+        self.first, self.last = (
+            release_dropdown("From release", "0.4.0"),
+            release_dropdown("To release", own_runtime().name),
+        )
         self.scan = QCheckBox("Test every release")
+        set_tooltip(self.scan, "This is slower, but it also finds a failure that came and went between the two.")
         controls = row(field(self.first), field(self.last), at_bottom(self.scan), None, spacing=10)
         super().__init__(bench, _ABOUT, controls, needs_case=True)
         self.start = self.start_button("Bisect", lambda: bench.begin_with_case(self._run))

@@ -15,6 +15,10 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Dropdown, Icon, Label, SpinBox, column, field, frame, row, set_tooltip
 
 _AS_WRITTEN = "As in the Case"
+_WHAT_TO_OPEN = (
+    "A Case is a saved run: a model, its options and the messages. Drop a report (.zip) or a Case (.json) here, or "
+    "open the chat's last run."
+)
 
 
 class CaseBar(QFrame):
@@ -26,10 +30,10 @@ class CaseBar(QFrame):
         self._bench = bench
         self._filling: asyncio.Task[None] | None = None
         self.title = Label("No Case is open", "strong", wrap=True)
-        self.details = Label("Drop a report (.zip) or a Case (.json) here, or take the last run.", "small", wrap=True)
+        self.details = Label(_WHAT_TO_OPEN, "small", wrap=True)
         self.models, self.devices, self.runtimes = (Dropdown(name, 7) for name in ("Model", "Device", "Runtime"))
         self.repeat = SpinBox("Runs of each", 1, 1000)
-        set_tooltip(self.repeat, "Raise this to catch a failure that does not happen every time")
+        set_tooltip(self.repeat, "How often each test is run. Raise it for a failure that does not happen every time.")
         self.last_run = Button("Last run", self._on_last_run_clicked, "history")
         open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
         fields = row(spacing=10)

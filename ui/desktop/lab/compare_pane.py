@@ -15,7 +15,7 @@ _ABOUT = (
 
 class ComparePane(Pane):
     def __init__(self, bench: Workbench) -> None:
-        controls = row(Label("It uses the model and the GPU that are chosen above.", wrap=True))
+        controls = row(Label("It uses the model and the GPU that are chosen at the top.", wrap=True))
         super().__init__(bench, _ABOUT, controls)
         self.start = self.start_button("Compare", lambda: bench.begin(self._run))
         controls.addWidget(self.start)
@@ -33,7 +33,7 @@ class ComparePane(Pane):
         title, *lines = result.sentences()
         where = Label(f"{result.model} on {job.devices.resolve(result.device).name}", "small", wrap=True)
         if result.repairable:
-            self.repair = Button("Add that copy, and use it", lambda: self.bench.begin(self._repair), "wrench-outline")
+            self.repair = Button("Use a repaired copy", lambda: self.bench.begin(self._repair), "wrench-outline")
         self.show_results(
             result_card(result.status, title, lines, where, *([row(self.repair, None)] if self.repair else []))
         )
@@ -42,6 +42,10 @@ class ComparePane(Pane):
         """Add a copy of the model that computes its norms in fp32, select that copy, and compare again."""
         assert self.result
         controller = self.bench.controller
+        chosen = controller.model
         copy = await controller.service.spell_out_norms(self.result.model, self.result.device, job.report)
-        controller.select(model=copy.name)
-        await self._run(job)
+        if controller.model == chosen:
+            controller.select(model=copy.name)
+            await self._run(job)
+        else:  # the user has chosen another model meanwhile
+            controller.offer_model(copy)

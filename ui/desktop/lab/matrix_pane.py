@@ -11,7 +11,7 @@ from ui.desktop import dialogs
 from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.theme import theme
-from ui.desktop.widgets import CopyButton, Label, column, field, frame, row
+from ui.desktop.widgets import CopyButton, Label, column, field, frame, row, set_tooltip
 
 _ABOUT = (
     "Runs the Case in every combination of the runtimes, devices and options below. Missing releases are installed. "
@@ -23,15 +23,22 @@ _CELL_WIDTH = 150
 
 class MatrixPane(Pane):
     def __init__(self, bench: Workbench) -> None:
-        self.runtimes = QLineEdit(placeholderText="The Case's, or a list: 0.6.0, 0.13.1, own")
-        self.other = QLineEdit(placeholderText="top_k=50,1000; context=512,4096")
-        self.all_devices, self.optimization = QCheckBox("Every device"), QCheckBox("Optimisation levels")
-        self.share_buffer, self.adapter = QCheckBox("Shared buffer"), QCheckBox("Adapter")
+        self.runtimes = QLineEdit(placeholderText="For example: 0.6.0, 0.13.1, own")
+        self.other = QLineEdit(placeholderText="For example: top_k=50,1000; context=512,4096")
+        self.all_devices, self.optimization = QCheckBox("Every device"), QCheckBox("Every optimisation level")
+        self.share_buffer, self.adapter = (
+            QCheckBox("Shared KV buffer on and off"),
+            QCheckBox("With and without adapters"),
+        )
         self.table, self.copy = (
             QTableWidget(),
             CopyButton(lambda: matrix_as_markdown(self.cells), "Copy as Markdown", ""),
         )
-        self.table.setAccessibleName("Matrix")
+        self.table.setAccessibleName("Results")
+        self.table.setCornerButtonEnabled(False)
+        set_tooltip(
+            self.runtimes, "Releases of the runtime. \"own\" is the app's own. If this is empty, the Case's is used."
+        )
         self.table.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
         self.table.setSelectionMode(QTableWidget.SelectionMode.SingleSelection)
         self.table.setTabKeyNavigation(False)
@@ -41,11 +48,15 @@ class MatrixPane(Pane):
         self._grid = frame(
             column(self.table, row(Label("Click a cell to see its result and log.", "small"), None, self.copy))
         )
-        boxes = row(self.all_devices, self.optimization, self.share_buffer, self.adapter, None, spacing=14)
+        boxes = row(
+            column(self.all_devices, self.optimization), column(self.share_buffer, self.adapter), None, spacing=24
+        )
         fields = row(field(self.runtimes, "Runtimes"), field(self.other, "Other options"), spacing=10)
-        super().__init__(bench, _ABOUT, fields, boxes, self._grid, needs_case=True)
+        super().__init__(bench, _ABOUT, fields, boxes, start := row(None), self._grid, needs_case=True)
         self.start = self.start_button("Run", lambda: bench.begin_with_case(self._run))
-        boxes.addWidget(self.start)
+        start.addWidget(self.start)
+        for box in self.runtimes, self.other:
+            box.returnPressed.connect(self.start.click)
         self.cells: list[Cell] = []
         self._grid.hide()
         self.table.cellClicked.connect(self._on_cell_chosen)

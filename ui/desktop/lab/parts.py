@@ -129,10 +129,10 @@ class OutcomeDialog(QDialog):
 
     def __init__(self, outcome: Outcome, parent: QWidget) -> None:
         super().__init__(parent)
-        self.setWindowTitle("Outcome")
-        self.resize(860, 600)
+        self.setWindowTitle("Result and log")
+        self.resize(theme().widened(860), 600)
         log = "\n".join(map(str, outcome.log[-_SHOWN_LINES:]))
-        self.log = text_box("The worker's log", log)
+        self.log = text_box("The runtime's log", log)
         self.log.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         cause = [finding_text(finding) for finding in outcome.findings[:1]]
         summary = result_card(outcome.status, outcome_headline(outcome), (), *cause, outcome_grid(outcome))

@@ -9,11 +9,11 @@ from engine.lab import Job, Prober, Probing, Trial, parse_sizes
 from ui.desktop.dialogs import choose_file
 from ui.desktop.lab.parts import Pane, at_bottom, card, folder_button, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import Button, field, row
+from ui.desktop.widgets import Button, field, row, set_tooltip
 
 _ABOUT = (
-    "Runs any ONNX file, chat model or not, on the GPU that is chosen above. If a node fails, it is saved as a small "
-    "model of its own."
+    "Runs any ONNX file, chat model or not, on the device that is chosen at the top. If one node of the graph fails, "
+    "it is saved as a small model of its own."
 )
 
 
@@ -21,14 +21,17 @@ class ProbePane(Pane):
     def __init__(self, bench: Workbench) -> None:
         self.file = QLineEdit(placeholderText="Drop or choose an .onnx file")
         self.sizes = QLineEdit(placeholderText="batch=1, length=8")
+        set_tooltip(self.sizes, "Sizes for the dimensions that the model's inputs leave open")
         browse = Button("Choose…", lambda: choose_file(self, "Choose an ONNX file", self.open), "folder-outline")
         controls = row(spacing=10)
         controls.addLayout(field(self.file, "File"), 2)
         controls.addLayout(at_bottom(browse))
-        controls.addLayout(field(self.sizes, "Free dimensions"), 1)
+        controls.addLayout(field(self.sizes, "Input sizes"), 1)
         super().__init__(bench, _ABOUT, controls)
         self.start = self.start_button("Probe", lambda: bench.begin(self._run))
         controls.addLayout(at_bottom(self.start))
+        for box in self.file, self.sizes:
+            box.returnPressed.connect(self.start.click)
         self.result: Probing | None = None
 
     def open(self, path: Path) -> None:
@@ -39,7 +42,7 @@ class ProbePane(Pane):
 
         def trials_card() -> QWidget:
             rows = ((trial.status, (trial.device, trial.optimization, trial.result)) for trial in trials)
-            return card("Trials", grid_of(("Device", "Optimisation", "Result"), rows))
+            return card("What was tried", grid_of(("Device", "Optimisation", "Result"), rows))
 
         def on_trial(trial: Trial) -> None:
             trials.append(trial)

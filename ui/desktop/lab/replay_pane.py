@@ -12,8 +12,8 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import column, frame, row
 
 _ABOUT = (
-    "Runs a Case (a saved model, options and messages) exactly as written, without the safety checks that chat "
-    "applies. The release of the runtime that it names is installed if it is missing."
+    "Runs a Case again, to see whether its failure comes back. It runs exactly as written, without the safety checks "
+    "that chat applies. The release of the runtime that it names is installed if it is missing."
 )
 _SHOWN_FINDINGS = 5
 
@@ -58,11 +58,13 @@ class ReplayPane(Pane):
             cards.append(result_card(outcome.status, str(self.result), lines, *more))
         report = subject.report
         runs = (
-            {"original run": report.original, "run with capture": report.rerun} if report else {"run": subject.expected}
+            {"original run": report.original, "run with debug logs": report.rerun}
+            if report
+            else {"run": subject.expected}
         )
         if subject.expected:
             logs = [log_button(outcome, f"Log of the {name}") for name, outcome in runs.items() if outcome]
-            title = f"{'In the report' if report else 'Before'}: {outcome_headline(subject.expected).lower()}"
+            title = f"{'In the report' if report else 'Originally'}: {outcome_headline(subject.expected).lower()}"
             cards.append(card(title, outcome_grid(subject.expected), row(*logs, None)))
         if report:
             cards += [_versions_card(self.differences)] if self.differences else []
@@ -77,7 +79,7 @@ class ReplayPane(Pane):
 def _versions_card(rows: list[Difference]) -> QFrame:
     def table(shown: list[Difference]) -> QFrame:
         lines = (("wrong" if r.differs else None, (r.name, r.theirs or "–", r.ours or "–")) for r in shown)
-        grid = grid_of(("", "In the report", "On this machine"), lines)
+        grid = grid_of(("", "In the report", "On this computer"), lines)
         grid.setColumnStretch(2, 1)
         return frame(column(grid))
 

@@ -15,8 +15,8 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Icon, Label, column, field, frame, row
 
 _ABOUT = (
-    "Installs other releases of onnxruntime-genai, each with its own ONNX Runtime. If an update broke your model, let "
-    "chat use a release that works."
+    "The runtime is the software that runs the models: onnxruntime-genai, with ONNX Runtime. If an update of it broke "
+    "your model, install an earlier release here and use that in chat."
 )
 
 
@@ -48,7 +48,7 @@ class RuntimesPane(Pane):
                 await self._service.add_runtime(name, job.report, fetch_python=fetch_python)
             except NeedsPythonError:
                 question = f"The release {name} needs Python {OLD_PYTHON}. Download one that only DML Chat uses?"
-                confirm(self, "An older Python", question, "Download", partial(self._install, name, True))
+                confirm(self, "Download an older Python", question, "Download", partial(self._install, name, True))
 
         self.bench.begin(work)
 
@@ -60,13 +60,13 @@ class RuntimesPane(Pane):
         self._rendering = self.bench.controller.spawn_instead(self._rendering, render())
 
     def _card(self, runtime: Runtime) -> QFrame:
-        title = runtime.name + ("" if runtime.site else " (the app's own)")
+        title = runtime.name + ("" if runtime.site else " (comes with the app)")
         packages = " · ".join(f"{name} {version}" for name, version in sorted(runtime.packages.items()))
         line = row(
             column(Label(title, "strong", wrap=True), Label(packages, "small", wrap=True), spacing=2), margins=12
         )
         if runtime.name == (self._service.host.options.runtime or own_runtime().name):
-            line.addLayout(row(Icon("check", "ok"), Label("Chat uses it", "ok"), spacing=4))
+            line.addLayout(row(Icon("check", "ok"), Label("Used in chat", "ok"), spacing=4))
         else:
             line.addWidget(use := Button("Use in chat", partial(self.use, runtime.name)))
             use.setAccessibleName(f"Use {runtime.name} in chat")

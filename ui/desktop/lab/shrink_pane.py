@@ -8,8 +8,8 @@ from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, CopyButton, Label, row
 
 _ABOUT = (
-    "Drops messages, words and options while the failure stays the same, then writes a script that needs only the "
-    "runtime."
+    "Finds the smallest Case that still fails in the same way, by leaving out messages, words and options. It then "
+    "writes a Python script that repeats the failure without DML Chat."
 )
 
 
@@ -31,7 +31,7 @@ class ShrinkPane(Pane):
         assert shrunk.script
         script, (title, *lines) = shrunk.script.read_text(encoding="utf-8"), shrunk.sentences()
         buttons = row(
-            CopyButton(lambda: script, "Copy repro.py", ""),
+            CopyButton(lambda: script, "Copy the script", ""),
             folder_button(out.parent),
             Button("Open this Case", lambda: self.bench.open(out), "flask-outline"),
             None,

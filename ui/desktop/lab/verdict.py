@@ -93,12 +93,19 @@ class VerdictRow(QWidget):
         if verdict.status == "ok":
             self._show("Matches the CPU", verdict.summary, "check-circle-outline", "ok")
         elif verdict.status == "wrong":
-            self._show("Differs from the CPU", f"{verdict.summary} Replies may be garbage.", "alert-outline", "danger")
+            self._show(
+                "Differs from the CPU", f"{verdict.summary} Replies may make no sense.", "alert-outline", "danger"
+            )
         else:
             self._show("Not compared with the CPU", verdict.summary[:200], "help-circle-outline", "muted")
 
     def _show_pending(self) -> None:
-        self._show("Not yet compared with the CPU", "This runs once, when chat is idle.", "clock-outline", "muted")
+        self._show(
+            "Not yet compared with the CPU",
+            "This check runs once, during a pause in the chat.",
+            "clock-outline",
+            "muted",
+        )
 
     def _show(self, title: str, detail: str, icon: str, role: str) -> None:
         self.title.setText(title)

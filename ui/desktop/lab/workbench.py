@@ -49,7 +49,7 @@ class Workbench(QObject):
 
         async def show(_: Job) -> None:
             case = replace(run.case, runtime=run.case.runtime or (run.outcome.runtime if run.outcome else None))
-            self._show(Subject("A run from this app", as_it_ran(case, run.outcome), run.outcome))
+            self._show(Subject("A run from your chat", as_it_ran(case, run.outcome), run.outcome))
 
         self.begin(show)
 
@@ -92,7 +92,7 @@ class Workbench(QObject):
             except ModelNotHereError as error:
                 if error.source and not fetch:
                     self.fetch_offered.emit(error.source, partial(self.begin_with_case, work, error))
-                raise UserError(f"{error.problem} Choose one under Model.") from error
+                raise UserError(f"{error.problem} Choose another in the Model list of this Case.") from error
             self.noticed.emit("\n".join(notices))
             await work(job, case)
 
