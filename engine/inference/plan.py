@@ -151,7 +151,7 @@ class Planner:
         self._prompter: tuple[object, prompt.Prompter] | None = None
 
     async def plan_for(self, choice: Choice, report: Reporter = lambda _: None, *, safety_checks: bool = False) -> Plan:
-        """Make a plan for a caller that drives a worker itself. The check's findings never stop it."""
+        """Make a plan for a caller that drives a worker itself. Of the check's findings, only a hazard stops it."""
         target = await self.find(choice)
         await self.convert(target, report)
         return await self.plan(target, choice, await self.check(target, choice, None), safety_checks=safety_checks)
@@ -173,10 +173,14 @@ class Planner:
     async def plan(
         self, target: Target, choice: Choice, clearance: Clearance, *, safety_checks: bool, capture: bool = False
     ) -> Plan:
-        """Read the tokenizer, fit the adapter to the graph, and build the request that loads both."""
+        """Read the tokenizer, fit the adapter to the graph, and build the request that loads both.
+
+        Every load of a model is planned here, so here an unsafe one is refused, with or without `safety_checks`.
+        """
 
         def work() -> Plan:
             folder = clearance.folder or open_folder(target.path)
+            models.require_safe(folder)
             if self._prompter is None or self._prompter[0] != folder.stamp:
                 self._prompter = folder.stamp, prompt.Prompter(folder.path)
             mount = self._mount(target, folder, choice.adapter, clearance, safety_checks)
@@ -234,7 +238,7 @@ def _load_request(
         folder=str(mount.weights_folder if weights_are_elsewhere else folder.path),
         binding=provider.binding(device),
         overlay={"model": {"decoder": {"session_options": session}}},
-        config=clearance.config or (folder.raw_config() if weights_are_elsewhere else None),
+        config=clearance.config or (folder.safe_config() if weights_are_elsewhere else folder.config_for_runtime()),
         graph=str(mount.graph) if mount.graph else None,
         capture=capture,
         stamp=str(folder.stamp),

@@ -3,7 +3,6 @@
 from __future__ import annotations  # so that naming a type of `models` does not import onnx
 
 import copy
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from engine import models
 from engine.base.background import off_loop
 from engine.case import Finding, Level
 from engine.inference.worker_client import WorkerClient, WorkerError
-from engine.models.folder import GenaiFolder, stamp_of
+from engine.models.folder import GenaiFolder
 from engine.models.memory import Estimate
 from engine.prompt.options import context_for
 from engine.providers.devices import Device
@@ -50,8 +49,9 @@ class Clearance:
 
     @property
     def notices(self) -> list[str]:
-        """What was corrected, in words for the user."""
-        return [f"{finding.title}. {finding.evidence}" for finding in self.findings if finding.level == "corrected"]
+        """What was corrected or left out, in words for the user."""
+        changes = (f for f in self.findings if f.level == "corrected" or f.id == models.OPTION_LEFT_OUT.id)
+        return [f"{finding.title}. {finding.evidence}" for finding in changes]
 
     def blocks(self, force: bool) -> bool:
         """Return whether the model must not be loaded. `force` overrides warnings, but not problems."""
@@ -74,13 +74,13 @@ class Preflight:
         runtime: Runtime | None = None,
     ) -> Clearance:
         """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free."""
-        inspection = await off_loop(lambda: _inspect(path, device.provider, stamp_of(path)))
+        inspection = await off_loop(lambda: models.inspect_model(path, device.provider))
         folder, findings = inspection.folder, list(inspection.findings)
         if folder is None:
             return Clearance(findings, None)
-        config = await off_loop(folder.config_for_runtime)
+        config = folder.config_for_runtime()
         if unknown := await self._ask_runtime(folder, runtime):
-            config = _without(await off_loop(folder.raw_config), unknown)
+            config = _without(folder.safe_config(), unknown)
             # A key about the model may change what its graph means. One about the search cannot: we set those.
             level: Level = "warning" if any(key[0] == "model" for key in unknown) else "corrected"
             keys = ", ".join(map(".".join, unknown))
@@ -101,7 +101,7 @@ class Preflight:
     async def _ask_runtime(self, folder: GenaiFolder, runtime: Runtime | None) -> list[list[str]]:
         """Return the keys of the model's configuration that the runtime does not know, by asking a worker."""
         if (key := (folder.stamp, runtime)) not in self._unknown_keys:
-            config, unknown = await off_loop(folder.raw_config), []
+            config, unknown = folder.safe_config(), []
             if not _keys(config) <= _COMMON_KEYS:
                 worker = WorkerClient(lambda _: None, runtime)
                 try:
@@ -112,11 +112,6 @@ class Preflight:
                     worker.kill()
             self._unknown_keys[key] = unknown
         return self._unknown_keys[key]
-
-
-@functools.lru_cache(maxsize=8)
-def _inspect(path: Path, provider: str, _stamp: object) -> models.Inspection:
-    return models.inspect_model(path, provider)
 
 
 def _keys(value: object) -> set[str]:

@@ -25,12 +25,13 @@ from engine.inference.plan import Choice, Plan, Planner
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import for_prompt
-from engine.lab.graphs.graph import Graph, name_of, open_graph
+from engine.lab.graphs.graph import Graph, graph_of, name_of
 from engine.lab.graphs.isolate import Isolator
 from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.job import Job
 from engine.models.folder import CONFIG_NAME, open_folder
+from engine.models.hazards import require_safe
 from engine.models.library import Library, Model, ModelEntry
 from engine.models.names import TOKENIZER_FILES, legal_name
 from engine.providers import evidence
@@ -105,7 +106,7 @@ async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find
     """
     choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
     plan = await Planner(await job.library_for(choice.model), job.devices).plan_for(choice, job.report)
-    graph = await in_thread(lambda _: open_graph(plan.folder.graph_path))
+    graph = await in_thread(lambda _: graph_of(plan.folder))
     case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
     request = (await plan.prepare(case)).request
     length = min(len(request.tokens) + steps + 1, plan.folder.config.model.context_length)
@@ -135,8 +136,8 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
 
     The model itself is not changed.
     """
-    folder = open_folder(model.path_for(provider))
-    graph, count = with_spelled_out_norms(open_graph(folder.graph_path))
+    require_safe(folder := open_folder(model.path_for(provider)))
+    graph, count = with_spelled_out_norms(graph_of(folder))
     if not count:
         raise UserError(f"{model.name} has no fused fp16 norms, so there is nothing to spell out.")
     entry = ModelEntry(folder="spelled-out")
@@ -149,7 +150,7 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
             graph.save(target / "model.onnx")
             for file in filter(Path.exists, (folder.path / each for each in TOKENIZER_FILES)):
                 shutil.copyfile(file, target / file.name)
-            config = folder.raw_config()
+            config = folder.safe_config()
             config["model"]["decoder"]["filename"] = "model.onnx"
             write_json(target / CONFIG_NAME, config)
             return library.install(workspace, name, entry, report)
@@ -160,7 +161,7 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
 def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
     """Write an fp32 copy of the graph to `path`, and return the request that loads it on the CPU."""
     path.write_bytes(widened(graph).model.SerializeToString())
-    return protocol.Load(str(graph.folder), config=plan.load.config or plan.folder.raw_config(), graph=str(path))
+    return protocol.Load(str(graph.folder), config=plan.load.config or plan.folder.safe_config(), graph=str(path))
 
 
 async def _trace(

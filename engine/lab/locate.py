@@ -17,7 +17,8 @@ from engine.diagnostics import self_test
 from engine.events import Progress, Reporter
 from engine.lab.job import Job
 from engine.lab.received import Subject
-from engine.models.folder import CONFIG_NAME, open_folder, sha256
+from engine.models.folder import open_folder, sha256
+from engine.models.hazards import require_safe
 from engine.models.library import Library, Model
 from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
@@ -27,10 +28,6 @@ from engine.runtimes.releases import PACKAGE_VARIANTS
 from engine.runtimes.store import is_own
 
 _HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
-# Keys of genai_config.json that make the runtime load a library or write a file.
-_ACTIVE_KEY = re.compile(
-    r"custom_ops|library|librarie|profil|dump|cache_?(dir|path)|_path$|_dir$|_folder", re.IGNORECASE
-)
 
 
 class ModelNotHereError(UserError):
@@ -72,8 +69,7 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
         report(Progress("Looking for the model"))
         model = library.find(choices.model) if choices.model else _find(library, subject, device)
         path = library.prepare(model, device.layout, report)
-        if not choices.model:
-            _require_inert(model, path)
+        _refuse_early(path)
         if case.model.files and not _has_files(path, case.model.files):
             notices.append(f"The files of {model.name} are not the ones that this Case was saved with.")
         return model
@@ -84,6 +80,15 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
     if unknown := ", ".join(subject.unknown_options[:10]):
         notices.append(f"A newer DML Chat set the option {unknown}, which this version lacks, so it runs without that.")
     return replace(case, model=reference, device=device.id, runtime=runtime, adapter=_adapter(subject)), notices
+
+
+def _refuse_early(path: Path) -> None:
+    """Refuse an unsafe model, as each of its runs would, before any release of the runtime is installed for it."""
+    try:
+        folder = open_folder(path)
+    except UserError:
+        return  # the run says what is wrong with it
+    require_safe(folder)
 
 
 def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> Device:
@@ -149,32 +154,3 @@ def _adapter(subject: Subject) -> str | None:
 def _is_local(name: str) -> bool:
     """Return whether a path is safe to look at. Touching a network path sends Windows credentials to its server."""
     return not re.match(r"[\\/][\\/?]|~[^\\/]", name.strip()) and "\0" not in name
-
-
-def _require_inert(model: Model, path: Path) -> None:
-    """Refuse a model whose configuration makes the runtime load a library, or use a file outside its folder.
-
-    This applies when a Case or a report chose the model, since that file may be a stranger's.
-    """
-    try:
-        config = open_folder(path).raw_config()
-    except UserError:
-        return  # the run says what is wrong with it
-    if key := next(_active_keys(config), None):
-        raise UserError(
-            f"The {CONFIG_NAME} of {model.name} sets '{key}', which makes the runtime load a library, or use a file "
-            "outside the model's folder. If you trust this model, choose it yourself (--model)."
-        )
-
-
-def _active_keys(value: object) -> Iterator[str]:
-    """Yield each key in a configuration that names a library, an output, or a file outside the model's folder."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _active_keys(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            place = PureWindowsPath(item) if "filename" in key and isinstance(item, str) else PureWindowsPath()
-            if (item and _ACTIVE_KEY.search(key)) or place.anchor or ".." in place.parts:
-                yield key
-            yield from _active_keys(item)

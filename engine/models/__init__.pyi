@@ -4,6 +4,11 @@ from .catalog import recommended as recommended
 from .check import Inspection as Inspection
 from .check import inspect_model as inspect_model
 from .check import too_large as too_large
+from .consent import ALLOW_CODE as ALLOW_CODE
+from .consent import NativeCode as NativeCode
+from .consent import allow_code as allow_code
+from .consent import native_code as native_code
+from .consent import withdraw_consent as withdraw_consent
 from .damage import REPAIR as REPAIR
 from .damage import check_finding as check_finding
 from .damage import damage_in as damage_in
@@ -12,6 +17,8 @@ from .discovery import discover as discover
 from .folder import CONFIG_NAME as CONFIG_NAME
 from .folder import open_folder as open_folder
 from .graph_facts import read_graph_facts as read_graph_facts
+from .hazards import OPTION_LEFT_OUT as OPTION_LEFT_OUT
+from .hazards import require_safe as require_safe
 from .library import Library as Library
 from .library import Model as Model
 from .lora.adding import add_adapter as add_adapter

@@ -1,5 +1,6 @@
 """Find, from a model's files alone, what would make it fail on a device."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from engine.base.units import format_bytes
 from engine.case import Finding
 from engine.models import memory
 from engine.models.damage import check_finding, damage_of, not_a_model
-from engine.models.folder import CONFIG_NAME, GenaiFolder, open_folder
+from engine.models.folder import CONFIG_NAME, GenaiFolder, file_stamp, open_folder
 from engine.models.graph_facts import GraphFacts, graph_files, read_graph_facts
+from engine.models.hazards import hazards_of
 from engine.models.template import template_source
 from engine.providers.provider import Provider
 from engine.providers.table import provider_named
@@ -25,7 +27,7 @@ class Inspection:
     """What the check of a model's files found, and what it learned about the model on the way."""
 
     findings: list[Finding] = field(default_factory=list)
-    folder: GenaiFolder | None = None  # None if the files are too damaged or incomplete to load
+    folder: GenaiFolder | None = None  # None if the files are unsafe, damaged or incomplete
     graph: GraphFacts | None = None
     weights_bytes: int = 0
 
@@ -39,24 +41,28 @@ class Inspection:
 
 
 def inspect_model(path: Path, provider: str) -> Inspection:
-    """Check that a model's files are whole and that its graph suits `provider`, without loading it."""
+    """Check that a model's files are safe and whole, and that its graph suits `provider`, without loading it.
+
+    Asking again about unchanged files is quick.
+    """
     try:
         folder = open_folder(path)
     except UserError as error:
         return Inspection([not_a_model(path, str(error))])
-    if damage := damage_of(folder):
-        return Inspection(damage)
-    if not folder.config.model.decoder.filename:  # a pipeline, whose needs only the runtime can tell
-        return Inspection([], folder)
-    sizes = [folder.graph_path.parent / name for name in graph_files(folder.graph_path).sizes]
-    graph = read_graph_facts(folder)
-    findings = _unsuited(folder, graph, provider_named(provider))
-    if folder.config_for_runtime() is not None:
+    findings = sorted([*hazards_of(folder), *damage_of(folder)], key=lambda finding: finding.level != "problem")
+    if any(finding.level == "problem" for finding in findings):
+        return Inspection(findings)
+    if not folder.is_plain_utf8:
         saved = f"It was saved with a byte-order mark or as UTF-16, so the runtime gets a clean copy of {CONFIG_NAME}."
         findings.append(check_finding("config-parse", "corrected", saved, f"{CONFIG_NAME} is not plain UTF-8"))
-    if not _has_template(path):
+    if not _has_template(folder):
         findings.append(check_finding("no-chat-template", "corrected", "It is given a plain transcript instead."))
-    return Inspection(findings, folder, graph, sum(file.stat().st_size for file in (folder.graph_path, *sizes)))
+    if not folder.config.model.decoder.filename:  # a pipeline, whose needs only the runtime can tell
+        return Inspection(findings, folder)
+    graph = _graph_facts(folder, file_stamp(file := folder.graph_path))
+    files = [file, *(file.parent / name for name in graph_files(file).sizes)]
+    findings = [*_unsuited(folder, graph, provider_named(provider)), *findings]
+    return Inspection(findings, folder, graph, sum(each.stat().st_size for each in files))
 
 
 def too_large(estimate: memory.Estimate | None, context: int, budget_bytes: int | None, device: str) -> list[Finding]:
@@ -82,6 +88,12 @@ def _unsuited(folder: GenaiFolder, graph: GraphFacts, provider: Provider) -> lis
     return findings
 
 
-def _has_template(path: Path) -> bool:
-    config = path / "tokenizer_config.json"
-    return template_source(path, read_json(config, dict[str, Any]) if config.is_file() else {}) is not None
+@functools.lru_cache(maxsize=8)
+def _graph_facts(folder: GenaiFolder, _graph_stamp: object) -> GraphFacts:
+    return read_graph_facts(folder)
+
+
+@functools.lru_cache(maxsize=8)
+def _has_template(folder: GenaiFolder) -> bool:
+    config = folder.path / "tokenizer_config.json"
+    return template_source(folder.path, read_json(config, dict[str, Any]) if config.is_file() else {}) is not None

@@ -4,15 +4,23 @@ A model may be a stranger's. If it could name any path, its reply or a report co
 on Windows a network path would send the user's credentials to that server.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
+import msgspec
+
 from engine.base.errors import UserError
+from engine.base.files import read_json
 
 # Windows gives each of these a meaning of its own: a data stream, a wildcard, a device, or a parent folder.
 _NOT_A_PLAIN_NAME = re.compile(r"(?i)[\x00-\x1f\ud800-\udfff:*?<>|]|^(con|prn|aux|nul|com\d|lpt\d) *(\.|$)|^\.[. ]+$")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
 
 
 def way_out(folder: Path, name: str, within: Path | str = "") -> str | None:
@@ -38,6 +46,16 @@ def require_inside(folder: Path, names: Iterable[str]) -> None:
                 f"{folder} uses the file {shown(name)}, which {how}, so it is not read. "
                 "If you trust it, put the file itself into the folder."
             )
+
+
+def indexed_shards(folder: Path) -> set[str]:
+    """Return the files that the safetensors indexes of a checkpoint or an adapter name as its shards."""
+    shards: set[str] = set()
+    for index in folder.glob("*.safetensors.index*.json"):
+        require_inside(folder, [index.name])
+        with contextlib.suppress(UserError):  # shards are found by their names, so a damaged index does no harm
+            shards.update(read_json(index, _Index).weight_map.values())
+    return shards
 
 
 def shown(text: str) -> str:

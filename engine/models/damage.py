@@ -60,7 +60,7 @@ def check_finding(issue_id: str, level: Level, evidence: str, title: str | None 
 
 def _damage(folder: GenaiFolder) -> Iterator[Finding]:
     """Yield what is wrong with each file. One that leaves the folder is not touched: see engine.models.hazards."""
-    needed = [file for file in named_files(folder.raw_config()) if file.is_needed]
+    needed = [file for file in named_files(folder.document) if file.is_needed]
     if not any(file.is_graph and file.keys[:2] == ("model", "decoder") for file in needed):
         yield _damaged(f"{folder.path / CONFIG_NAME} names no graph for the model's decoder.")
     files = {file.name: file.is_graph for file in needed} | {"tokenizer.json": False}

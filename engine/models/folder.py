@@ -1,16 +1,21 @@
 """Read a GenAI model folder, which is one that holds genai_config.json, without importing the runtime."""
 
 import contextlib
+import copy
 import hashlib
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import JSON_LIMIT_BYTES, convert_json, decode_json, read_json
+from engine.base.files import JSON_LIMIT_BYTES, convert_json, read_limited
+from engine.models.allowed_options import VettedConfig, plain_provider_name, vet
+from engine.models.config_json import parse_config
+from engine.models.confinement import require_inside
 from engine.providers.devices import CPU
 from engine.providers.table import provider_named
 
@@ -66,12 +71,21 @@ class GenaiFolder:
     """A model folder whose configuration has been read and checked."""
 
     path: Path
-    config: Config
+    config: Config = field(compare=False)
     stamp: object  # changes when any of its files does: see `stamp_of`
+    config_sha256: str
+    document: dict[str, Any] = field(compare=False)  # all of genai_config.json; not to be changed
+    vetted: VettedConfig = field(compare=False)  # likewise, with only the options that are allowed
+    is_plain_utf8: bool  # Notepad can add a byte-order mark, or save the file as UTF-16
+    is_unambiguous: bool  # the runtime, given the folder, would read exactly `document`
 
     @property
     def graph_path(self) -> Path:
-        return self.path / self.config.model.decoder.filename
+        """The decoder's graph. Raises a UserError if the decoder has no single graph, or if that is not its own."""
+        if not (name := self.config.model.decoder.filename):
+            raise UserError(f"{self.path} has no single graph for its decoder, which this needs. Choose another model.")
+        require_inside(self.path, [name])
+        return self.path / name
 
     @property
     def end_tokens(self) -> list[int]:
@@ -79,23 +93,32 @@ class GenaiFolder:
         return [tokens] if isinstance(tokens, int) else tokens
 
     def raw_config(self) -> dict[str, Any]:
-        """Read the whole of genai_config.json, including the keys that `Config` leaves out."""
-        return read_json(self.path / CONFIG_NAME, dict[str, Any])
+        """Return the whole of genai_config.json, as it was written. It is for showing, and never for the runtime."""
+        return copy.deepcopy(self.document)
+
+    def safe_config(self) -> dict[str, Any]:
+        """Return the whole of genai_config.json, without the options that are not allowed."""
+        return copy.deepcopy(self.vetted.config)
 
     def config_for_runtime(self) -> dict[str, Any] | None:
-        """Return the configuration to hand to the runtime if it would refuse the file's encoding, and otherwise None.
-
-        Notepad can add a byte-order mark, or save the file as UTF-16.
-        """
-        start = (self.path / CONFIG_NAME).read_bytes()[:2]
-        return None if start.isascii() and b"\0" not in start else self.raw_config()
+        """Return `safe_config`, or None if the runtime would read just that from the folder by itself."""
+        reads_the_same = self.is_plain_utf8 and self.is_unambiguous and self.vetted.config == self.document
+        return None if reads_the_same else self.safe_config()
 
 
 def open_folder(path: Path) -> GenaiFolder:
     """Read a GenAI folder's configuration, or raise a UserError that says what `path` is instead."""
-    if not (path / CONFIG_NAME).is_file():
+    if not (file := path / CONFIG_NAME).is_file():
         raise UserError(_why_not_a_model(path))
-    return GenaiFolder(path, read_json(path / CONFIG_NAME, Config), stamp_of(path))
+    with file.open("rb") as stream:
+        data = read_limited(stream, JSON_LIMIT_BYTES, file)
+    document, repeats_keys = parse_config(data, file)
+    config = convert_json(document, Config, file)
+    is_plain_utf8 = data[:2].isascii() and b"\0" not in data[:2]
+    # GenAI reads escapes in its own way, and takes a manifest.json as an order to load another folder's configuration.
+    is_unambiguous = not repeats_keys and b"\\" not in data and not os.path.lexists(path / "manifest.json")
+    digest = hashlib.sha256(data).hexdigest()
+    return GenaiFolder(path, config, stamp_of(path), digest, document, vet(document), is_plain_utf8, is_unambiguous)
 
 
 def stamp_of(path: Path) -> object:
@@ -154,17 +177,12 @@ def choose_variant(variants: Mapping[str, bytes] | list[str], provider: str) -> 
 def _providers_named(content: bytes) -> set[str] | None:
     """Return the providers other than the CPU that a decoder or its stages name, or None if `content` is no config."""
     try:
-        decoder = convert_json(decode_json(content, CONFIG_NAME), dict[str, Any], CONFIG_NAME)["model"]["decoder"]
+        decoder = parse_config(content, CONFIG_NAME)[0]["model"]["decoder"]
         parts = [decoder, *(stage for group in decoder.get("pipeline", []) for stage in group.values())]
         entries = [entry for part in parts for entry in part.get("session_options", {}).get("provider_options", [])]
         return {plain_provider_name(name) for entry in entries for name in entry} - {CPU}
     except (UserError, KeyError, TypeError, AttributeError):
         return None
-
-
-def plain_provider_name(name: str) -> str:
-    """Return a provider's name as we spell it. The runtime takes "dml", "DML" and "DmlExecutionProvider" alike."""
-    return name.lower().removesuffix("executionprovider")
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-OPTION_SECTIONS = ("session_options", "run_options")  # engine.models.allowed_options deals with these
+from engine.models.allowed_options import OPTION_SECTIONS
+
 _NAMES_A_PLACE = re.compile(r"(filename|_file|_path|_dir|_folder)s?$")
 
 

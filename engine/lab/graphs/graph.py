@@ -4,7 +4,7 @@ import heapq
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.base.units import format_bytes
 from engine.models import weights
+from engine.models.folder import GenaiFolder
 from engine.models.graph_facts import load_graph
+from engine.models.hazards import UnsafeModelError, graph_hazards, require_runnable_from
 
 Tensors = dict[str, NDArray[Any]]
 GRAPH_LIMIT_BYTES = 2**31  # protobuf's own limit on the size of a message
@@ -128,19 +130,30 @@ class Graph:
         return Graph(model, self.folder)
 
 
-def open_graph(path: Path) -> Graph:
-    """Read a user's .onnx file and sort its nodes, or raise a UserError that says why it cannot be used."""
+def graph_of(folder: GenaiFolder) -> Graph:
+    """Read the graph of a model's decoder, as `open_graph` does."""
+    graph = open_graph(folder.graph_path, folder.path)
+    require_runnable_from(folder, graph.folder)
+    return graph
+
+
+def open_graph(path: Path, home: Path | None = None) -> Graph:
+    """Read a user's .onnx file and sort its nodes, or raise a UserError that says why it cannot be used.
+
+    Its weights must be inside `home`, which is by default the file's own folder.
+    """
+    home = home or path.parent
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give an .onnx file.")
     if path.stat().st_size >= GRAPH_LIMIT_BYTES:
         raise UserError(f"{path} is above ONNX's limit of {format_bytes(GRAPH_LIMIT_BYTES)}. Save its weights apart.")
+    if hazard := next(graph_hazards(home, path.relative_to(home).as_posix()), None):
+        raise UnsafeModelError(hazard)
     model = load_graph(path)
     for name in sorted(weights.files_of(model)):
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-            raise UserError(f"{path} names weights outside its folder ({name[:200]}), which the runtime refuses too.")
         if not (path.parent / name).is_file():
             raise UserError(f"{path} keeps its weights in {name[:200]}, which is missing. Put that file beside it.")
-    graph = Graph(model, weights.follow_links(model, path, path.parent))
+    graph = Graph(model, weights.follow_links(model, path, home))
     return graph.with_nodes(_in_running_order(list(graph.nodes), path))
 
 

@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from engine.base.errors import UserError
+from engine.models.confinement import indexed_shards, require_inside
+from engine.models.names import TOKENIZER_FILES
 
 Floats = NDArray[np.float32]
 _SLICE_VALUES = 2**22
+_DESCRIBING_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)  # a conversion copies from these
 
 
 class Checkpoint:
@@ -23,7 +26,9 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in sorted(folder.glob("model*.safetensors")):
+        shards = sorted(folder.glob("model*.safetensors"))
+        require_inside(folder, [*(shard.name for shard in shards), *indexed_shards(folder), *_DESCRIBING_FILES])
+        for path in shards:
             try:
                 with safe_open(path, "numpy") as shard:
                     for name in shard.keys():  # noqa: SIM118  (not a dict)

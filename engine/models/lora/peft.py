@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from engine.base.files import read_json
+from engine.models.confinement import indexed_shards, require_inside
 from engine.models.lora.matrices import AdapterError, Lora, Pair, Place, input_name, pair_up
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
@@ -60,6 +61,7 @@ def read_config(folder: Path) -> _Config:
 
 def read_peft(folder: Path) -> tuple[Lora, str | None]:
     """Return the matrices in a PEFT folder with their scale applied, and the base model if the folder names one."""
+    require_inside(folder, [CONFIG_NAME, WEIGHTS_NAME, *indexed_shards(folder)])
     config, path = read_config(folder), folder / WEIGHTS_NAME
     if not path.is_file():
         raise AdapterError(f"{folder} has no {WEIGHTS_NAME}. A .bin file needs PyTorch: save it as safetensors.")
