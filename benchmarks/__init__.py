@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.base import paths
 from engine.case import Case, Message, ModelRef, Options
-from engine.models.library import Model
+from engine.models.entries import Model
 
 STORY = "Tell me a long story about a lighthouse."
 

@@ -19,7 +19,7 @@ from benchmarks.bare import Bare, Profiled
 from benchmarks.llama import KINDS, Llama, write_gguf
 from engine.case import Message
 from engine.lab.bench import without_shortcuts
-from engine.models.library import Model
+from engine.models.entries import Model
 from engine.models.names import DEFAULT_CONTEXT
 from engine.prompt.budget import prompt_for
 from engine.prompt.prompter import Prompter

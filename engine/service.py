@@ -6,7 +6,6 @@ They only pass calls on. New features use the parts directly, such as `host`, an
 
 from __future__ import annotations  # so that naming a part's type does not import that part
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -30,7 +29,7 @@ class Service:
         self._listener = listener
         self.home = paths.home()
         self.settings = SettingsFile(self.home / "settings.json")
-        self.library = models.Library(self.settings.library_folder)
+        self.library = models.Library(models.SettingsPlace(self.settings))
         self.adapters = models.AdapterStore(paths.adapters())
         self.runtimes = runtimes.RuntimeStore(paths.runtimes())
         self.devices = DeviceList()
@@ -41,10 +40,17 @@ class Service:
         self.runner = ReleasedRunner(self.host)
 
     async def __aenter__(self) -> Self:
+        await off_loop(self.sweep)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.host.close()
+
+    def sweep(self) -> None:
+        """Delete what killed processes left of their downloads, conversions, moves and installations."""
+        models.sweep_library(self.library, self.settings)
+        self.adapters.staging.sweep()
+        self.runtimes.staging.sweep()
 
     def open_history(
         self, on_problem: Callable[[str], object] = lambda _: None, *, in_memory: bool = False
@@ -64,9 +70,7 @@ class Service:
 
     def problems(self) -> list[str]:
         """Return what is wrong with the settings, the devices or the library, for the user to hear at the start."""
-        problems = [self.settings.problem, self.devices.problem]
-        if (moved := self.settings.values.library) and not self.library.root.is_dir():
-            problems.append(f"The library's folder {moved} is not there. Connect its drive.")
+        problems = [self.settings.problem, self.devices.problem, self.library.place.problem]
         return [*filter(None, problems), *self.library.scan()[1]]
 
     async def ask(self, case: Case, *, force: bool = False) -> Outcome:
@@ -89,7 +93,7 @@ class Service:
         """Download a model from the hub into the library, converting it for `device` if it is a checkpoint."""
         layout = self.device(device).layout
         return await self._add_model(
-            lambda r: models.pull_model(self.library, address, name, precision, layout, r), report
+            lambda r: models.pull_model(self.library, address, name, precision, layout, r), layout, report
         )
 
     async def add(
@@ -102,7 +106,7 @@ class Service:
     ) -> models.Model:
         """Add a model's folder to the library, converting it for `device` if it is a checkpoint."""
         layout = self.device(device).layout
-        return await self._add_model(lambda r: self.library.add(path, name, precision, layout, r), report)
+        return await self._add_model(lambda r: self.library.add(path, name, precision, layout, r), layout, report)
 
     async def remove(self, name: str) -> Path:
         """Remove a model from the library, and return the folder that held it."""
@@ -127,15 +131,16 @@ class Service:
     async def move_library(self, folder: Path, report: Reporter) -> Path:
         """Move the library, and return its new folder."""
         await self.host.unload()
-        on_moved = functools.partial(self._listener, LibraryChanged())
-        return await models.move_library(self.library, self.settings, folder, report, on_moved)
+        path = await in_thread(lambda r: models.move_library(self.library, self.settings, folder, r), report)
+        self._listener(LibraryChanged())
+        return path
 
     async def add_adapter(self, source: str, model: str | None, report: Reporter, name: str | None = None) -> str:
         """Store the LoRA adapter at a path or in a repository, and return its name. It has to fit `model`, if given."""
 
         def work(report: Reporter) -> str:
             base = self.library.find(model) if model is not None else None
-            return models.add_adapter(self.adapters, source, base, name, self.home / "downloads", report)
+            return models.add_adapter(self.adapters, source, base, name, report)
 
         saved = await in_thread(work, report)
         self._listener(LibraryChanged())
@@ -183,7 +188,7 @@ class Service:
         """Add a copy of a model to the library, with its fused fp16 norms replaced by plain operators in fp32."""
         layout = self.devices.resolve(device).layout
         return await self._add_model(
-            lambda r: lab.copy_with_plain_norms(self.library, self.library.find(model), layout, r), report
+            lambda r: lab.copy_with_plain_norms(self.library, self.library.find(model), layout, r), layout, report
         )
 
     def run_to_report(self, case: Case | None = None) -> diagnostics.Run | None:
@@ -225,8 +230,8 @@ class Service:
             return await off_loop(diagnostics.install_debug_layer, source)
         return await in_thread(lambda r: diagnostics.download_debug_layer(feed, self.home / "downloads", r), report)
 
-    async def _add_model(self, work: Callable[[Reporter], models.Model], report: Reporter) -> models.Model:
-        model = await in_thread(work, report)
+    async def _add_model(self, work: Callable[[Reporter], models.Model], layout: str, report: Reporter) -> models.Model:
+        model = await in_thread(lambda r: models.whole(self.library, work(r), layout, r), report)
         self._listener(LibraryChanged())
         return model
 

@@ -15,5 +15,6 @@ from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter
 from .settings import Theme as Theme
+from .staging import Unfinished as Unfinished
 from .units import format_bytes as format_bytes
 from .units import format_duration as format_duration

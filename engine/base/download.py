@@ -6,7 +6,6 @@ The data goes to a .part file, which gets its final name only once its hash has 
 import hashlib
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,14 +14,12 @@ import httpx2
 from engine.base.errors import UserError
 from engine.base.files import publish
 from engine.base.progress import Progress, Reporter
+from engine.base.retrying import Retries
 from engine.base.units import format_bytes
 
 TIMEOUT_S = 60.0
-_ATTEMPTS_WITHOUT_PROGRESS = 3
-_RETRY_PAUSE_S = 0.5
+_MOST_RESTARTS = 3
 _REPORT_INTERVAL_S = 0.1
-
-StatusCheck = Callable[[httpx2.Response], object]
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class DownloadProgress:
     """Reports the combined progress of several downloads, about ten times a second at most."""
 
     def __init__(self, label: str, total: int, report: Reporter) -> None:
-        self._label, self._total, self._report = label, total, report
+        self._label, self._total, self.report = label, total, report
         self._reported_at = 0.0
         self.finished_bytes = 0
 
@@ -48,7 +45,7 @@ class DownloadProgress:
         done = self.finished_bytes + current_file_bytes
         if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S or done == self._total:
             self._reported_at = time.monotonic()
-            self._report(Progress(self._label, done, self._total, "bytes"))
+            self.report(Progress(self._label, done, self._total, "bytes", "download"))
 
 
 def require_space(folder: Path, size: int, what: object) -> None:
@@ -57,58 +54,94 @@ def require_space(folder: Path, size: int, what: object) -> None:
     if needed > free:
         raise UserError(
             f"{what} needs {format_bytes(needed)} of disk space, and {format_bytes(free)} is free in {folder}. "
-            "Free some space, or set DMLCHAT_HOME to a folder on another drive."
+            "Free some space, or move the library to another drive with 'dmlchat models move'."
         )
 
 
-def fetch(
-    download: Download, target: Path, meter: DownloadProgress, check: StatusCheck = httpx2.Response.raise_for_status
-) -> None:
-    """Download to `target`, unless that exists. `check` sees each HTTP response, and raises if its status is bad."""
+def fetch(download: Download, target: Path, meter: DownloadProgress) -> None:
+    """Download to `target`, unless the right file is there. An HTTP error is raised once retrying has not helped."""
+    if target.exists() and not matches(target, download):
+        target.unlink()
     if not target.exists():
         part = target.with_name(f"{target.name}.part")
-        _complete(download, part, meter, check)
-        if not _matches(part, download):
+        for _ in range(2 if part.exists() else 1):  # what was there may be damaged, or of another revision
+            _complete(download, part, meter)
+            if matches(part, download):
+                break
             part.unlink()
+        else:
             raise UserError(
                 f"{target.name} arrived damaged: its hash is not the expected one. It was deleted. "
                 "Try again; if this repeats, a proxy or a virus scanner is changing the download."
             )
         publish(part, target)
     meter.finished_bytes += download.size
+    meter.show(0)
 
 
-def _complete(download: Download, part: Path, meter: DownloadProgress, check: StatusCheck) -> None:
-    """Extend the partial file to its full size. Give up after several attempts in a row that add nothing."""
+def client() -> httpx2.Client:
+    """Return an HTTP client that uses the proxy which the environment names, or raise a UserError if it cannot."""
+    try:
+        return httpx2.Client(timeout=TIMEOUT_S, follow_redirects=True)
+    except (ValueError, httpx2.InvalidURL) as error:  # its message would show the proxy's password
+        raise UserError(
+            "The proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY cannot be used. Its address must start with http://, "
+            "https://, socks5:// or socks5h://. Correct that variable, or unset it."
+        ) from error
+
+
+def _complete(download: Download, part: Path, meter: DownloadProgress) -> None:
+    """Extend the partial file to its full size. Only getting further than ever before counts as progress."""
     part.touch()
-    failures = 0
-    while (have := part.stat().st_size) < download.size:
+    retries, furthest, restarts = Retries(meter.report), part.stat().st_size, 0
+
+    def attempt() -> None:
+        nonlocal furthest, restarts
         try:
-            _append(download, part, meter, check)
-            if part.stat().st_size <= have:
-                raise httpx2.ReadError("the server sent no more data")
-        except httpx2.TransportError:
-            failures = 0 if part.stat().st_size > have else failures + 1
-            if failures == _ATTEMPTS_WITHOUT_PROGRESS:
-                raise
-            time.sleep(_RETRY_PAUSE_S)
+            _append(download, part, meter)
+            if part.stat().st_size < download.size:
+                raise httpx2.ReadError("the server sent only part of the file")
+        except _RestartedError as error:
+            if (restarts := restarts + 1) == _MOST_RESTARTS:
+                raise UserError(
+                    f"The connection keeps dropping during {part.stem}, and the server cannot resume a download, so "
+                    "each try starts again. Use a steadier connection, or another mirror or proxy."
+                ) from error
+            raise
+        finally:
+            if part.stat().st_size > furthest:
+                furthest = part.stat().st_size
+                retries.reset()
+
+    if furthest < download.size:
+        retries.run(attempt)
 
 
-def _append(download: Download, part: Path, meter: DownloadProgress, check: StatusCheck) -> None:
+class _RestartedError(httpx2.ReadError):
+    """The connection dropped, after the server had ignored the range that was asked for and started again."""
+
+
+def _append(download: Download, part: Path, meter: DownloadProgress) -> None:
     have = part.stat().st_size
     headers = {**download.headers, "Accept-Encoding": "identity", **({"Range": f"bytes={have}-"} if have else {})}
-    with httpx2.stream("GET", download.url, headers=headers, timeout=TIMEOUT_S, follow_redirects=True) as response:
-        check(response)
-        with part.open("ab" if response.status_code == httpx2.codes.PARTIAL_CONTENT else "wb") as out:
-            for chunk in response.iter_bytes():
-                out.write(chunk)
-                out.flush()  # so that a killed app resumes from here
-                if out.tell() > download.size:
-                    return  # the hash check reports it
-                meter.show(out.tell())
+    with client() as http, http.stream("GET", download.url, headers=headers) as response:
+        resumes = response.raise_for_status().status_code == httpx2.codes.PARTIAL_CONTENT
+        with part.open("ab" if resumes else "wb") as out:
+            try:
+                for chunk in response.iter_bytes():
+                    out.write(chunk)
+                    out.flush()  # so that a killed app resumes from here
+                    if out.tell() > download.size:
+                        return  # the hash check reports it
+                    meter.show(out.tell())
+            except httpx2.TransportError as error:
+                raise _RestartedError(str(error)) if have and not resumes else error from None
 
 
-def _matches(path: Path, download: Download) -> bool:
+def matches(path: Path, download: Download) -> bool:
+    """Return whether a file has the size and the hash of a download."""
+    if path.stat().st_size != download.size:
+        return False
     git_header = b"blob %d\0" % download.size
     digest = hashlib.sha256() if download.sha256 else hashlib.sha1(git_header, usedforsecurity=False)
     with path.open("rb") as stream:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,11 +115,44 @@ def publish(source: Path, target: Path) -> Path:
     A system may write the rename before the content, so without the flush a power cut could leave an empty file in
     the place of a good one.
     """
-    for path in source, *source.rglob("*"):
-        _flush(path)
+    flush_all(source)
     source.replace(target)
     _flush(target.parent)
     return target
+
+
+def flush_all(path: Path) -> None:
+    """Wait until a file, or a folder with all that it holds, is on the disk."""
+    for each in path, *path.rglob("*"):
+        if not each.is_symlink():
+            _flush(each)
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder, as far as the system allows. Of a link, only the link is deleted."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def link(source: Path, target: Path) -> bool:
+    """Give a file a second name, which takes no space. Return False across drives, or on one without hard links."""
+    try:
+        target.hardlink_to(source)
+    except (OSError, NotImplementedError):
+        return False
+    return True
+
+
+def disk_bytes(folder: Path) -> int:
+    """Return the space that a folder's files take. A file with several hard links counts for each in equal shares."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # it was deleted meanwhile
+                status = Path(parent, name).lstat()
+                total += status.st_size // max(status.st_nlink, 1)
+    return total
 
 
 def _flush(path: Path) -> None:

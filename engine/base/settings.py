@@ -1,5 +1,6 @@
 """The choices that the app remembers from one start to the next."""
 
+import contextlib
 import threading
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from engine.base.errors import TooNewError, UserError
+from engine.base.files import remove_leftovers
 from engine.base.formats import Document, JsonFormat
 
 SETTINGS_VERSION = 1
@@ -23,6 +25,8 @@ class Settings(msgspec.Struct):
     adapter: str | None = None
     context: int | None = None
     library: str | None = None  # the models' folder, once it has been moved
+    marked_library: str | None = None  # `library`, if a marker file was put in it: see engine.models.place
+    library_leftovers: list[str] = []  # what a move of the library has left to delete: see engine.models.moving
     runtime: str | None = None  # a release that is installed side by side, instead of the app's own
     text_percent: int = 100
     idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
@@ -47,11 +51,19 @@ class SettingsFile:
         self.values = Settings()
         self.is_writable = True
         self.problem: str | None = None
+        self.default_library_folder = path.parent / "models"
+        self._stamp: object = None  # of the file, as it was last read
         self._read()
 
     @property
     def library_folder(self) -> Path:
-        return Path(self.values.library) if self.values.library else self._path.parent / "models"
+        return Path(self.values.library) if self.values.library else self.default_library_folder
+
+    def refresh(self, *, always: bool = False) -> None:
+        """Take over what another process has saved. If nothing has changed, this costs one look at the file."""
+        if always or self._stamp_now() != self._stamp:
+            with self._file_lock, contextlib.suppress(OSError):
+                self._read()
 
     def update(self, **changes: object) -> None:
         """Change settings and save them. This waits for the disk."""
@@ -66,19 +78,40 @@ class SettingsFile:
 
     def save(self) -> None:
         """Write the changes over what the file holds now, keeping settings that only a later release knows."""
-        with self._file_lock:
+        self.commit()
+
+    def commit(self, **changes: object) -> None:
+        """Do what `save` does, with further changes that take effect only if they reach the disk."""
+        with self._other_processes_kept_out(bool(self._unsaved or changes)), self._file_lock:
             stored = self._read()
             with self._values_lock:
                 saving, values = self._unsaved, self.values
-            if saving and self.is_writable:
-                _FORMAT.write(self._path, stored | msgspec.structs.asdict(values))
+            if (saving or changes) and self.is_writable:
+                remove_leftovers(self._path)
+                _FORMAT.write(self._path, stored | msgspec.structs.asdict(values) | changes)
                 with self._values_lock:
                     if self._unsaved is saving:  # otherwise more has changed meanwhile, and another save follows
                         self._unsaved = {}
+                self._read()
+
+    def _other_processes_kept_out(self, is_needed: bool) -> contextlib.AbstractContextManager[object]:
+        if not is_needed:
+            return contextlib.nullcontext()
+        from filelock import FileLock  # takes about 20 ms, and the window starts without it
+
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._path.with_suffix(".lock"))
+
+    def _stamp_now(self) -> object:
+        with contextlib.suppress(OSError):
+            status = self._path.stat()
+            return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+        return None
 
     def _read(self) -> Document:
         """Take the file's values, under the changes that are not saved yet, and return all that the file holds."""
         stored: Document = {}
+        self._stamp = self._stamp_now()
         try:
             values = _FORMAT.read(self._path, stored.update)
         except FileNotFoundError:

@@ -93,7 +93,7 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
     """
     import httpx2  # slow to import, and the Diagnostics view opens without it
 
-    from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space  # likewise
+    from engine.base.download import Download, DownloadProgress, client, fetch, require_space  # likewise
 
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
@@ -107,7 +107,8 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
     folder.mkdir(parents=True, exist_ok=True)
     require_space(folder, int(known["size"]), DEBUG_LAYER_PACKAGE)
     try:
-        index = httpx2.get(feed, timeout=TIMEOUT_S, follow_redirects=True).raise_for_status().json()
+        with client() as http:
+            index = http.get(feed).raise_for_status().json()
         base = next(item["@id"] for item in index["resources"] if item["@type"] == "PackageBaseAddress/3.0.0")
         wanted = Download(
             f"{base.rstrip('/')}/{name}/{version}/{target.name}", int(known["size"]), str(known["sha256"])

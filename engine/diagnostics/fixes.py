@@ -6,8 +6,9 @@ from pathlib import Path
 
 from engine.base.errors import UserError
 from engine.case import Outcome
-from engine.models.folder import choose_variant, variants_in
-from engine.models.library import Library, Model
+from engine.models.entries import Model
+from engine.models.folder import choose_variant, variant_configs
+from engine.models.library import Library
 from engine.providers.devices import CPU, Device
 from engine.providers.table import provider_named, provider_of
 
@@ -24,6 +25,8 @@ class Fix:
     force: bool = False  # load in spite of the check's warnings
     pull: str | None = None  # a Hugging Face repository from which to download the variant for the device
     add: Path | None = None  # the folder of a variant that is already on disk, to add to the library
+    repair: str | None = None  # the name of a model to download or convert again
+    allow_code: Path | None = None  # a model's folder, whose native code the user is to be asked about
 
 
 def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list[Fix]:
@@ -43,6 +46,13 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
             case "variant" if outcome.model:
                 with contextlib.suppress(UserError):
                     fixes += _variant(library.find(outcome.model), current.provider)
+            case "repair" | "allow-code" if outcome.model:
+                with contextlib.suppress(UserError):
+                    model = library.find(outcome.model)
+                    if action == "allow-code":
+                        fixes.append(Fix("Allow its code…", allow_code=model.path))
+                    elif model.entry.source or model.entry.checkpoint:
+                        fixes.append(Fix("Repair", repair=model.name))
     if outcome.can_be_forced:
         fixes.append(Fix("Load it anyway", force=True))
     return fixes
@@ -55,11 +65,12 @@ def _variant(model: Model, provider: str) -> list[Fix]:
         return []  # the app converts a checkpoint for each device itself, so it has no variants
     if model.entry.source:
         owner, name, *subfolder = model.entry.source.split("/")
-        is_another_kind = subfolder and choose_variant(["/".join(subfolder)], provider) is None
+        config = variant_configs(model.home).get(model.path.name, b"")
+        is_another_kind = subfolder and choose_variant({"/".join(subfolder): config}, provider) is None
         return [Fix(f"Download the {kind} variant", pull=f"{owner}/{name}")] if is_another_kind else []
     for root in list(model.path.parents)[:2]:  # as in a cloned repository: cpu_and_mobile/X beside directml/Y
         if (root / ".git").exists() or (root / "README.md").exists():
-            variants = [str(path.relative_to(root)) for path in variants_in(root) if path != model.path]
+            variants = {name: config for name, config in variant_configs(root).items() if root / name != model.path}
             if chosen := choose_variant(variants, provider):
                 return [Fix(f"Use the {kind} variant", add=root / chosen)]
     return []

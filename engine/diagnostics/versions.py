@@ -23,11 +23,10 @@ from engine.case import Finding
 from engine.diagnostics import packages
 from engine.diagnostics.compatibility import FINE, UNKNOWN, Judgement, VersionVerdict, bad, judge, judge_pair
 from engine.diagnostics.machine_query import MachineFacts
+from engine.models.entries import Model
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.graph_facts import read_graph_facts
-from engine.models.library import Model
 from engine.models.lora.base_model import open_base
-from engine.models.lora.mounting import fit
 from engine.models.lora.store import AdapterStore
 from engine.providers.cpu import cpu_name
 from engine.providers.devices import Device
@@ -212,7 +211,7 @@ def _model(model: Model, provider: str, adapter: str | None) -> Iterator[Line]:
 def _adapter(name: str, model: Model, folder: GenaiFolder) -> tuple[str, Judgement]:
     try:
         adapter = AdapterStore(paths.adapters()).open(name)
-        fit(adapter, model, open_base(folder))
+        open_base(folder).fit(adapter.lora, adapter.name)
     except UserError as error:
         return name, bad(str(error), "adapter-key-mismatch")
     entry = adapter.entry

@@ -14,8 +14,9 @@ from engine.base.errors import UserError
 from engine.base.progress import Reporter
 from engine.case import Case, Message, ModelRef, Optimization
 from engine.inference.preflight import Clearance, Preflight
+from engine.models.entries import Model
 from engine.models.folder import GenaiFolder, open_folder
-from engine.models.library import Library, Model
+from engine.models.library import Library
 from engine.models.lora.store import AdapterStore
 from engine.prompt.options import make_safe, search_options
 from engine.providers.device_list import DeviceList
@@ -121,7 +122,7 @@ class Plan:
             keep=self._keeps_cache(search),
             repetition_penalty=search.get("repetition_penalty", config.search.repetition_penalty),
         )
-        return PreparedPrompt(request, context, left_out, notices)
+        return PreparedPrompt(request, context, left_out, [*self.mount.notices, *notices])
 
     def _keeps_cache(self, search: dict[str, Any]) -> bool:
         provider = provider_of(self.device)

@@ -18,7 +18,8 @@ from engine.diagnostics.diagnoser import Diagnoser
 from engine.events import Event, GpuMemory, ModelLoaded, Progress, Reporter
 from engine.inference import outcome_text
 from engine.inference.host import ModelHost
-from engine.models.library import Library, Model
+from engine.models.entries import Model
+from engine.models.library import Library
 from engine.providers import usage
 from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device

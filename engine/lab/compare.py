@@ -7,6 +7,7 @@ graph in fp32, so that one early difference does not make all later tokens diffe
 import dataclasses
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,10 +31,11 @@ from engine.lab.graphs.isolate import Isolator
 from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.job import Job
+from engine.models.entries import SPELLED_OUT, Model, ModelEntry
 from engine.models.folder import CONFIG_NAME, open_folder
 from engine.models.hazards import require_safe
-from engine.models.library import Library, Model, ModelEntry
-from engine.models.names import TOKENIZER_FILES, legal_name
+from engine.models.library import Library
+from engine.models.names import TOKENIZER_FILES
 from engine.providers import evidence
 from engine.providers.devices import Device
 from engine.runtimes.store import Runtime
@@ -140,22 +142,17 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
     graph, count = with_spelled_out_norms(graph_of(folder))
     if not count:
         raise UserError(f"{model.name} has no fused fp16 norms, so there is nothing to spell out.")
-    entry = ModelEntry(folder="spelled-out")
-    names = (f"{Path(model.name).name[:80]}-fp32-norms{f'-{number}' if number > 1 else ''}" for number in range(1, 100))
-    name = next(legal for legal in map(legal_name, names) if not library.get(legal))
-    with library.workspace(name, report) as workspace:
+    with library.staging.job(f"norms of {model.name}", report) as job:
         report(Progress("Writing the repaired model"))
-        target = workspace / entry.folder
-        try:
-            graph.save(target / "model.onnx")
-            for file in filter(Path.exists, (folder.path / each for each in TOKENIZER_FILES)):
-                shutil.copyfile(file, target / file.name)
-            config = folder.safe_config()
-            config["model"]["decoder"]["filename"] = "model.onnx"
-            write_json(target / CONFIG_NAME, config)
-            return library.install(workspace, name, entry, report)
-        finally:
-            shutil.rmtree(target, ignore_errors=True)
+        target = job.work / "home" / SPELLED_OUT
+        graph.save(target / "model.onnx")
+        for file in filter(Path.exists, (folder.path / each for each in TOKENIZER_FILES)):
+            shutil.copyfile(file, target / file.name)
+        config = folder.safe_config()
+        config["model"]["decoder"]["filename"] = "model.onnx"
+        write_json(target / CONFIG_NAME, config)
+        entry = ModelEntry(folder=SPELLED_OUT, fingerprint=uuid.uuid4().hex)  # so that it matches no other copy
+        return library.install(target.parent, None, f"{Path(model.name).name[:60]}-fp32-norms", entry, report)
 
 
 def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:

@@ -17,9 +17,10 @@ from engine.diagnostics import self_test
 from engine.events import Progress, Reporter
 from engine.lab.job import Job
 from engine.lab.received import Subject
+from engine.models.entries import Model
 from engine.models.folder import open_folder, sha256
 from engine.models.hazards import require_safe
-from engine.models.library import Library, Model
+from engine.models.library import Library
 from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
 from engine.providers.devices import CPU, Device

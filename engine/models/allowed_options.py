@@ -97,7 +97,7 @@ def _providers(entry: Any, keys: tuple[str, ...], vetted: VettedConfig) -> dict[
 
 
 def _library_names(value: object) -> list[str]:
-    names = value if isinstance(value, list) else [value]
+    names: list[Any] = value if isinstance(value, list) else [value]
     return names if all(isinstance(name, str) and name for name in names) else []
 
 

@@ -1,9 +1,9 @@
-"""Record which version of the converter made a folder, and replace a conversion that is out of date.
+"""Record which version of the converter made a folder, and replace a folder that is out of date or damaged.
 
 Windows cannot exchange two folders in one step, so a replacement takes three renames:
 
-1. The finished conversion leaves the workspace and becomes the pending folder, such as NAME/.cpu.new.
-2. NAME/cpu moves into the workspace, to be deleted there. Windows refuses this while a worker has its files open.
+1. The finished folder leaves its job's folder and becomes the pending folder, such as NAME/.cpu.new.
+2. NAME/cpu moves into the job's folder, to be deleted there. Windows refuses this while a worker has its files open.
 3. The pending folder becomes NAME/cpu.
 
 At every moment either NAME/cpu or the pending folder is a whole model, and `folder_in_use` returns the one to load.
@@ -11,8 +11,8 @@ No file of a model is ever rewritten, which would kill a worker that has it load
 """
 
 import contextlib
-import shutil
 import time
+import uuid
 from pathlib import Path
 
 import msgspec
@@ -71,19 +71,16 @@ def folder_in_use(folder: Path) -> Path:
     return pending if not folder.exists() and pending.exists() else folder
 
 
-def swap_in_pending(folder: Path, workspace: Path) -> None:
-    """Replace `folder` with its pending conversion, if it has one. The caller holds the workspace's lock.
+def swap_in_pending(folder: Path, work: Path) -> None:
+    """Replace `folder` with its pending one, if it has one. The old one goes into `work`, the folder of a job.
 
-    If the system refuses, the pending conversion keeps waiting, so the next try needs no new conversion.
+    If the system refuses, the pending folder keeps waiting, so the next try needs no new conversion.
     """
-    pending, replaced = pending_folder(folder), workspace / "replaced"
-    shutil.rmtree(replaced, ignore_errors=True)  # left by a killed app
-    if pending.exists():
+    if (pending := pending_folder(folder)).exists():
         with contextlib.suppress(OSError):
             if folder.exists():
-                folder.rename(replaced)
+                folder.rename(work / f"replaced-{uuid.uuid4().hex[:8]}")
             publish(pending, folder)
-        shutil.rmtree(replaced, ignore_errors=True)
 
 
 def _read_record(folder: Path) -> Record | None:

@@ -16,6 +16,7 @@ from engine.case import Finding, Level
 from engine.models.confinement import way_out
 from engine.models.folder import CONFIG_NAME, GenaiFolder, file_stamp, open_folder
 from engine.models.graph_facts import graph_files
+from engine.models.manifest import listed_files
 from engine.models.named_files import named_files
 
 REPAIR = "repair"  # among a Finding's actions, it says that a fresh copy of the model's files would help
@@ -37,7 +38,7 @@ def damage_in(path: Path) -> list[Finding]:
 def damage_of(folder: GenaiFolder) -> list[Finding]:
     """Do what `damage_in` does, for a folder whose configuration has been read."""
     try:
-        return list(_damage(folder))
+        return list(_damage(folder)) or list(unlike_manifest(folder.path))
     except OSError as error:
         return [_damaged(describe(error))]
 
@@ -76,6 +77,13 @@ def _damage(folder: GenaiFolder) -> Iterator[Finding]:
             yield from _graph_damage(folder.path, name)
         elif path.suffix == ".json" and not _is_json(path, file_stamp(path)):
             yield _damaged(f"{path} is not valid JSON: it is damaged or incomplete.")
+
+
+def unlike_manifest(folder: Path) -> Iterator[Finding]:
+    """Yield what only the manifest can show, such as a chat template that has gone."""
+    for name, size in listed_files(folder):
+        if not way_out(folder, name) and (problem := _file_problem(folder / name, size)):
+            yield problem
 
 
 def _graph_damage(folder: Path, graph: str) -> Iterator[Finding]:

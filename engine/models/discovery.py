@@ -22,10 +22,11 @@ class Found(msgspec.Struct, frozen=True):
 
 def caches() -> dict[str, Path]:
     """Return the folders in which other programs keep their models, by each program's name."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub")
+    from huggingface_hub import constants  # slow to import, and only this needs it
+
     return {
-        "Hugging Face": Path(hub),
+        "Hugging Face": Path(constants.HF_HUB_CACHE),
+        "AI Dev Gallery": Path.home() / ".cache" / "aigallery",
         "Foundry Local": Path.home() / ".foundry" / "cache" / "models",
         "AI Toolkit": Path.home() / ".aitk" / "models",
     }

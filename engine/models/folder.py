@@ -148,18 +148,18 @@ def variant_configs(path: Path) -> dict[str, bytes]:
     return configs
 
 
-def choose_variant(variants: Mapping[str, bytes] | list[str], provider: str) -> str | None:
+def choose_variant(variants: Mapping[str, bytes], provider: str) -> str | None:
     """Return the one of a repository's GenAI folders that suits `provider` best, or None if none does.
 
     `variants` maps each folder's path to the content of its genai_config.json. The provider that this names decides.
-    The path decides among equals, and where the content names no provider, cannot be parsed or is not given.
+    The path decides among equals, and where the content names no provider or cannot be parsed.
     """
     wanted = provider_named(provider)
     words = wanted.variant_words
     takes_cpu_models = CPU in words
     ranked = []
     for variant in variants:
-        named = _providers_named(variants[variant] if isinstance(variants, Mapping) else b"")
+        named = _providers_named(variants[variant])
         path = variant.lower()
         word = next((index for index, word in enumerate(words) if word in path), len(words))
         is_for_another = any(other in path for other in _PROVIDER_WORDS if other not in words)

@@ -1,25 +1,30 @@
 """List and download files of a Hugging Face repository."""
 
 import contextlib
-import hashlib
+import functools
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
-
-from engine.base.download import TIMEOUT_S, Download, DownloadProgress, fetch, require_space
-from engine.base.errors import UsageError, UserError
-from engine.events import Reporter
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when the hub's package is imported
+from typing import Annotated
+from urllib.parse import quote, unquote, urlsplit
 
 import httpx2
 import huggingface_hub as hf
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+import msgspec
 
+import engine
+from engine.base.download import Download, DownloadProgress, client, fetch, require_space
+from engine.base.errors import UsageError, UserError
+from engine.base.files import JSON_LIMIT_BYTES
+from engine.base.progress import Progress, Reporter
+from engine.base.retrying import Retries
+
+LISTING_TIMEOUT_S = 20.0
+_FIRST_CONTACT_S = 3.0  # a user who is offline should hear so at once
+_MOST_PAGES = 100
+_TOKEN_REFUSED = "The hub refused your access token (HF_TOKEN, or the one from 'hf auth login')"
 _PART = re.compile(r"\w[\w.+@=, -]*")  # one part of a path that is safe to use as a name on the disk
 
 
@@ -58,33 +63,48 @@ def parse_address(text: str) -> Address:
     return Address("/".join(parts[:2]), "/".join(parts[2:]), revision)
 
 
+class _Commit(msgspec.Struct):
+    sha: Annotated[str, msgspec.Meta(pattern=r"^\w+$")]
+
+
+class _Large(msgspec.Struct):
+    oid: str
+
+
+class _Listed(msgspec.Struct):
+    type: str
+    path: str
+    oid: str = ""
+    size: Annotated[int, msgspec.Meta(ge=0)] = 0
+    lfs: _Large | None = None
+
+
 class Repository:
     """The files of a repository on the hub. Creating one fetches their list.
 
     It is pinned to one commit, so that all files belong together even if the repository changes meanwhile.
     """
 
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, report: Reporter = lambda _: None) -> None:
+        self.address, self._report = address, report
         self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hf.constants.ENDPOINT
-        api = hf.HfApi(endpoint=self._endpoint)
+        self._token, self._token_was_refused = hf.get_token(), False
+        if hf.constants.HF_HUB_OFFLINE:
+            raise UserError("HF_HUB_OFFLINE is set, so nothing is downloaded. Unset it, and try again.")
+        report(Progress(f"Looking up {address.repository}"))
         with self._explained():
-            self.revision = api.model_info(address.repository, revision=address.revision, timeout=TIMEOUT_S).sha
-            entries = list(api.list_repo_tree(address.repository, recursive=True, revision=self.revision))
-        self.files = [
-            RemoteFile(PurePosixPath(entry.path), entry.size, entry.lfs.sha256 if entry.lfs else None, entry.blob_id)
-            for entry in entries
-            if isinstance(entry, hf.RepoFile) and all(_PART.fullmatch(part) for part in entry.path.split("/"))
-        ]
-
-    @property
-    def key(self) -> str:
-        """A name for the folder of unfinished downloads. It is the same for the same commit, so they can resume."""
-        return hashlib.sha256(f"{self.address}@{self.revision}".encode()).hexdigest()[:16]
+            self.revision = self._commit()
+            self.files = list(self._list())
 
     def files_in(self, subfolder: str) -> list[RemoteFile]:
         """Return the files that lie directly in `subfolder`, which is empty for the repository's top."""
         return [file for file in self.files if file.path.parent == PurePosixPath(subfolder)]
+
+    def read(self, file: RemoteFile) -> bytes:
+        """Return the content of a small file, such as a configuration, without saving it."""
+        with self._explained():
+            is_small = file.size <= JSON_LIMIT_BYTES
+            return Retries(self._report).run(lambda: self._get(self._url_of(file))).content if is_small else b""
 
     def download(self, files: list[RemoteFile], folder: Path, report: Reporter, spare_bytes: int = 0) -> None:
         """Download `files` into `folder`, without their subfolders. `spare_bytes` of the disk must stay free."""
@@ -93,42 +113,80 @@ class Repository:
         require_space(folder, total + spare_bytes, self.address)
         meter = DownloadProgress(f"Downloading {self.address.repository.split('/')[1]}", total, report)
         for file in files:
-            url = hf.hf_hub_url(
-                self.address.repository, str(file.path), revision=self.revision, endpoint=self._endpoint
-            )
-            download = Download(url, file.size, file.sha256, file.git_hash, build_hf_headers())
+            download = Download(self._url_of(file), file.size, file.sha256, file.git_hash, self._headers())
             with self._explained():
-                fetch(download, folder / file.path.name, meter, hf_raise_for_status)
+                fetch(download, folder / file.path.name, meter)
+
+    def _commit(self) -> str:
+        """Return the commit that the address means. If the hub refuses the token, go on without one."""
+        revision = f"/revision/{quote(self.address.revision, safe='')}" if self.address.revision else ""
+        ask = functools.partial(self._get, f"{self._endpoint}/api/models/{self.address.repository}{revision}")
+        retries = Retries(self._report, _FIRST_CONTACT_S)
+        try:
+            response = retries.run(ask)
+        except (httpx2.HTTPStatusError, httpx2.LocalProtocolError, UnicodeError) as error:
+            if not self._token or (isinstance(error, httpx2.HTTPStatusError) and error.response.status_code != 401):
+                raise
+            self._token, self._token_was_refused = None, True
+            response = retries.run(ask)
+            self._report(Progress(f"{_TOKEN_REFUSED}, so it was not used. Renew it, or remove it.", is_notice=True))
+        return msgspec.json.decode(response.content, type=_Commit).sha
+
+    def _list(self) -> Iterator[RemoteFile]:
+        url = f"{self._endpoint}/api/models/{self.address.repository}/tree/{self.revision}?recursive=true"
+        for _ in range(_MOST_PAGES):
+            response = Retries(self._report).run(functools.partial(self._get, url))
+            for each in msgspec.json.decode(response.content, type=list[_Listed]):
+                if each.type == "file" and all(_PART.fullmatch(part) for part in each.path.split("/")):
+                    yield RemoteFile(PurePosixPath(each.path), each.size, each.lfs.oid if each.lfs else None, each.oid)
+            if "next" not in response.links:
+                return
+            # Only the query is taken, so that the token goes to no other host than the one that the user chose.
+            url = f"{url.partition('?')[0]}?{urlsplit(response.links['next']['url']).query}"
+        raise UserError(
+            f"{self.address.repository} has too many files to list. Download the model, and add its folder."
+        )
+
+    def _get(self, url: str) -> httpx2.Response:
+        with client() as http:
+            return http.get(url, headers=self._headers(), timeout=LISTING_TIMEOUT_S).raise_for_status()
+
+    def _url_of(self, file: RemoteFile) -> str:
+        return f"{self._endpoint}/{self.address.repository}/resolve/{self.revision}/{quote(str(file.path))}"
+
+    def _headers(self) -> dict[str, str]:
+        token = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        return {"User-Agent": f"dmlchat/{engine.__version__}", **token}
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         """Turn the errors of the hub and the network into UserErrors that give a cause and a next step."""
-        name = self.address.repository
         try:
             yield
-        except GatedRepoError as error:
-            raise UserError(
-                f"{name} is gated. Accept its terms at {self._endpoint}/{name}, then set HF_TOKEN to your access token."
-            ) from error
-        except HfHubHTTPError as error:
-            status = error.response.status_code
-            if isinstance(error, RepositoryNotFoundError) or status in (401, 404):
-                message = f"{self.address} was not found. Check the spelling; for a private repository, set HF_TOKEN."
-            elif status == 429:
-                message = "The hub is limiting your requests. Wait a few minutes, or set HF_TOKEN, and try again."
-            elif status == 403:
-                message = f"The hub refused access to {name} (403). Check HF_TOKEN and your network's rules."
-            else:
-                message = f"The hub answered with error {status} for {name}. Try again later; the download resumes."
-            raise UserError(message) from error
-        except (httpx2.RequestError, hf.errors.OfflineModeIsEnabled) as error:
+        except httpx2.HTTPStatusError as error:
+            raise UserError(self._refusal(error.response)) from error
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
             raise UserError(
                 f"Cannot reach {self._endpoint} ({error}). You may be offline: check the connection and any proxy, "
                 "then try again. The download resumes where it stopped."
             ) from error
-        except hf.errors.HFValidationError as error:
-            raise UsageError(f"'{name}' is not a valid repository name. Write OWNER/NAME.") from error
-        except (ValueError, KeyError) as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise UserError(
                 f"{self._endpoint} did not answer like a model hub. Check HF_ENDPOINT, or sign in to the network."
             ) from error
+
+    def _refusal(self, response: httpx2.Response) -> str:
+        name, status, code = self.address.repository, response.status_code, response.headers.get("X-Error-Code")
+        if status in (401, 403, 404) and self._token_was_refused:
+            return f"{_TOKEN_REFUSED}, and {name} cannot be read without one. Renew the token, and check the spelling."
+        if code == "GatedRepo":
+            return f"{name} is gated. Accept its terms at {self._endpoint}/{name}, then set HF_TOKEN to your token."
+        if code == "RevisionNotFound":
+            return f"{name} has no revision {self.address.revision}. Check the address, or pull the latest one."
+        if status in (401, 404):
+            return f"{self.address} was not found. Check the spelling; for a private repository, set HF_TOKEN."
+        if status == 429:
+            return "The hub is limiting your requests. Wait a few minutes, or set HF_TOKEN, and try again."
+        if status == 403:
+            return f"The hub refused access to {name} (403). Check HF_TOKEN and your network's rules."
+        return f"The hub answered with error {status} for {name}. Try again later; the download resumes."

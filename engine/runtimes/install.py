@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -47,9 +46,11 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
     if runtime := store.get(name):
         return runtime
     release, home = parse_release(name), store.home_of(name)
-    uv = Uv(store.root, report, f"Installing the runtime {release}")
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=store.root, ignore_cleanup_errors=True) as scratch:
-        site, python = Path(scratch, "new", "site"), None
+    with store.staging.job(home.name, report) as job:
+        if runtime := store.get(name):  # another process was quicker
+            return runtime
+        uv = Uv(store.root, report, f"Installing the runtime {release}", job.work / "cache")
+        site, python = job.work / "new" / "site", None
         command = [
             "pip",
             "install",
@@ -69,10 +70,9 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
         packages = {str(canonicalize_name(d.name)): d.version for d in metadata.distributions(path=[str(site)])}
         entry = RuntimeEntry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
         write_json(site.parent / ENTRY_NAME, entry)
-        if not store.get(name):  # another process may have been quicker
-            if home.exists():
-                home.rename(Path(scratch, "old"))
-            publish(site.parent, home)
+        if home.exists():  # damaged, or for a Python that is gone
+            home.rename(job.work / "old")
+        publish(site.parent, home)
     return store.find(name)
 
 
@@ -98,8 +98,10 @@ def releases_between(store: RuntimeStore, first: Release, last: Release, report:
 class Uv:
     """Runs the uv package manager in the folder `root`, and reports `label` as progress while it works."""
 
-    def __init__(self, root: Path, report: Reporter, label: str) -> None:
+    def __init__(self, root: Path, report: Reporter, label: str, cache: Path | None = None) -> None:
+        """uv keeps no cache but `cache`, which is in the folder of a job, and so is swept even after a kill."""
         self._root, self._report, self._label = root, report, label
+        self._cache_options = ["--cache-dir", str(cache)] if cache else ["--no-cache"]
         root.mkdir(parents=True, exist_ok=True)
 
     def run(self, *arguments: str, stdin: str = "") -> tuple[str, str | None]:
@@ -108,8 +110,8 @@ class Uv:
         The reporter is called regularly, and cancels the work by raising an exception, which kills uv.
         """
         self._report(Progress(self._label))
-        # Without a cache, removing a release frees its space. The user's own uv settings, such as a mirror, apply.
-        command = [find_uv_bin(), "--no-cache", "--no-progress", "--color", "never", *arguments]
+        # The user's own uv settings, such as a mirror, apply.
+        command = [find_uv_bin(), *self._cache_options, "--no-progress", "--color", "never", *arguments]
         environment = {"UV_SYSTEM_CERTS": "1", **os.environ, "UV_PYTHON_INSTALL_DIR": str(self._root / ".python")}
         with subprocess.Popen(
             command,

@@ -7,14 +7,15 @@ NAME/site/           the release's packages
 import contextlib
 import functools
 import sys
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from engine.base.errors import TooNewError, UsageError, UserError
+from engine.base.files import delete
 from engine.base.formats import JsonFormat
+from engine.base.staging import Staging, set_aside
 
 RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"
@@ -71,7 +72,7 @@ class RuntimeStore:
     """The folder of installed releases. Its look-ups also know the app's own runtime, which is not in it."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.staging = root, Staging.at(root)
 
     def installed(self) -> list[Runtime]:
         """Return the usable releases other than the app's own, by package variant and then oldest first."""
@@ -123,12 +124,10 @@ class RuntimeStore:
             raise UserError(f"{own_runtime().name} is the app's own runtime, which stays. Remove another one.")
         if not home.is_dir():
             raise UserError(f"The runtime {name} is not installed. 'dmlchat runtimes list' shows those that are.")
-        # Rename before deleting. On Windows that fails while a worker uses the release, which is then left intact.
-        with tempfile.TemporaryDirectory(prefix=".removed-", dir=self.root, ignore_cleanup_errors=True) as bin_:
-            try:
-                home.rename(Path(bin_, "runtime"))
-            except PermissionError as error:
-                raise UserError(f"The runtime {name} is in use. Eject the model, then try again.") from error
+        try:
+            delete(set_aside(home))
+        except PermissionError as error:
+            raise UserError(f"The runtime {name} is in use. Eject the model, then try again.") from error
         return home.name
 
     def home_of(self, name: str) -> Path:

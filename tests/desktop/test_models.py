@@ -1,13 +1,17 @@
+import asyncio
 import shutil
 
 import pytest
 from PySide6.QtWidgets import QMessageBox, QPushButton
 
 from engine.events import GpuMemory
+from engine.models.consent import consent_for
 from engine.prompt import options
 from tests.reference import cases
-from tests.support import until
+from tests.support import dmlchat_json, until
+from tests.support.models import edit_json
 from tests.support.window import cards, choose, choose_in_menu, drop, reply_to, text_of, turns
+from ui.desktop import controller
 
 
 async def click(widget, text):
@@ -30,6 +34,8 @@ async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_con
     window, open_window, tmp_path
 ):
     drop(window, cases.write_adapter(tmp_path / "poet", "q-and-v"))
+    await until(window.suggestion.isVisible)
+    window.suggestion.accept.click()
     await until(lambda: window.side.adapter.text() == "Adapter: poet" and window.toolbar.adapters.count() == 2)
     worker = window.side.loaded.pid
 
@@ -89,6 +95,57 @@ async def test_a_model_that_cannot_load_is_mentioned_outside_the_chat_too(window
     window.show_view(window.models)
 
     drop(window, tmp_path / "broken")
+    await until(window.suggestion.isVisible)
+    window.suggestion.accept.click()
 
     await until(lambda: "was not loaded" in window.notice.label.text())
     assert "model.onnx.data does not exist" in text_of(cards(window)[0]) and window.side.loaded is None
+
+
+@pytest.mark.parametrize("where", ["the failure card", "the library"])
+async def test_the_repair_button_mends_a_damaged_model(open_scripted, where):
+    window = await open_scripted("Good day")
+    await window.controller.service.host.unload()
+    (window.controller.service.library.find("scripted").path / "model.onnx.data").write_bytes(b"cut")
+
+    if where == "the library":
+        window.show_view(window.models)
+        await until(lambda: "Damaged" in text_of(window.models.library))
+        await click(window.models.library, "Repair")
+        await until(lambda: "Damaged" not in text_of(window.models.library))
+        window.show_view(window.chat)
+        await reply_to(window, "Hello")
+    else:
+        await reply_to(window, "Hello")
+        await click(cards(window)[0], "Repair")
+
+    await until(lambda: window.chat.conversation.turns[-1].reply == "Good day")
+
+
+async def test_the_card_asks_before_a_models_code_is_allowed(window, tiny, tmp_path):
+    (shutil.copytree(tiny, folder := tmp_path / "native") / "ops.dll").touch()
+    edit_json(
+        folder / "genai_config.json",
+        lambda config: config["model"]["decoder"]["session_options"].update(custom_ops_library="ops.dll"),
+    )
+    drop(window, folder)
+    await until(window.suggestion.isVisible)
+    window.suggestion.accept.click()
+
+    await click((await until(lambda: cards(window)))[0], "Allow its code…")
+    question = await until(lambda: window.findChild(QMessageBox))
+    assert "ops.dll (SHA-256" in question.text() and not consent_for(folder)
+    await click(question, "Allow")
+
+    await until(lambda: consent_for(folder))
+
+
+async def test_the_window_notices_what_another_process_adds_and_moves(open_window, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(controller, "WATCH_INTERVAL_S", 0.05)
+    window = await open_window()
+
+    await asyncio.to_thread(dmlchat_json, "models", "add", checkpoint, "--device", "cpu")
+    await until(lambda: window.toolbar.models.currentText() == "tiny")
+    await asyncio.to_thread(dmlchat_json, "models", "move", tmp_path / "drive")
+
+    await until(lambda: [model.home for model in window.controller.models] == [tmp_path / "drive" / "tiny"])

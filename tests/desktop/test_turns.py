@@ -63,7 +63,7 @@ async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continue
     window.chat.header.settings.click()
     dialog = window.findChild(SettingsDialog)
     await settled(window)
-    assert dialog.fields["temperature"].placeholderText() == "0 (greedy)"
+    assert dialog.fields["temperature"].placeholderText() == "0"
     dialog.fields["top_p"].setText("1,5")
     dialog.apply.click()
     await settled(window)

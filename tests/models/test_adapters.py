@@ -11,13 +11,13 @@ from engine.events import ModelLoaded
 from engine.models.convert import convert
 from engine.models.folder import file_hashes, open_folder
 from engine.models.library import Library
-from engine.models.lora import container, graft
-from engine.models.lora.base_model import open_base, require_same_base
+from engine.models.lora import container, graft, weight_files
+from engine.models.lora.base_model import open_base, other_base_notice
 from engine.models.lora.matrices import AdapterError, Pair, Place, named_tensors
 from engine.models.lora.mounting import Mount, Mounter
 from engine.models.lora.store import AdapterStore, read_adapter
 from tests.reference import cases
-from tests.support import case, dmlchat_json, posix_only
+from tests.support import case, dmlchat, dmlchat_json, posix_only
 from tests.support.models import cpu_generator, last_logits
 
 
@@ -207,11 +207,11 @@ def test_a_cut_off_onnx_adapter_is_refused_wherever_it_is_cut(tmp_path):
             read_adapter(path)
 
 
-def test_the_base_model_is_compared_only_where_both_name_a_repository():
-    for trained_on in "unsloth/Phi-3-mini-4k-instruct-bnb-4bit", "/data/base", "./out/base", None:
-        require_same_base("a", trained_on, "microsoft/Phi-3-mini-4k-instruct-onnx")
-    with pytest.raises(AdapterError, match="trained on microsoft/Phi-3-mini-128k-instruct"):
-        require_same_base("a", "microsoft/Phi-3-mini-128k-instruct", "microsoft/Phi-3-mini-4k-instruct-onnx")
+def test_only_another_base_model_gets_a_warning():
+    for trained_on in "unsloth/Phi-3-mini-4k-instruct-bnb-4bit", "D:\\models\\phi-3-mini-4k-instruct\\", None:
+        assert not other_base_notice("a", trained_on, "microsoft/Phi-3-mini-4k-instruct-onnx")
+    for trained_on in "microsoft/Phi-3-mini-128k-instruct", "out/base":
+        assert f"trained on {trained_on}" in other_base_notice("a", trained_on, "microsoft/Phi-3-mini-4k-instruct")
 
 
 def test_the_commands_add_from_the_hub_list_what_fits_ask_and_remove(hub, checkpoint, tmp_path):
@@ -221,9 +221,10 @@ def test_the_commands_add_from_the_hub_list_what_fits_ask_and_remove(hub, checkp
     dmlchat_json("models", "pull", "acme/tiny", "--device", "cpu")
 
     assert dmlchat_json("adapters", "add", "acme/ours", "--model", "tiny") == {"name": "ours"}
-    assert "trained on acme/other" in dmlchat_json("adapters", "add", foreign, "--model", "tiny", status=1)["error"]
-    dmlchat_json("adapters", "add", foreign)
-    assert [found["name"] for found in dmlchat_json("adapters", "list", "--model", "tiny")["adapters"]] == ["ours"]
+    assert "trained on acme/other" in dmlchat("adapters", "add", foreign, "--model", "tiny").stderr
+    assert len(dmlchat_json("adapters", "list", "--model", "tiny")["adapters"]) == 2
+    warned = dmlchat_json("ask", "Hi", "--adapter", "foreign", "--device", "cpu", "--max-tokens", 1)
+    assert "trained on acme/other" in warned["notices"][0]
     assert dmlchat_json("ask", "Hi", "--adapter", "ours", "--device", "cpu", "--max-tokens", 1)["adapter"] == "ours"
     dmlchat_json("adapters", "remove", "foreign")
     assert len(dmlchat_json("adapters")["adapters"]) == 1 and foreign.exists()
@@ -250,3 +251,49 @@ def test_a_cache_that_cannot_be_written_stops_an_adapter_but_not_a_plain_chat(ba
     assert mounter.mount(model, folder, "cpu", None, False, last_logits=True) == Mount()
     with pytest.raises(OSError):
         mounter.mount(model, folder, "cpu", adapter, True, last_logits=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"), [("weights.safetensors", None), ("weights.safetensors", "cut"), ("adapter.json", None)]
+)
+async def test_a_damaged_adapter_costs_only_itself_and_no_weights_are_read_unless_chosen(
+    service, bases, tmp_path, monkeypatch, file, content
+):
+    for name in "good", "bad":
+        await service.add_adapter(str(cases.write_adapter(tmp_path / name, "q-and-v")), None, lambda _: None)
+    path = service.adapters.root / "bad" / file
+    path.write_text(content) if content else path.unlink()
+
+    with monkeypatch.context() as patch:
+        patch.delattr(weight_files, "load_file")
+        assert (await service.ask(case(bases / "cpu"))).status == "ok"
+        assert await service.adapters_for(str(bases / "cpu")) == ["good"]
+
+    assert [each["damaged"] for each in dmlchat_json("adapters", "list")["adapters"]] == [True, False]
+    await service.add_adapter(str(tmp_path / "bad"), None, lambda _: None)
+    assert (await service.ask(case(bases / "cpu", adapter="bad"))).status == "ok"
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_cut_file_in_the_cache_is_made_again(bases, home, tmp_path, is_restarted):
+    folder, adapter = open_folder(bases / "cpu"), str(cases.write_adapter(tmp_path / "peft", "q-and-v"))
+    arguments = Library(home).find(str(folder.path)), folder, "cpu", adapter, False
+    first, second = (Mounter(AdapterStore(home / "adapters"), home / "cache") for _ in range(2))
+    mount, whole = first.mount(*arguments), file_hashes(home / "cache")
+    for path in mount.graph, mount.file:
+        os.truncate(path, 100)
+
+    assert (second if is_restarted else first).mount(*arguments) == mount and file_hashes(home / "cache") == whole
+
+
+@posix_only
+def test_a_full_disk_while_an_adapter_is_stored_is_named_and_leaves_nothing(home, tmp_path):
+    def limit_files():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    source = cases.write_adapter(tmp_path / "peft", "q-and-v")
+
+    assert "free disk space" in dmlchat_json("adapters", "add", source, status=1, preexec_fn=limit_files)["error"]
+    assert not list(home.rglob("*.safetensors"))

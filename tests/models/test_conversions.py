@@ -222,4 +222,4 @@ def test_what_a_killed_conversion_left_does_not_become_part_of_a_new_model(libra
 
     model = library.add(checkpoint, None, None, "cpu", quietly)
 
-    assert sorted(path.name for path in model.home.iterdir()) == ["cpu", "model.json"]
+    assert sorted(path.name for path in model.home.iterdir()) == [".model.json", "cpu", "model.json"]

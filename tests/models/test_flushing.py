@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from engine.models.library import Library
+from engine.models import moving
 from engine.models.lora.store import AdapterStore, read_adapter
+from engine.service import Service
 from tests.reference import cases
 
 
@@ -22,7 +23,8 @@ def identity(status):
 @pytest.fixture
 def unflushed(monkeypatch):
     """Map the target of each rename to the names of the files in it that had not been flushed by then."""
-    flushed, found, fsync = set(), {}, os.fsync
+    flushed, fsync = set(), os.fsync
+    found = {"flushed": flushed}
 
     def recording_fsync(descriptor):
         flushed.add(identity(os.fstat(descriptor)))
@@ -42,14 +44,16 @@ def unflushed(monkeypatch):
     return found
 
 
-def test_a_model_is_flushed_when_it_is_added_converted_and_moved(home, checkpoint, tmp_path, unflushed):
-    library = Library(home / "models")
+def test_a_model_is_flushed_when_it_is_added_converted_and_moved(home, checkpoint, tmp_path, unflushed, monkeypatch):
+    library = Service().library
 
     model = library.add(checkpoint, None, None, "cpu", quietly)
     converted = library.prepare(model, "dml", quietly)
-    library.copy_to(tmp_path / "drive", quietly)
+    monkeypatch.setattr(moving, "link", lambda *_: False)
+    drive = moving.move_library(library, library.place.settings, tmp_path / "drive", quietly)
 
-    assert [unflushed[path] for path in (model.home, converted, tmp_path / "drive" / model.name)] == [[], [], []]
+    assert [unflushed[path] for path in (model.home, converted)] == [[], []]
+    assert {identity(file.stat()) for file in drive.rglob("*") if file.is_file()} <= unflushed["flushed"]
 
 
 def test_an_adapter_is_flushed_when_it_is_stored(home, tmp_path, unflushed):

@@ -113,11 +113,12 @@ def test_of_a_clone_with_several_variants_the_devices_is_taken(library, tiny, tm
 
 
 def test_models_in_other_programs_caches_are_found_and_used_in_place(library, tiny, tmp_path, monkeypatch):
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     for name in "HOME", "USERPROFILE":
         monkeypatch.setenv(name, str(tmp_path))
     for place in (
         "hf/hub/models--acme--phi-onnx/snapshots/abc123/cpu/int4",
+        ".cache/aigallery/microsoft--phi/main/cpu-int4",
         ".foundry/cache/models/Microsoft/qwen-generic-cpu/v3",
         ".aitk/models/microsoft/mistral/directml",
     ):
@@ -126,7 +127,7 @@ def test_models_in_other_programs_caches_are_found_and_used_in_place(library, ti
     found = discover(library)
     model = library.add(found[0].path, None, None, "cpu", quietly)
 
-    assert [each.name for each in found] == ["phi-onnx-int4", "qwen-generic-cpu", "directml"]
+    assert [each.name for each in found] == ["phi-onnx-int4", "cpu-int4", "qwen-generic-cpu", "directml"]
     assert (model.name, model.repository, model.path) == ("phi-onnx-int4", "acme/phi-onnx", found[0].path.resolve())
     assert discover(library) == found[1:]
 

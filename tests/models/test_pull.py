@@ -1,23 +1,37 @@
+import errno
 import shutil
+import socket
 import subprocess
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from engine.base import retrying
 from engine.base.errors import UsageError, UserError
 from engine.models.folder import sha256
 from engine.models.hub import Address, parse_address
 from engine.models.library import Library
 from engine.models.pull import pull_model
-from tests.support import command
+from tests.support import command, dmlchat
 from tests.support.hub import COMMIT
+from tests.support.models import edit_json
 
 
 @pytest.fixture
 def library(home, hub, checkpoint):
     hub.publish("acme/tiny", checkpoint)
     return Library(home / "models")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The pauses between tries take no time, and this counts them."""
+    clock = SimpleNamespace(now=0.0, time=time.time)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + max(seconds, 0.01))
+    monkeypatch.setattr(retrying, "time", clock)
+    return clock
 
 
 def get(library, address="acme/tiny", provider="cpu", report=lambda _: None):
@@ -49,7 +63,89 @@ def test_only_the_variant_for_the_device_is_fetched(library, hub, tiny, provider
     model = get(library, "acme/ready", provider)
 
     assert model.entry.source == f"acme/ready/{variant}"
-    assert all(name.startswith(variant) for name, _ in hub.downloads)
+    assert all(name.startswith(variant) or name.endswith("genai_config.json") for name, _ in hub.downloads)
+
+
+@pytest.mark.parametrize("is_pulled", [True, False])
+def test_a_variant_is_picked_by_the_provider_that_its_config_names(library, hub, tiny, tmp_path, is_pulled):
+    for subfolder, provider in ("gpu/webgpu-int4", "webgpu"), ("gpu/a-int4", "cuda"), ("gpu/z-int4", "DML"):
+        folder = shutil.copytree(tiny, tmp_path / "clone" / subfolder)
+        options = {"provider_options": [{provider: {}}]}
+        edit_json(folder / "genai_config.json", lambda c, o=options: c["model"]["decoder"].update(session_options=o))
+        hub.publish("acme/ready", folder, subfolder)
+    hub.page_size = 4
+
+    model = (
+        get(library, "acme/ready", "dml") if is_pulled else library.add(tmp_path / "clone", None, None, "dml", print)
+    )
+
+    assert model.name.endswith("z-int4")
+
+
+def test_a_busy_hub_is_tried_for_a_minute_and_its_retry_after_is_honoured(library, hub, clock):
+    hub.passing_refusals = [("/tree/", 429, {"Retry-After": "90"}), *[("safetensors", 503, {})] * 10]
+
+    assert get(library).name == "tiny"
+
+    assert 90 + 50 < clock.now < 90 + 65
+
+
+def test_a_download_outlasts_a_change_of_network(library, hub, clock, monkeypatch):
+    connect, hub.drop_after_bytes = socket.create_connection, 600_000
+
+    def connect_unless_offline(*arguments, **options):
+        if starts_of_weights(hub) and clock.now < 45:
+            raise OSError(errno.ENETUNREACH, "Network is unreachable")
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", connect_unless_offline)
+
+    assert get(library).name == "tiny" and clock.now > 45 and starts_of_weights(hub)[:2] == [0, 600_000]
+
+
+def test_a_server_that_cannot_resume_and_keeps_dropping_is_given_up(library, hub, clock):
+    hub.ignores_range, hub.drop_after_bytes = True, 600_000
+
+    with pytest.raises(UserError, match="cannot resume"):
+        get(library)
+
+
+@pytest.mark.parametrize("body", [b"[]", b"{}", b"null", b'{"sha": 5}', b"[5]", b'[{"type": "file"}]', b"\xff"])
+@pytest.mark.parametrize("request_", ["/api/models/", "/tree/"])
+def test_json_of_another_shape_is_named(library, hub, request_, body):
+    hub.answers[request_] = body
+
+    with pytest.raises(UserError, match=r"did not answer like a model hub|has no files"):
+        get(library)
+
+
+def test_a_listing_that_never_comes_times_out(library, hub, monkeypatch):
+    monkeypatch.setattr("engine.models.hub.LISTING_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(retrying, "PATIENCE_S", 0)
+    hub.answers["/tree/"] = None
+
+    with pytest.raises(UserError, match="timed out"):
+        get(library)
+
+
+def test_a_stale_token_is_named_and_left_out(library, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_stale")
+    hub.refused_token = "hf_stale"
+
+    done = dmlchat("models", "pull", "acme/tiny", "--device", "cpu")
+
+    assert done.returncode == 0 and "refused your access token" in done.stderr
+    with pytest.raises(UserError, match="refused your access token"):
+        get(library, "acme/private")
+
+
+def test_a_socks_proxy_is_supported_and_an_unknown_kind_is_named(library, hub, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", hub.url.replace("http", "socks5"))  # NO_PROXY exempts the hub itself
+    assert get(library).name == "tiny"
+
+    monkeypatch.setenv("ALL_PROXY", hub.url.replace("http://", "socks4://me:secret@"))
+    with pytest.raises(UserError, match=r"^The proxy in [^@]*socks5://[^@]*$"):
+        get(library)
 
 
 def test_a_dropped_connection_is_resumed(library, hub):
@@ -96,7 +192,7 @@ def test_a_corrupted_download_is_refused_and_the_next_try_works(library, hub):
         ((200, {}), "did not answer like a model hub"),
     ],
 )
-def test_each_refusal_has_its_own_message(library, hub, refusal, words):
+def test_each_refusal_has_its_own_message(library, hub, refusal, words, clock):
     hub.refusal = refusal
     with pytest.raises(UserError, match=words):
         get(library)

@@ -18,6 +18,10 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []  # (file name, first byte)
         self.tokens = []
         self.refusal = None  # (status, headers)
+        self.passing_refusals = []  # each of (words in the path, status, headers) answers one request
+        self.answers = {}  # the body to send, by words in the path; None never answers
+        self.refused_token = None
+        self.page_size = 1000
         self.drop_after_bytes = None
         self.stall_after_bytes = None
         self.ignores_range = False
@@ -55,6 +59,14 @@ class _Handler(BaseHTTPRequestHandler):
         hub.tokens.append(self.headers.get("Authorization"))
         if hub.refusal:
             return self._send(hub.refusal[0], b"<html>No</html>", hub.refusal[1])
+        if hub.passing_refusals and hub.passing_refusals[0][0] in self.path:
+            _, status, headers = hub.passing_refusals.pop(0)
+            return self._send(status, b"", headers)
+        if hub.tokens[-1] == f"Bearer {hub.refused_token}":
+            return self._send(401, b"{}", {"X-Error-Message": "Invalid credentials in Authorization header"})
+        for words, body in hub.answers.items():
+            if words in self.path:
+                return hub.released.wait(60) if body is None else self._send(200, body)
         match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path))
         files = hub.repositories.get(match[2])
         if files is None:
@@ -63,7 +75,11 @@ class _Handler(BaseHTTPRequestHandler):
             name = match[3].split("/", 3)[3]
             return self._send_file(name, files[name])
         if match[3].startswith("/tree/"):
-            return self._send(200, json.dumps([_listing(*item) for item in files.items()]).encode())
+            start = int(self.path.partition("cursor=")[2] or 0)
+            end = start + hub.page_size
+            page = [_listing(*item) for item in list(files.items())[start:end]]
+            link = {"Link": f'<{hub.url}{urlsplit(self.path).path}?cursor={end}>; rel="next"'}
+            return self._send(200, json.dumps(page).encode(), link if end < len(files) else {})
         return self._send(200, json.dumps({"id": match[2], "sha": COMMIT}).encode())
 
     def _send_file(self, name, data):

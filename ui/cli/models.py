@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from engine import models
-from engine.base import format_bytes
+from engine import base, models
+from engine.base import Reporter, format_bytes
+from ui.cli.consent import allow_code
 from ui.cli.output import (
     device_option,
     format_findings,
@@ -22,12 +23,15 @@ from ui.cli.output import (
 )
 from ui.cli.running import open_service, with_service
 
+if TYPE_CHECKING:
+    from engine.service import Service
+
 
 @click.group("models", invoke_without_command=True)
 @json_option
 @click.pass_context
 def models_group(context: click.Context, as_json: bool) -> None:
-    """List, download, add, move and remove models."""
+    """List, download, add, repair, move and remove models."""
     list_by_default(context, list_models, as_json)
 
 
@@ -45,19 +49,29 @@ def _install_options(command: Callable[..., None]) -> Callable[..., None]:
 @models_group.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
-    """List the models in the library."""
+    """List the models in the library with the disk space that each takes, and any unfinished downloads."""
 
     service = open_service()
-    found, problems = service.library.models(), service.problems()
+    service.sweep()
+    (found, unfinished), problems = models.inventory(service.library), service.problems()
     for problem in problems:
         warn(problem)
     if as_json:
-        print_json({"models": [_document(model) for model in found], "problems": problems})
-    elif found:
-        rows = ((m.name, m.entry.precision or "", format_bytes(m.size_bytes), str(m.path)) for m in found)
-        print_table(("Name", "Precision", "Size", "Path"), rows)
-    else:
+        print_json({"models": [*map(_listed, found)], "unfinished": unfinished, "problems": problems})
+        return
+    if found:
+        print_table(("Name", "Precision", "On disk", "State", "Path"), map(_row, found))
+    elif not service.library.place.problem:
         warn("The library is empty. Get the starter model with: dmlchat models pull")
+    for each in found:
+        if each.damage and each.model and not each.model.entry_problem:
+            warn(f'{each.name} is damaged. {each.damage[0]} Try: dmlchat models repair "{each.name}"')
+    for download in unfinished:
+        write(
+            f"{download.address} is downloaded in part: {format_bytes(download.disk_bytes)} of "
+            f"{format_bytes(download.total_bytes)}. 'models pull' with that address resumes it, and 'models remove' "
+            "discards it.\n"
+        )
 
 
 @models_group.command()
@@ -88,12 +102,57 @@ def add(path: Path, name: str | None, precision: models.Precision | None, device
 @click.argument("name")
 @json_option
 def remove(name: str, as_json: bool) -> None:
-    """Remove a model from the library. Only files that DML Chat downloaded or converted are deleted."""
-    path = with_service(lambda service, _: service.remove(name))
+    """Remove a model from the library. Only files that DML Chat downloaded or converted are deleted.
+
+    NAME can also be the address of an unfinished download, which is then discarded.
+    """
+
+    async def work(service: Service, _: Reporter) -> tuple[str, Path]:
+        staging = service.library.staging
+        downloads = [each for each in staging.unfinished() if each.address.casefold() == name.casefold()]
+        for download in downloads:
+            staging.discard(download)
+        return (name, downloads[0].path) if downloads else ((path := await service.remove(name)).name, path)
+
+    removed, path = with_service(work)
     if as_json:
-        print_json({"name": path.name, "path": path})
+        print_json({"name": removed, "path": path})
     else:
-        write(f"Removed {path.name}\n")
+        write(f"Removed {removed}\n")
+
+
+@models_group.command()
+@click.argument("name")
+@device_option
+@json_option
+def repair(name: str, device: str, as_json: bool) -> None:
+    """Mend a damaged model: download its missing or damaged files again, and convert it again."""
+
+    async def work(service: Service, report: Reporter) -> models.Model:
+        layout = service.device(device).layout
+        return await base.in_thread(lambda r: models.repair_model(service.library, name, layout, r), report)
+
+    _print_model(with_service(work), as_json)
+
+
+@models_group.command()
+@click.argument("name")
+@json_option
+def free(name: str, as_json: bool) -> None:
+    """Delete the checkpoint that was downloaded for a model, and keep its conversions.
+
+    Only a conversion for another kind of device needs the checkpoint. 'dmlchat models repair' downloads it again.
+    """
+    model, freed_bytes = with_service(
+        lambda service, report: base.in_thread(lambda r: models.free_checkpoint(service.library, name, r), report)
+    )
+    if as_json:
+        print_json({"name": model.name, "freed_bytes": freed_bytes})
+    else:
+        write(f"The checkpoint of {model.name} is deleted, which freed {format_bytes(freed_bytes)}.\n")
+
+
+models_group.add_command(allow_code)
 
 
 @models_group.command()
@@ -119,7 +178,7 @@ def catalog(device: str, context: int | None, as_json: bool) -> None:
 @models_group.command()
 @json_option
 def scan(as_json: bool) -> None:
-    """Find GenAI models in the caches of Hugging Face, Foundry Local and AI Toolkit.
+    """Find GenAI models in the caches of Hugging Face, Foundry Local, AI Toolkit and AI Dev Gallery.
 
     'dmlchat models add PATH' then adds one to the library without copying it.
     """
@@ -130,15 +189,20 @@ def scan(as_json: bool) -> None:
     elif found:
         print_table(("Name", "From", "Path"), ((each.name, each.owner, str(each.path)) for each in found))
     else:
-        warn("No further GenAI models were found in the caches of Hugging Face, Foundry Local and AI Toolkit.")
+        warn("No further GenAI models were found in other programs' caches.")
 
 
 @models_group.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--no-copy", is_flag=True, help="Use FOLDER as it is, such as a library whose drive has another letter.")
 @json_option
-def move(folder: Path, as_json: bool) -> None:
+def move(folder: Path, no_copy: bool, as_json: bool) -> None:
     """Move the library to FOLDER, which may be on another drive."""
-    path = with_service(lambda service, report: service.move_library(folder, report))
+    if no_copy:
+        service = open_service()
+        path = models.use_library_at(service.library, service.settings, folder)
+    else:
+        path = with_service(lambda service, report: service.move_library(folder, report))
     if as_json:
         print_json({"path": path})
     else:
@@ -176,6 +240,21 @@ def _document(model: models.Model) -> dict[str, Any]:
     entry = model.entry
     details = {"precision": entry.precision, "source": entry.source, "revision": entry.revision}
     return {"name": model.name, "path": model.path, "size_bytes": model.size_bytes, **details}
+
+
+def _listed(condition: models.Condition) -> dict[str, Any]:
+    unknown = {"name": condition.name, "path": condition.home, "size_bytes": condition.disk_bytes}
+    known = (
+        _document(condition.model) if condition.model else unknown | dict.fromkeys(("precision", "source", "revision"))
+    )
+    sizes = {"disk_bytes": condition.disk_bytes, "checkpoint_bytes": condition.checkpoint_bytes}
+    return known | sizes | {"damaged": bool(condition.damage), "damage": condition.damage}
+
+
+def _row(condition: models.Condition) -> tuple[str, ...]:
+    model, state = condition.model, "damaged" if condition.damage else "ready"
+    precision, path = (model.entry.precision or "", model.path) if model else ("", condition.home)
+    return condition.name, precision, format_bytes(condition.disk_bytes), state, str(path)
 
 
 def _print_model(model: models.Model, as_json: bool) -> None:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
-from engine.base import UserError, describe, off_loop
+from engine import models
+from engine.base import UserError, describe, in_thread, off_loop
 from engine.diagnostics import Fix
 from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
 from engine.inference import Choice
@@ -18,6 +19,7 @@ from ui.desktop.bugs import BugCatcher
 
 T = TypeVar("T")
 LONGEST_IDLE_MINUTES = 24 * 60
+WATCH_INTERVAL_S = 2.0
 _MINUTE_S = 60
 
 
@@ -26,6 +28,7 @@ class Controller(QObject):
     selection_changed = Signal()
     adapters_changed = Signal()
     transfer_changed = Signal(object)  # the Progress of a download or a conversion, or None when it is over
+    transfer_started = Signal()
     problem = Signal(str)
     suggested = Signal(str, object)  # what has become ready, and the function that switches to it
     report_requested = Signal(object)  # the Run to report, or None for the last one
@@ -56,9 +59,10 @@ class Controller(QObject):
 
     def start(self) -> None:
         """Tell the widgets what is selected, and the user what is wrong. Call this once the widgets listen."""
-        if problems := [*self.service.problems(), *self._about_missing_model()]:
+        if problems := dict.fromkeys([*self.service.problems(), *self._about_missing_model()]):
             self.problem.emit("\n".join(problems))
         self._announce()
+        self.spawn(self._watch_library())
 
     async def close(self) -> None:
         """Save what is unsaved, end every task, and end the worker."""
@@ -153,6 +157,8 @@ class Controller(QObject):
             self.begin_transfer(lambda report: self.service.pull(address, self.device, report), use)
         elif folder := fix.add:
             self.begin_transfer(lambda report: self.service.add(folder, self.device, report), use)
+        elif name := fix.repair:
+            self.begin_transfer(lambda report: self._repair(name, report), use)
         else:
             self.select(device=fix.device)
             then()
@@ -200,6 +206,13 @@ class Controller(QObject):
     def move_library(self, folder: Path) -> None:
         self.begin_transfer(lambda report: self.service.move_library(folder, report), lambda _: None)
 
+    def repair(self, name: str) -> None:
+        self.begin_transfer(lambda report: self._repair(name, report), self.offer_model)
+
+    def change_library(self, work: Callable[[Reporter], object]) -> None:
+        """Run one of the engine's blocking jobs on the library, and show the library as it is afterwards."""
+        self.begin_transfer(lambda report: in_thread(work, report), lambda _: self._on_event(LibraryChanged()))
+
     def cancel_transfer(self) -> None:
         if self._transfer:
             self._transfer.cancel()
@@ -212,12 +225,17 @@ class Controller(QObject):
         """Run a long job on the library, such as a download, with its progress shown. One runs at a time."""
 
         async def transfer() -> None:
-            self.transfer_changed.emit(Progress("Starting"))
+            show = self.transfer_changed.emit
+            self.transfer_started.emit()
+            show(Progress("Starting"))
+            notices: list[str] = []
             try:
-                result = await work(self.transfer_changed.emit)
+                result = await work(lambda step: notices.append(step.label) if step.is_notice else show(step))
             finally:
-                self.transfer_changed.emit(None)
+                show(None)
             on_done(result)
+            if notices:
+                self.problem.emit("\n".join(notices))
 
         if self.is_transferring:
             self.problem.emit("Another download or conversion is still running. Wait for it, or cancel it.")
@@ -231,6 +249,31 @@ class Controller(QObject):
         else:
             self.suggested.emit(f"{model.name} is ready.", lambda: self.select(model=model.name))
 
+    async def _repair(self, name: str, report: Reporter) -> Model:
+        service, layout = self.service, self.service.device(self.device).layout
+        if service.host.choice.model == name:
+            await service.host.unload()  # Windows cannot replace the files of a loaded model
+        model = await in_thread(lambda report: models.repair_model(service.library, name, layout, report), report)
+        self._on_event(LibraryChanged())
+        return model
+
+    async def _watch_library(self) -> None:
+        """Notice what other processes do to the library and the adapters. Change events miss network drives."""
+
+        def look() -> object:
+            return service.library.root, service.library.models(), service.adapters.names()
+
+        service, known = self.service, self.models
+        await off_loop(service.sweep)
+        seen = await off_loop(look)
+        if known != await off_loop(service.library.models):
+            self._on_event(LibraryChanged())
+        while True:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            with contextlib.suppress(OSError):
+                if seen != (seen := await off_loop(look)):
+                    self._on_event(LibraryChanged())
+
     def _follow_library(self) -> None:
         """Let go of the chosen model while it is not in the library. No other model ever takes its place unasked."""
         names = [model.name for model in self.models]
@@ -242,6 +285,8 @@ class Controller(QObject):
             self.model, self.adapter = next(iter(names), None), None
 
     def _about_missing_model(self) -> list[str]:
+        if problem := self._missing and self.service.library.place.problem:
+            return [problem]
         if self._missing and self.models:
             return [f"{self._missing[0]} is not in your library any more. Choose another model at the top."]
         return []

@@ -94,7 +94,7 @@ class Window(QMainWindow):
         controller.selection_changed.connect(self._on_selection_changed)
         controller.bugs.caught.connect(self.bug_card.show_bug, Qt.ConnectionType.QueuedConnection)
         controller.happened.connect(self._keep_log)
-        controller.transfer_changed.connect(lambda progress: self.notice.hide() if progress else None)
+        controller.transfer_started.connect(self.notice.hide)
         controller.report_requested.connect(self._on_report_requested)
         controller.lab_requested.connect(self._on_lab_requested)
         controller.comparison_requested.connect(self._on_comparison_requested)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from engine.models.confinement import shown
 from engine.models.folder import GenaiFolder
 from engine.models.graph_facts import attributes, outline
 from engine.models.lora.matrices import PROJECTION, AdapterError, Lora, Pair, Place, input_name, parse_name
@@ -113,15 +114,20 @@ def zero_pair(slot: Slot, rank: int) -> Pair:
     return Pair(np.zeros((slot.inputs, rank), slot.dtype), np.zeros((rank, slot.outputs), slot.dtype))
 
 
-def require_same_base(adapter: str, trained_on: str | None, model: str | None) -> None:
-    """Raise an AdapterError if the adapter was trained on another model than this one.
+def other_base_notice(adapter: str, trained_on: str | None, model: str | None) -> str | None:
+    """Return a warning if an adapter names another base model than the repository `model`.
 
-    The two are compared only if both are names of repositories, because a path on the trainer's disk says nothing about
-    the model.
+    It is no reason to refuse the adapter: the name may be a path on the trainer's disk, or another spelling.
     """
-    names = [text for text in (trained_on, model) if text and re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)]
-    if len({_PACKAGING.sub("", text.partition("/")[2].lower()).removeprefix("meta-") for text in names}) > 1:
-        raise AdapterError(f"{adapter} was trained on {trained_on}, but this model is {model}. Choose its base model.")
+    if not (trained_on and model):
+        return None
+    lasts = (re.split(r"[\\/]", text.rstrip("\\/"))[-1].lower() for text in (trained_on, model))
+    if len({_PACKAGING.sub("", last).removeprefix("meta-") for last in lasts}) == 1:
+        return None
+    return (
+        f"{adapter} was trained on {shown(trained_on)}, and this model is {model}. Their shapes fit, so it can be "
+        "used. If the replies make no sense, choose the adapter's own base model."
+    )
 
 
 def open_base(folder: GenaiFolder) -> Base:

@@ -11,14 +11,15 @@ import onnx
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.models import last_token
+from engine.models.entries import Model
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.graph_facts import outline
-from engine.models.library import Model
+from engine.models.hazards import require_runnable_from
 from engine.models.lora import graft
-from engine.models.lora.base_model import Base, open_base, require_same_base
+from engine.models.lora.base_model import Base, open_base, other_base_notice
 from engine.models.lora.container import write_container
-from engine.models.lora.matrices import Lora
-from engine.models.lora.store import AdapterStore, LoraAdapter
+from engine.models.lora.matrices import Place
+from engine.models.lora.store import AdapterStore
 from engine.providers.table import provider_named
 
 _CACHED_FILES = 24
@@ -37,26 +38,21 @@ class Mount:
     file: Path | None = None  # an .onnx_adapter to activate
     baseline: Path | None = None  # an .onnx_adapter of zeros, for a graph that needs values even with no adapter
     switchable: bool = False  # whether the graph has LoRA inputs, so that adapters can change without a reload
+    notices: tuple[str, ...] = ()
 
 
-def fit(adapter: LoraAdapter, model: Model, base: Base) -> Lora:
-    """Return an adapter's matrices laid out for `model`, or raise an AdapterError if it was made for another one."""
-    require_same_base(adapter.name, adapter.entry.base_model, model.repository)
-    return base.fit(adapter.lora, adapter.name)
-
-
-def fitting(store: AdapterStore, model: Model, base: Base) -> dict[str, Lora]:
-    """Return the fitted matrices of each stored adapter that fits `model`, by the adapter's name."""
-    fitted = {}
+def fitting(store: AdapterStore, base: Base) -> dict[str, list[Place]]:
+    """Return the projections that each stored adapter changes, for those that are whole and fit. No weight is read."""
+    places = {}
     for name in store.names():
-        with contextlib.suppress(UserError):
-            fitted[name] = fit(store.open(name), model, base)
-    return fitted
+        with contextlib.suppress(UserError, OSError):
+            places[name] = list(base.fit(store.outline(name, with_ranks=base.has_inputs), name))
+    return places
 
 
 def adapters_that_fit(store: AdapterStore, model: Model) -> list[str]:
     """Return the names of the stored adapters that can be used with a model."""
-    return list(fitting(store, model, open_base(open_folder(model.path))))
+    return list(fitting(store, open_base(open_folder(model.path))))
 
 
 class Mounter:
@@ -67,7 +63,7 @@ class Mounter:
 
     def __init__(self, store: AdapterStore, cache: Path) -> None:
         self._store, self._cache = store, cache
-        self._mounts: dict[object, Mount] = {}
+        self._mounts: dict[object, tuple[Mount, list[int | None]]] = {}  # each with the sizes of its files
 
     def mount(
         self,
@@ -85,9 +81,10 @@ class Mounter:
         """
         stamps = tuple(self._store.stamp(each) for each in [*self._store.names(), *([name] if name else [])])
         key = (folder.stamp, provider, name, constants, last_logits, stamps)
-        known = self._mounts.get(key)
-        if known is None or not all(path.exists() for path in (known.graph, known.file) if path):
-            known = self._mounts[key] = self._make(model, folder, provider, name, constants, last_logits)
+        known, sizes = self._mounts.get(key, (None, None))
+        if known is None or _sizes_of(known) != sizes:
+            known = self._make(model, folder, provider, name, constants, last_logits)
+            self._mounts[key] = known, _sizes_of(known)
         return known
 
     def _make(
@@ -100,13 +97,16 @@ class Mounter:
             last_token.keep_last_logits(graph)
         if graph is None:
             return mount
+        weights_folder = graft.weights_folder(folder)
         try:
+            require_runnable_from(folder, weights_folder)
             path = self._keep(graph.SerializeToString(deterministic=True), ".onnx")
-        except OSError:
-            if adapter_needs_graph:
+        except (UserError, OSError):
+            if mount.adapter and adapter_needs_graph:
                 raise
-            return mount  # the model's own graph gives the same reply, so a full disk costs only speed
-        return replace(mount, graph=path, weights_folder=graft.weights_folder(folder))
+            # The model's own graph gives the same reply, so a full disk costs only speed.
+            return replace(mount, switchable=False) if adapter_needs_graph else mount
+        return replace(mount, graph=path, weights_folder=weights_folder)
 
     def _apply_adapter(
         self, model: Model, folder: GenaiFolder, provider: str, name: str | None, constants: bool
@@ -114,12 +114,15 @@ class Mounter:
         """Return a Mount that has no graph yet, and the unsaved graph that it needs, if the model's own will not do."""
         base = open_base(folder)
         adapter = self._store.open(name) if name is not None else None
-        fitted = fit(adapter, model, base) if adapter else {}
+        fitted = base.fit(adapter.lora, adapter.name) if adapter else {}
+        notice = adapter and other_base_notice(adapter.name, adapter.entry.base_model, model.repository)
+        notices = (notice,) if notice else ()
         label, tensors = adapter.name if adapter else None, base.tensors(fitted)
         if constants:
-            return Mount(label), graft.with_constants(folder, base, fitted, tensors) if tensors else None
+            graph = graft.with_constants(folder, base, fitted, tensors) if tensors else None
+            return Mount(label, notices=notices), graph
         # Every stored adapter's projections get a branch, so that any of them can be switched on without a reload.
-        places = sorted({place for lora in (fitted, *fitting(self._store, model, base).values()) for place in lora})
+        places = sorted({place for lora in (fitted, *fitting(self._store, base).values()) for place in lora})
         graph = None
         if places and not base.has_inputs:
             # Empty defaults cost the CPU next to nothing, but DirectML refuses them.
@@ -127,7 +130,8 @@ class Mounter:
             graph = graft.with_inputs(folder, base, places, default_rank)
         file = self._keep(write_container(tensors), ".onnx_adapter") if tensors else None
         baseline = self._keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
-        return Mount(label, file=file, baseline=baseline, switchable=base.has_inputs or graph is not None), graph
+        switchable = base.has_inputs or graph is not None
+        return Mount(label, file=file, baseline=baseline, switchable=switchable, notices=notices), graph
 
     def _keep(self, content: bytes, suffix: str) -> Path:
         """Write `content` to the cache, drop the least recently used files, and return the new file's path.
@@ -135,7 +139,7 @@ class Mounter:
         A file is named by its content's hash, so that an unchanged graph does not make the worker reload.
         """
         path = self._cache / (hashlib.sha256(content).hexdigest()[:24] + suffix)
-        if not path.exists():
+        if not path.exists() or path.read_bytes() != content:  # a damaged file is made again
             with replacing(path) as scratch:
                 scratch.write_bytes(content)
         with contextlib.suppress(OSError):  # in use by another worker
@@ -143,3 +147,8 @@ class Mounter:
             for old in sorted(self._cache.glob("*.onnx*"), key=lambda file: file.stat().st_mtime)[:-_CACHED_FILES]:
                 old.unlink()
         return path
+
+
+def _sizes_of(mount: Mount) -> list[int | None]:
+    files = (path for path in (mount.graph, mount.file, mount.baseline) if path)
+    return [path.stat().st_size if path.exists() else None for path in files]

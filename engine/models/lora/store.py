@@ -3,17 +3,16 @@
 The weights are stored in the form that engine.models.lora.matrices describes, whichever format they came in.
 """
 
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from engine.base.errors import UserError
-from engine.base.files import publish, write_json
+from engine.base.errors import UserError, describe
+from engine.base.files import delete, publish, write_json
 from engine.base.formats import JsonFormat
+from engine.base.staging import Staging, set_aside
 from engine.models.names import legal_name, require_name
 
 if TYPE_CHECKING:
@@ -49,18 +48,37 @@ class AdapterStore:
     """Lists, reads, saves and removes the adapters under one folder. Names are matched whatever their capitals."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.staging = root, Staging.at(root)
 
     def names(self) -> list[str]:
-        return sorted((path.parent.name for path in self.root.glob(f"[!.]*/{ENTRY_NAME}")), key=str.casefold)
+        """Return the names of all stored adapters, damaged ones included."""
+        return sorted((path.name for path in self.root.glob("[!.]*") if _is_stored(path)), key=str.casefold)
 
     def entry(self, name: str) -> AdapterEntry:
-        return _ENTRY_FORMAT.read(self.root / name / ENTRY_NAME)
+        try:
+            return _ENTRY_FORMAT.read(self.root / name / ENTRY_NAME)
+        except FileNotFoundError as error:
+            raise UserError(f"The stored copy of {name} has no {ENTRY_NAME}. Remove it and add it again.") from error
+
+    def outline(self, name: str, *, with_ranks: bool = False) -> "Lora":
+        """Return zeros in the shapes of a stored adapter, from its header. Unless `with_ranks`, each has rank 1."""
+        from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
+
+        self.entry(name)
+        return weight_files.read_outline(self.root / name / WEIGHTS_NAME, name, with_ranks)
+
+    def damage(self, name: str) -> str | None:
+        """Return why a stored adapter cannot be used, or None if its files are whole."""
+        try:
+            self.outline(name)
+        except (UserError, OSError) as error:
+            return describe(error)
+        return None
 
     def stamp(self, name_or_path: str) -> tuple[str, int]:
         """Return a cheap value that changes when the adapter's files do, for use as a cache key."""
         path = self.root / name if (name := self._stored(name_or_path)) else Path(name_or_path).expanduser()
-        files = list(path.iterdir()) if path.is_dir() else [path]
+        files = [path, *path.glob("*")]
         return name_or_path, max((file.stat().st_mtime_ns for file in files if file.exists()), default=0)
 
     def open(self, name_or_path: str) -> LoraAdapter:
@@ -81,26 +99,27 @@ class AdapterStore:
         from engine.models.lora import weight_files  # imports numpy and onnx, which the window starts without
 
         name = require_name(name) if name is not None else legal_name(adapter.name)
-        existing = self._stored(name)
-        if existing and self.entry(existing).source != adapter.entry.source:
-            raise UserError(f"Another adapter is named '{existing}'. Choose another name, or remove that one first.")
-        self.root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=self.root) as scratch:
-            folder = Path(scratch, "new")
-            write_json(folder / ENTRY_NAME, adapter.entry)
-            weight_files.write_stored(adapter.lora, folder / WEIGHTS_NAME)
-            if existing:  # the same adapter, trained further
-                folder = publish(folder, Path(scratch, "flushed"))  # slow, and can fail, so the old copy goes after it
-                (self.root / existing).rename(Path(scratch, "old"))
-            publish(folder, self.root / name)
-        return name
+        with self.staging.job(name, lambda _: None) as job:
+            existing = self._stored(name)
+            if existing and not self.damage(existing) and self.entry(existing).source != adapter.entry.source:
+                raise UserError(
+                    f"Another adapter is named '{existing}'. Choose another name, or remove that one first."
+                )
+            write_json(job.work / ENTRY_NAME, adapter.entry)
+            weight_files.write_stored(adapter.lora, job.work / WEIGHTS_NAME)
+            if not existing:
+                return publish(job.work, self.root / name).name
+            # It is the same adapter, trained further. Each file is replaced in one step, so a kill leaves a usable one.
+            for file in WEIGHTS_NAME, ENTRY_NAME:
+                publish(job.work / file, self.root / existing / file)
+            return existing
 
     def remove(self, name: str) -> str:
         """Delete a stored adapter, and return its name as it was stored."""
         stored = self._stored(name)
         if stored is None:
             raise UserError(f"There is no adapter named '{name}'. {self._offer()}")
-        shutil.rmtree(self.root / stored)
+        delete(set_aside(self.root / stored))
         return stored
 
     def _stored(self, name: str) -> str | None:
@@ -111,6 +130,10 @@ class AdapterStore:
         return (
             f"The adapters are: {', '.join(self.names())}." if self.names() else "Add one with 'dmlchat adapters add'."
         )
+
+
+def _is_stored(folder: Path) -> bool:
+    return (folder / ENTRY_NAME).exists() or (folder / WEIGHTS_NAME).exists()
 
 
 def is_adapter(path: Path) -> bool:

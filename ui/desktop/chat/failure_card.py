@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 from PySide6.QtWidgets import QFrame
 
+from engine import models
+from engine.base import off_loop
 from engine.case import Outcome
 from engine.diagnostics import Fix, Run, fixes_for
 from engine.inference import outcome_facts, outcome_headline
 from ui.desktop.chat.state import ChatState
 from ui.desktop.diagnostics.findings import facts_grid, finding_text
+from ui.desktop.dialogs import confirm
 from ui.desktop.widgets import Button, Icon, Label, column, row
 
 
@@ -44,10 +48,23 @@ def offer_fixes(
     def apply(fix: Fix) -> None:
         if fix.context and (settings := state.conversation.chat.settings).context:  # it overrides the app's context
             state.configure(replace(settings, context=fix.context))
-        controller.apply(fix, again)
+        if fix.allow_code:
+            controller.spawn(ask_about_code(fix.allow_code))
+        else:
+            controller.apply(fix, again)
+
+    async def ask_about_code(folder: Path) -> None:
+        async def allow(code: models.NativeCode) -> None:
+            await off_loop(models.allow_code, code)
+            controller.apply(Fix(""), again)
+
+        if code := await off_loop(lambda: models.native_code(models.open_folder(folder))):
+            title = "Allow the model's code"
+            confirm(card, title, code.question, "Allow", lambda: controller.spawn(allow(code)))
 
     fixes = fixes_for(outcome, controller.service.devices.devices, controller.service.library)
     if outcome.stage != "idle" and not any(fix.force for fix in fixes):
         fixes.append(Fix("Try again"))
     report = Button("Report", lambda: controller.report_requested.emit(run()), "bug-outline")
-    return FailureCard(outcome, [*(Button(fix.label, partial(apply, fix)) for fix in fixes), report])
+    card = FailureCard(outcome, [*(Button(fix.label, partial(apply, fix)) for fix in fixes), report])
+    return card

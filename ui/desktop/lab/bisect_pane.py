@@ -6,7 +6,7 @@ from engine.case import Case, Outcome
 from engine.diagnostics import signature_of
 from engine.lab import Bisection, Bisector, Job
 from engine.runtimes import PACKAGE_VARIANTS, known_releases, own_runtime
-from ui.desktop.lab.parts import Pane, at_bottom, card, grid_of, result_card
+from ui.desktop.lab.parts import Pane, card, grid_of, result_card
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import CopyButton, Dropdown, field, row, set_tooltip
 
@@ -36,10 +36,10 @@ class BisectPane(Pane):
         )
         self.scan = QCheckBox("Test every release")
         set_tooltip(self.scan, "This is slower, but it also finds a failure that came and went between the two.")
-        controls = row(field(self.first), field(self.last), at_bottom(self.scan), None, spacing=10)
-        super().__init__(bench, _ABOUT, controls, needs_case=True)
+        releases, controls = row(field(self.first), field(self.last), None, spacing=10), row(self.scan, None)
+        super().__init__(bench, _ABOUT, releases, controls, needs_case=True)
         self.start = self.start_button("Bisect", lambda: bench.begin_with_case(self._run))
-        controls.addLayout(at_bottom(self.start))
+        controls.addWidget(self.start)
         self.result: Bisection | None = None
 
     async def _run(self, job: Job, case: Case) -> None:

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from PySide6.QtWidgets import QFrame, QLineEdit
+from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 
-from engine.base import UserError, describe, off_loop
+from engine.base import off_loop
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, confirm
 from ui.desktop.models.cards import card
@@ -33,32 +33,33 @@ class AdaptersPane(Page):
         async def read() -> None:
             described = await off_loop(lambda: {name: self._facts(name) for name in self._controller.stored_adapters})
             clear(self._list)
-            for widget in [self._card(*each) for each in described.items()] or [Label("None yet.", "muted")]:
+            cards = [self._card(name, *facts) for name, facts in described.items()]
+            for widget in cards or [Label("You have no adapters yet.", "muted")]:
                 self._list.addWidget(widget)
 
         self._reading = self._controller.spawn_instead(self._reading, read())
 
-    def _facts(self, name: str) -> list[str | None]:
-        """Return the details to show for an adapter, or the reason why it cannot be read."""
-        try:
-            entry = self._controller.service.adapters.entry(name)
-        except (UserError, OSError) as error:
-            return [describe(error)]
-        return [f"rank {entry.rank}", ", ".join(entry.modules), entry.base_model and f"for {entry.base_model}"]
+    def _facts(self, name: str) -> tuple[list[str | None], bool]:
+        """Return the details to show for an adapter, and whether it is damaged, in which case they say how."""
+        store = self._controller.service.adapters
+        if damage := store.damage(name):
+            return [damage], True
+        entry = store.entry(name)
+        return [f"rank {entry.rank}", ", ".join(entry.modules), entry.base_model and f"for {entry.base_model}"], False
 
-    def _card(self, name: str, facts: list[str | None]) -> QFrame:
+    def _card(self, name: str, facts: list[str | None], is_damaged: bool) -> QFrame:
         controller = self._controller
         selected, question = name == controller.adapter, f"Remove {name}? Your own files stay."
-        use = Button("Use", lambda: controller.select_adapter(name))
+        state: QWidget = Label("Selected", "ok") if selected else Label("Does not fit the chosen model", "muted")
+        if is_damaged:
+            state = Label("Damaged", "alarm")
+        elif name in controller.adapters and not selected:
+            state = Button("Use", lambda: controller.select_adapter(name))
         return card(
             Icon("puzzle-outline", "accent" if selected else "muted", 24),
             name,
             facts,
-            Label("Selected", "ok")
-            if selected
-            else use
-            if name in controller.adapters
-            else Label("For another model", "muted"),
+            state,
             Button(
                 "Remove",
                 lambda: confirm(self, "Remove adapter", question, "Remove", lambda: controller.remove_adapter(name)),

@@ -1,12 +1,16 @@
 """The Library tab, which lists the user's models, adds new ones, and offers those that other programs downloaded."""
 
+from __future__ import annotations  # so that naming a type of `models` does not import onnx
+
 import asyncio
+import contextlib
 from typing import get_args
 
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QFrame, QLineEdit
+from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 
-from engine.base import format_bytes, off_loop
+from engine import models
+from engine.base import Reporter, Unfinished, UserError, format_bytes, off_loop
 from engine.models import DEFAULT_PRECISION, STARTER, Found, Model, Precision, discover
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_folder, confirm
@@ -37,6 +41,7 @@ class LibraryPane(Page):
         self._reading: asyncio.Task[None] | None = None
         self.address.returnPressed.connect(self._on_download)
         controller.selection_changed.connect(self._refresh)
+        controller.transfer_changed.connect(lambda progress: None if progress else self._refresh())
 
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
@@ -49,24 +54,61 @@ class LibraryPane(Page):
     async def _read(self) -> None:
         """Show the library's models, and then those that other programs have downloaded."""
         library = self._controller.service.library
-        sized = await off_loop(lambda: [(model, model.size_bytes) for model in library.models()])
+        conditions, unfinished = await off_loop(lambda: models.inventory(library))
+        root, problem = await off_loop(lambda: (library.root, library.place.problem))
+        cards: list[QWidget] = [*map(self._card, conditions), *map(self._unfinished_card, unfinished)]
         clear(self._list)
-        for widget in [self._card(*each) for each in sized] or [Label("No models yet. See the catalog.", "muted")]:
+        for widget in cards or [Label(problem or "You have no models yet. See the Catalog tab.", "muted", wrap=True)]:
             self._list.addWidget(widget)
-        self._place.setText(f"Kept in {library.root}")
+        self._place.setText(f"The library is in {root}")
         found = await off_loop(discover, library)
         clear(self._found)
         for widget in [Label("ALREADY ON THIS COMPUTER", "caption"), *map(self._found_card, found)] if found else []:
             self._found.addWidget(widget)
 
-    def _card(self, model: Model, size_bytes: int) -> QFrame:
-        entry, selected = model.entry, model.name == self._controller.model
+    def _card(self, condition: models.Condition) -> QFrame:
+        controller, name, model = self._controller, condition.name, condition.model
+        selected, size = name == controller.model, f"{format_bytes(condition.disk_bytes)} on disk"
+        facts: list[str | None] = [model.entry.precision, size, model.entry.origin] if model else []
+        controls: list[QWidget] = []
+        if condition.damage:
+            facts = [size, condition.damage[0]]
+            controls.append(Label("Damaged", "alarm"))
+        if model and self._offers_repair(condition, model):
+            controls.append(Button("Repair", lambda: controller.repair(name), "wrench-outline"))
+        if condition.checkpoint_bytes and not condition.damage:
+            controls.append(Button("Free space…", lambda: self._ask_to_free(condition), role="flat"))
+        if not condition.damage:
+            controls.append(
+                Label("Selected", "ok") if selected else Button("Use", lambda: controller.select(model=name))
+            )
+        icon = Icon("cube-outline", "danger" if condition.damage else "accent" if selected else "muted", 24)
+        remove = Button("Remove", lambda: self._ask_to_remove(condition), "trash-can-outline", "flat")
+        return card(icon, name, facts, *controls, remove)
+
+    def _offers_repair(self, condition: models.Condition, model: Model) -> bool:
+        """Return whether a model is damaged, or lacks both the checkpoint and a conversion for the chosen device."""
+        if condition.damage or not model.entry.source:
+            return bool(condition.damage and (model.entry.source or model.checkpoint or model.entry_problem))
+        with contextlib.suppress(UserError):  # the chosen GPU is gone
+            layout = self._controller.service.device(self._controller.device).layout
+            return not condition.checkpoint_bytes and not model.path_for(layout).exists()
+        return False
+
+    def _unfinished_card(self, download: Unfinished) -> QFrame:
+        controller = self._controller
+        staging = controller.service.library.staging
         return card(
-            Icon("cube-outline", "accent" if selected else "muted", 24),
-            model.name,
-            [entry.precision, format_bytes(size_bytes), entry.source or entry.checkpoint or str(model.path)],
-            Label("Selected", "ok") if selected else Button("Use", lambda: self._controller.select(model=model.name)),
-            Button("Remove", lambda: self._ask_to_remove(model), "trash-can-outline", "flat"),
+            Icon("download", size=24),
+            download.address,
+            [f"{format_bytes(download.disk_bytes)} of {format_bytes(download.total_bytes)} downloaded"],
+            Button("Resume", lambda: controller.pull(download.address, self._chosen_precision())),
+            Button(
+                "Discard",
+                lambda: controller.change_library(lambda _: staging.discard(download)),
+                "trash-can-outline",
+                "flat",
+            ),
         )
 
     def _found_card(self, found: Found) -> QFrame:
@@ -83,9 +125,20 @@ class LibraryPane(Page):
     def _on_add_clicked(self) -> None:
         choose_folder(self, "Choose a model folder", lambda path: self._controller.add(path, self._chosen_precision()))
 
-    def _ask_to_remove(self, model: Model) -> None:
-        fate = "Your folder stays as it is." if model.entry.source is None else "Its downloaded files are deleted."
-        controller, question = self._controller, f"Remove {model.name}? {fate}"
-        confirm(
-            self, "Remove model", question, "Remove", lambda: controller.spawn(controller.service.remove(model.name))
+    def _ask_to_free(self, condition: models.Condition) -> None:
+        controller = self._controller
+        question = (
+            f"Delete the original download of {condition.name}? The model keeps working on the devices that you have "
+            "used it on. For another kind of device, it would have to be downloaded again."
         )
+
+        def free(report: Reporter) -> None:
+            models.free_checkpoint(controller.service.library, condition.name, report)
+
+        confirm(self, "Free disk space", question, "Delete", lambda: controller.change_library(free))
+
+    def _ask_to_remove(self, condition: models.Condition) -> None:
+        name, is_added = condition.name, condition.model and condition.model.entry.source is None
+        fate = "The folder that you added stays as it is." if is_added else "Its files are deleted."
+        controller, question = self._controller, f"Remove {name}? {fate}"
+        confirm(self, "Remove model", question, "Remove", lambda: controller.spawn(controller.service.remove(name)))
