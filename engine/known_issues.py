@@ -3,9 +3,7 @@
 The issues are in resources/known_issues.toml, whose header describes the match rules.
 """
 
-import bisect
 import functools
-import itertools
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,21 +11,21 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 import resources
+from engine.base.log_search import LogIndex, Pattern, PatternSet, as_bytes
 from engine.case import Finding
 
 Facts = Mapping[str, str]  # the name of each fact that is true, and its evidence
 
-_NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|(?<![0-9A-Fa-f])0000[0-9A-Fa-f]{12}(?![0-9A-Fa-f])")  # colours, addresses
-_DECIMAL_CODE = re.compile(r"(?<![\w.])(-[12]\d{9}|[234]\d{9})(?!\w|\.\d)")
 _GUESS_BELOW = 30  # a match with a lower weight is reported only if it is the best one
-_GAP = ".{0,700}?"
+_PHRASE = re.compile(r"(?<!\?P)<([a-z-]{1,30}+)>")
 
 
 class MatchRule(msgspec.Struct, forbid_unknown_fields=True):
-    """One way to recognise an issue. It holds if every pattern in `all` is found and every one of `facts` is true."""
+    """One way to recognise an issue. It needs every pattern in `all`, none in `unless`, and every one of `facts`."""
 
     weight: int
     all: list[str] = []
+    unless: list[str] = []
     facts: list[str] = []
 
 
@@ -42,11 +40,12 @@ class Issue(msgspec.Struct, forbid_unknown_fields=True):
     affects: str = ""
     link: str = ""
     actions: list[str] = []
+    replaces: list[str] = []  # the ids of issues that this one only resembles, and that are not shown beside it
 
-    def finding(self, evidence: str) -> Finding:
-        return Finding(
-            self.id, self.title, self.cause, self.fix, self.affects, self.link, evidence, actions=self.actions
-        )
+    def finding(self, evidence: str, names: Mapping[str, str] | None = None) -> Finding:
+        """Return the issue as a finding. `names` has the text of each named group that its cause and fix mention."""
+        cause, fix = (text.format_map(names) if names else text for text in (self.cause, self.fix))
+        return Finding(self.id, self.title, cause, fix, self.affects, self.link, evidence, actions=self.actions)
 
 
 class _Table(msgspec.Struct):
@@ -68,33 +67,34 @@ def general_issue(issue_id: str) -> Issue:
     return [issue for issue in issues() if issue.id == issue_id][-1]
 
 
-def normalise(text: str) -> str:
-    """Remove colour codes and memory addresses from a log, and rewrite decimal status codes in hex.
-
-    Every line keeps its number, so that a finding can point to a line of the original.
-    """
-    text = _NOISE.sub("", re.sub(r"\r+\n?", "\n", text.replace("\0", "")))
-    return _DECIMAL_CODE.sub(lambda match: f"0x{int(match[0]) & 0xFFFFFFFF:08X}", text)
+def match(text: str, facts: Facts) -> list[Finding]:
+    """Return a finding for each issue that the log `text` and the `facts` match, likeliest first, one for each id."""
+    return match_log(as_bytes(text), facts, name_lines=False)
 
 
-def match(text: str, facts: Facts, *, name_lines: bool = False) -> list[Finding]:
-    """Return a finding for each issue that the log `text` and the `facts` match, likeliest first, one for each id.
+def match_log(log: bytes, facts: Facts, *, name_lines: bool) -> list[Finding]:
+    """Do as `match` for a log from `as_bytes`. With `name_lines`, each finding's evidence gives its line's number."""
+    index = LogIndex(log, _pattern_set())
+    find = functools.cache(lambda source: index.find(pattern_of(source)))
 
-    With `name_lines`, a finding's evidence includes the number of the line that matched.
-    """
-    lines = ["".join(line.split()).lower() for line in normalise(text).split("\n")]
-    squeezed, line_ends = "".join(lines), list(itertools.accumulate(map(len, lines)))
-    search = functools.cache(lambda source: _compile(source).search(squeezed))
-    scored: list[tuple[int, Finding]] = []
-    for issue in issues():
-        holding = [s for s in issue.rules if all(name in facts for name in s.facts) and all(map(search, s.all))]
-        if rule := max(holding, key=lambda rule: rule.weight, default=None):
+    def holds(rule: MatchRule) -> bool:
+        return (
+            all(name in facts for name in rule.facts) and all(map(find, rule.all)) and not any(map(find, rule.unless))
+        )
+
+    rules = sorted(((rule, issue) for issue in issues() for rule in issue.rules), key=lambda pair: -pair[0].weight)
+    findings: list[Finding] = []
+    settled: set[str] = set()
+    for rule, issue in rules:
+        if issue.id not in settled and (rule.weight >= _GUESS_BELOW or not findings) and holds(rule):
+            hits = [hit for source in rule.all if (hit := find(source))]
             evidence = [facts[name] for name in rule.facts]
-            if name_lines and rule.all and (found := search(rule.all[0])):
-                evidence.append(f"See line {bisect.bisect_right(line_ends, found.start()) + 1}.")
-            scored.append((rule.weight, issue.finding(" ".join(filter(None, evidence)))))
-    scored.sort(key=lambda pair: -pair[0])
-    return first_of_each(finding for rank, (weight, finding) in enumerate(scored) if weight >= _GUESS_BELOW or not rank)
+            if name_lines and hits:
+                evidence.append(f"See line {index.line_of(hits[0])}.")
+            names = {name: text for hit in hits for name, text in hit.groups.items()}
+            findings.append(issue.finding(" ".join(filter(None, evidence)), names))
+            settled.update([issue.id, *issue.replaces])
+    return findings
 
 
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
@@ -106,8 +106,13 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
 
 
 @functools.cache
-def _compile(source: str) -> re.Pattern[str]:
-    """Compile a rule's pattern, to be searched for in text that is in lower case and has no white space."""
-    source = re.sub(r"<(\w+)>", lambda name: f"({_table().phrases[name[1]]})", source).replace("~", _GAP)
-    # Lower-casing both sides is several times quicker than re.IGNORECASE. Escapes such as \W keep their case.
-    return re.compile(re.sub(r"\\.|[A-Z ]", lambda m: m[0] if len(m[0]) == 2 else m[0].lower().strip(), source))
+def pattern_of(source: str) -> Pattern:
+    """Return a pattern as the rules write it, with each <phrase> filled in."""
+    while _PHRASE.search(source):
+        source = _PHRASE.sub(lambda name: f"({_table().phrases[name[1]]})", source)
+    return Pattern.parse(source)
+
+
+@functools.cache
+def _pattern_set() -> PatternSet:
+    return PatternSet(pattern_of(each) for issue in issues() for rule in issue.rules for each in rule.all + rule.unless)

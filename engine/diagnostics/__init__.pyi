@@ -9,9 +9,10 @@ from .diagnoser import Diagnoser as Diagnoser
 from .doctor import Checkup as Checkup
 from .doctor import check_up as check_up
 from .erasure import erase_copies as erase_copies
+from .explain import Explanation as Explanation
 from .explain import explain_log as explain_log
-from .explain import explain_outcome as explain_outcome
 from .explain import read_log as read_log
+from .explain_process import explain_in_process as explain_in_process
 from .fixes import Fix as Fix
 from .fixes import fixes_for as fixes_for
 from .grid import Cell as Cell
@@ -27,4 +28,5 @@ from .report_files import repeat_sentence as repeat_sentence
 from .report_files import report_headline as report_headline
 from .report_files import write_report as write_report
 from .reporting import ReportMaker as ReportMaker
+from .run_causes import explain_outcome as explain_outcome
 from .signature import signature_of as signature_of

@@ -2,20 +2,25 @@
 
 import base64
 import hashlib
+import itertools
 import re
 from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-_ALL = re.compile(r"(onnxruntime|ort-nightly)(-[a-z0-9-]+)?")
-_ADD_ONS = re.compile(r"onnxruntime-(extensions|tools|ep-.*|web|node|common|easy)")
-# A row of pip list, pip freeze, conda list or poetry show, perhaps quoted or in a table.
-_LISTED = re.compile(
-    r"^[\s>|*-]*((?:onnxruntime|ort[-_]nightly)[\w-]*)(?:\s*==?\s*|[ \t|]+)(\d+\.\d[\w.+]*)",
-    re.MULTILINE | re.IGNORECASE,
-)
-_NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]+)?)$")
+from engine.base.log_search import compile_linear
+
+_PREFIXES = ("onnxruntime", "ort-nightly")
+# The builds that unpack into the folder `onnxruntime`. Any other package with such a name is an add-on.
+_VARIANTS = {"", "gpu", "directml", "windowsml", "openvino", "qnn", "rocm", "migraphx", "webgpu", "vitisai", "cann"}
+_VARIANTS |= {"training", "training-cpu", "silicon", "coreml", "azure", "dnnl", "noopenmp", "gpu-tensorrt", "trt-rtx"}
+# A row of pip list, pip freeze, conda list or poetry show, perhaps quoted or in a table. A row of a requirements file
+# that ends in a condition is told by its semicolon.
+_LISTED = r"(?m)^[ \t>|*-]*((?:onnxruntime|ort[-_]nightly)[\w-]*)(?:[ \t]*==?[ \t]*|[ \t|]+)(\d+\.\d[\w.+]*)( *;)?"
+_SELF_CONTAINED = ("0.0.", "0.1.", "0.2.", "0.3.")
+_MOST_ROWS, _LONGEST_ROW = 1000, 300
+_NATIVE = re.compile(r"\.(dll|pyd|dylib|so(\.[\d.]{1,20}+)?)$")
 
 
 def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
@@ -25,31 +30,38 @@ def installed(site: Path | None = None) -> dict[str, metadata.Distribution]:
         (canonicalize_name(distribution.name or ""), distribution) for distribution in reversed(list(distributions))
     )
     # The list is reversed so that, if two packages have the same name, the dict keeps the one that Python imports.
-    return dict(sorted(((name, d) for name, d in found if _ALL.fullmatch(name)), key=lambda pair: pair[0]))
+    return dict(sorted(((name, d) for name, d in found if name.startswith(_PREFIXES)), key=lambda pair: pair[0]))
 
 
-def listed_in(text: str) -> dict[str, str]:
-    """Return the version of each runtime package that `text` lists, as in the output of `pip list`."""
-    return {canonicalize_name(name): version for name, version in _LISTED.findall(text)}
+def listed_in(log: bytes) -> dict[str, str]:
+    """Return the version of each runtime package that a log lists, as in the output of `pip list`."""
+    rows = itertools.islice(compile_linear(_LISTED).finditer(log), _MOST_ROWS)
+    return {
+        canonicalize_name(row[1].decode()): row[2].decode() for row in rows if not row[3] and len(row[0]) < _LONGEST_ROW
+    }
 
 
-def family(name: str) -> str | None:
+def family(name: str, version: str) -> str | None:
     """Return "genai" or "runtime" for a package, or None for an add-on.
 
     The packages of one family unpack into the same folder, so installing two of them overwrites files.
     """
-    if _ADD_ONS.fullmatch(name):
-        return None
-    return "genai" if name.startswith("onnxruntime-genai") else "runtime"
+    if name.startswith("onnxruntime-genai"):
+        return "genai"
+    variant = name.removeprefix("onnxruntime").removeprefix("ort-nightly").removeprefix("-")
+    is_plugin = variant == "qnn" and not version.startswith("1.")  # from 2.0, it needs an ONNX Runtime beside it
+    return "runtime" if variant in _VARIANTS and not is_plugin else None
 
 
 def clashes(versions: dict[str, str]) -> list[str]:
     """Given packages and their versions, return the names of those that cannot be installed together."""
-    families = {kind: [name for name in versions if family(name) == kind] for kind in ("genai", "runtime")}
+    families = {
+        kind: [name for name in versions if family(name, versions[name]) == kind] for kind in ("genai", "runtime")
+    }
     names = [name for members in families.values() if len(members) > 1 for name in members]
     directml, others = "onnxruntime-genai-directml", [name for name in families["runtime"] if "directml" not in name]
     # From 0.4.0 on, GenAI's DirectML package has no ONNX Runtime of its own, and loads whichever one is installed.
-    if not names and others and directml in versions and not re.match(r"0\.[0-3]\.", versions[directml]):
+    if not names and others and directml in versions and not versions[directml].startswith(_SELF_CONTAINED):
         return [directml, *others]
     return names
 

@@ -1,6 +1,7 @@
 """Remove from a report whatever identifies a person or a computer, or grants access to something."""
 
 import contextlib
+import functools
 import getpass
 import os
 import re
@@ -8,6 +9,9 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import resources
+from engine.case import Options, Outcome
 
 _SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|API_?KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
@@ -54,8 +58,7 @@ class Redactor:
         rules = [(home + r"(?!\w)", "~")] if Path.home().name else []
         rules += _ALWAYS
         for name, replacement in sorted(_names().items(), key=lambda pair: -len(pair[0])):
-            edge = ("", "") if len(name) >= _DISTINCTIVE_NAME else (r"(?<![^\W_])(?<!\[)", r"(?![^\W_])")
-            rules.append((re.escape(name).join(edge), replacement))
+            rules += [(pattern, replacement) for pattern in _patterns_for(name)]
         self._rules = [(re.compile(pattern, re.IGNORECASE), replacement) for pattern, replacement in rules]
         if hide_token_ids:
             self._rules.append((_TOKEN_ID, "[token id]"))
@@ -80,6 +83,33 @@ class Redactor:
                 for key, item in value.items()
             }
         return value
+
+
+def _patterns_for(name: str) -> list[str]:
+    """Return the patterns that find a user's or a computer's name.
+
+    A name such as "max" or "model" is also a word of the runtime's own, so such a name is removed only where it is
+    clearly one: as a folder, before an @, or after a word such as "user". That leaves max_length as it is.
+    """
+    escaped = re.escape(name)
+    if name.lower() not in _own_words():
+        return [escaped if len(name) >= _DISTINCTIVE_NAME else rf"(?<![^\W_])(?<!\[){escaped}(?![^\W_])"]
+    return [
+        rf"(?<=[\\/]){escaped}(?=(?:[-_][\w-]{{0,64}})?[\\/]|(?![\w.]))",
+        rf"(?<![\w\[]){escaped}(?=@|-PC\b)",
+        *(
+            rf"(?<=\b{label}){escaped}(?!\w)"
+            for label in ("user ", "user=", "user: ", "name=", "host ", "host=", "host: ")
+        ),
+    ]
+
+
+@functools.cache
+def _own_words() -> set[str]:
+    """Return the words that reports and the runtime's messages are made of, as far as our own tables know them."""
+    sources = [resources.read_text(name) for name in ("known_issues.toml", "allowed_options.toml", "codes.toml")]
+    prose = re.sub(r"https://\S+", "", " ".join([*sources, *Options.__struct_fields__, *Outcome.__struct_fields__]))
+    return {*re.findall("[a-z]+", prose.lower()), "min", "num", "past", "present", "root", "beams", "batch"}
 
 
 def _names() -> dict[str, str]:

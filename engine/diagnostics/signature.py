@@ -11,8 +11,8 @@ Verdict = Literal["reproduced", "different failure", "not reproduced", "succeede
 
 # These two strip what varies from an error message. The first removes the exception's class, quotations and redaction's
 # placeholders. The second keeps only plain words, and so drops anything with a path or a digit in it.
-_INCIDENTAL = re.compile(r"^\w+: |'[^']{0,200}'|\"[^\"]{0,200}\"|\[[^\]]{0,40}\]")
-_PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]+(?=[.,:]?(?:\s|$))")
+_INCIDENTAL = re.compile(r"^\w{1,80}+: |'[^']{0,200}+'|\"[^\"]{0,200}+\"|\[[^\]]{0,40}+\]")
+_PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z_]{1,80}+(?=[.,:]?(?:\s|$))")
 # One out-of-bounds access can end in any of these, depending on what was in that memory: top_k above the vocabulary
 # gives SIGSEGV for one prompt and SIGABRT for the next. Telling them apart would derail a bisect or a shrink.
 _MEMORY_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "0xC0000005", "0xC0000374", "0xC0000409")

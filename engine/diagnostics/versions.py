@@ -137,7 +137,7 @@ def _packages(runtime: Runtime | None) -> Iterator[Line]:
     installed = packages.installed(runtime.site if runtime else None)
     versions = {name: distribution.version for name, distribution in installed.items()}
     clashing = packages.clashes(versions)
-    genai = next((name for name in versions if packages.family(name) == "genai"), None)
+    genai = next((name for name in versions if packages.family(name, versions[name]) == "genai"), None)
     for name, distribution in installed.items():
         judgement = judge(name, versions[name])
         if name in clashing:
@@ -145,7 +145,7 @@ def _packages(runtime: Runtime | None) -> Iterator[Line]:
             judgement = bad(f"It shares its files with {others}.", "provider-not-in-build")
         elif altered := packages.altered_files(distribution):
             judgement = bad(f"Overwritten or removed since it was installed: {altered[0]}.", "provider-not-in-build")
-        elif genai and packages.family(name) == "runtime":
+        elif genai and packages.family(name, versions[name]) == "runtime":
             judgement = judge_pair(genai, versions[genai], versions[name]) or judgement
         yield name, versions[name], judgement
     if genai is None:
@@ -177,7 +177,7 @@ def _libraries(machine: MachineFacts, libraries: dict[str, str | None]) -> Itera
         *_, folder, name = re.split(r"[\\/]", path)
         judgement = judge(name, version)
         if _SHIPPED.match(name) and folder.lower() not in ("capi", "onnxruntime_genai"):
-            judgement = bad("This is another copy than the one in the package.", "stale-runtime-dll")
+            judgement = bad("This is not the copy that came with the package.", "stale-runtime-dll")
         elif _SHIPPED.match(name) and judgement is UNKNOWN:
             judgement = FINE  # its package's row judges its version
         yield name, f"{version or 'no version'}, {path}", judgement

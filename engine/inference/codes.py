@@ -26,12 +26,23 @@ def windows_code(code: int) -> tuple[str, str]:
         return f"0x{code:08X} {known[0]}", known[1]
     facility, number = (code >> 16) & 0xFFF, code & 0xFFFF
     if code >> 30 == 3:
-        meaning = f"an NTSTATUS error that we do not know (facility {facility}, number {number})"
+        meaning = f"a Windows system error that DML Chat does not know (facility {facility}, number {number})"
     elif facility == _FACILITY_WIN32:
         meaning = f"Windows error {number}; 'net helpmsg {number}' prints its text"
     else:
-        meaning = f"an HRESULT that we do not know ({_FACILITIES.get(facility, facility)} facility, number {number})"
+        source = _FACILITIES.get(facility, facility)
+        meaning = f"a Windows error that DML Chat does not know ({source} facility, number {number})"
     return f"0x{code:08X}", meaning
+
+
+def known_windows_codes() -> list[int]:
+    return [int(digits, 16) for digits in _table()["windows"]]
+
+
+def runtime_statuses() -> dict[str, str]:
+    """Return the meaning of each of ONNX Runtime's statuses, such as INVALID_GRAPH."""
+    statuses: dict[str, str] = _table()["runtime"]
+    return statuses
 
 
 def signal_meaning(name: str) -> str:

@@ -39,7 +39,12 @@ def prepare(staging: Staging, model: Model, provider: str, report: Reporter) -> 
 def working_on(staging: Staging, model: Model, report: Reporter) -> Iterator[tuple[Job, Model]]:
     """Run a job on a model of the library. It yields the model as it is by then, since it may have been moved."""
     with staging.job(f"model {model.name}", report) as job:
-        yield job, still_there(job, model)
+        model = still_there(job, model)
+        try:
+            yield job, model
+        except (UserError, OSError):
+            still_there(job, model)  # if it was removed, that is the cause
+            raise
 
 
 def reconvert(staging: Staging, job: Job, model: Model, provider: str, report: Reporter) -> bool:

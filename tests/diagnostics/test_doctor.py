@@ -49,14 +49,14 @@ def install(site, name, version, content):
 
 def test_overwritten_and_removed_libraries_are_noticed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    install(tmp_path, "onnxruntime-first", "1.0", b"first")
-    install(tmp_path, "onnxruntime-second", "1.0", b"second")
-    first, second = (packages.installed()[f"onnxruntime-{name}"] for name in ("first", "second"))
+    install(tmp_path, "onnxruntime-gpu", "1.0", b"first")
+    install(tmp_path, "onnxruntime-openvino", "1.0", b"second")
+    first, second = (packages.installed()[f"onnxruntime-{name}"] for name in ("gpu", "openvino"))
 
     assert (packages.altered_files(first), packages.altered_files(second)) == (["shared.dll"], [])
     (tmp_path / "shared.dll").unlink()
     assert packages.altered_files(second) == ["shared.dll"]
-    assert "onnxruntime-first 1.0" in versions.findings_of(versions.installation_rows())[0].evidence
+    assert "onnxruntime-gpu 1.0" in versions.findings_of(versions.installation_rows())[0].evidence
 
 
 @pytest.mark.parametrize(

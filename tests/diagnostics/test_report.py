@@ -208,3 +208,12 @@ def test_a_secret_is_removed_whatever_surrounds_it(monkeypatch, before, after, s
     text = before + secret + after
 
     assert secret not in str(Redactor(["a private sentence"]).document({f"/{text}": [text], "role": "user"}))
+
+
+@pytest.mark.parametrize("name", ["max", "model", "Device"])
+def test_a_user_whose_name_is_one_of_the_runtimes_words_is_hidden_and_the_words_stay(monkeypatch, name):
+    monkeypatch.setenv("USER", name)
+    message = "max_length (9) exceeds max length in model.onnx on this device, see Device_id"
+
+    assert Redactor().text(message) == message
+    assert name not in Redactor().text(f"D:\\{name}\\a, /mnt/{name}_files/b, /tmp/{name}, {name}@pc, user {name}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -23,15 +24,22 @@ if TYPE_CHECKING:
 def explain(file: BinaryIO, as_json: bool) -> int:
     """Name the cause of a failure from any program's log, or from the output of 'pip list'.
 
-    If FILE is -, standard input is read. Exits with 1 if a known cause is found.
+    If FILE is -, standard input is read. Exits with 1 if a known cause is found. Otherwise it says what it can read
+    from the log, and what to do next.
     """
 
     explanation = diagnostics.explain_log(diagnostics.read_log(file, file.name))
     if as_json:
         print_json(explanation)
     else:
-        write(f"{format_findings(explanation.findings) or 'No known failure was found in this text.'}\n")
-        write("".join(f"\n{code.name}: {code.meaning}" for code in explanation.codes) + "\n" * bool(explanation.codes))
+        parts = [
+            format_findings(explanation.findings) or explanation.headline,
+            "\n".join(_wrapped(f"{name}: {value}") for name, value in explanation.facts().items()),
+            "\n".join(["What to do next:", *(_wrapped(f"- {step}") for step in explanation.next_steps)])
+            if explanation.next_steps
+            else "",
+        ]
+        write("\n\n".join(filter(None, parts)) + "\n")
     return 1 if explanation.findings else 0
 
 
@@ -111,6 +119,10 @@ def report(
         f"Wrote {out.absolute()}, with {', '.join(files)}. Read it before you share it.",
     ]
     write("\n\n".join(filter(None, notes)) + "\n")
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
 def _ask_to_repeat(risk: str) -> bool:

@@ -1,19 +1,20 @@
 """The "Explain a log" tab, which names the known failures in a log that the user pastes or opens."""
 
+import asyncio
 from pathlib import Path
 
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QPlainTextEdit
 
-from engine.base import in_thread, off_loop
-from engine.diagnostics import explain_log, read_log
+from engine import diagnostics
+from engine.base import off_loop
 from ui.desktop.controller import Controller
-from ui.desktop.diagnostics.findings import finding_cards
+from ui.desktop.diagnostics.findings import facts_grid, finding_cards
 from ui.desktop.dialogs import choose_file
 from ui.desktop.theme import theme
-from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, row
+from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, frame, row
 
-_SHOWN_CHARACTERS = 200_000
+_SHOWN_CHARACTERS, _SHOWN_LINE_CHARACTERS = 100_000, 2000  # more would stall the window
 
 
 class ExplainPane(Page):
@@ -28,9 +29,9 @@ class ExplainPane(Page):
         open_file = Button("Open a log…", lambda: choose_file(self, "Open a log", self.open), "file-document-outline")
         super().__init__(column(self.box, row(hint, open_file), self._results, None, margins=PANE_MARGINS))
         self._controller = controller
-        self._text = ""
+        self._explaining: asyncio.Task[None] | None = None
         self._pause = QTimer(self, singleShot=True, interval=250)
-        self._pause.timeout.connect(lambda: controller.spawn(self._explain(self.box.toPlainText())))
+        self._pause.timeout.connect(lambda: self._begin(self.box.toPlainText()))
         self.box.textChanged.connect(self._pause.start)
 
     def open(self, path: Path) -> None:
@@ -38,25 +39,30 @@ class ExplainPane(Page):
 
         def read_file() -> str:
             with path.open("rb") as file:
-                return read_log(file, path.name)
+                return diagnostics.read_log(file, path.name)
 
         async def read() -> None:
             text = await off_loop(read_file)
-            self.box.setPlainText(text[:_SHOWN_CHARACTERS])
+            lines = text[:_SHOWN_CHARACTERS].splitlines()
+            self.box.setPlainText("\n".join(line[:_SHOWN_LINE_CHARACTERS] for line in lines))
             self._pause.stop()
-            await self._explain(text)
+            self._begin(text)
 
         self._controller.spawn(read())
 
+    def _begin(self, text: str) -> None:
+        self._explaining = self._controller.spawn_instead(self._explaining, self._explain(text))
+
     async def _explain(self, text: str) -> None:
-        self._text = text
-        explanation = await in_thread(lambda _: explain_log(text))
-        if text is not self._text:
-            return  # the text has changed meanwhile, so this result is out of date
+        explanation = await diagnostics.explain_in_process(text) if text.strip() else None
         clear(self._results)
+        if explanation is None:
+            return
         for card in finding_cards(explanation.findings):
             self._results.addWidget(card)
-        if text.strip() and not explanation.findings:
-            self._results.addWidget(Label("No known failure was found in this text.", "strong"))
-        for code in explanation.codes:
-            self._results.addWidget(Label(f"{code.name}: {code.meaning}", "muted", wrap=True))
+        if not explanation.findings:
+            self._results.addWidget(Label(explanation.headline, "strong", wrap=True))
+        if facts := explanation.facts():
+            self._results.addWidget(frame(column(facts_grid(facts), margins=14), "card"))
+        if steps := [Label(f"• {step}", wrap=True) for step in explanation.next_steps]:
+            self._results.addWidget(frame(column(Label("What to do next", "strong"), *steps, margins=14), "card"))
