@@ -11,8 +11,8 @@ from typing import Annotated
 from urllib.parse import quote, unquote, urlsplit
 
 import httpx2
-import huggingface_hub as hf
 import msgspec
+from huggingface_hub import constants, get_token
 
 import engine
 from engine.base.download import Download, DownloadProgress, client, fetch, require_space
@@ -87,9 +87,9 @@ class Repository:
 
     def __init__(self, address: Address, report: Reporter = lambda _: None) -> None:
         self.address, self._report = address, report
-        self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hf.constants.ENDPOINT
-        self._token, self._token_was_refused = hf.get_token(), False
-        if hf.constants.HF_HUB_OFFLINE:
+        self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or constants.ENDPOINT
+        self._token, self._token_was_refused = get_token(), False
+        if constants.HF_HUB_OFFLINE:
             raise UserError("HF_HUB_OFFLINE is set, so nothing is downloaded. Unset it, and try again.")
         report(Progress(f"Looking up {address.repository}"))
         with self._explained():

@@ -41,13 +41,13 @@ async def test_a_dropped_adapter_appears_in_the_dropdown_and_switches_in_mid_con
 
     with_adapter = await reply_to(window, "Hello")
     assert (await open_window()).controller.adapter == "poet"
-    choose(window.toolbar.adapters, "None")
+    choose(window.toolbar.adapters, "No adapter")
     without = await reply_to(window, "Hello")
 
     assert "tiny + poet" in with_adapter.footer.text() and "poet" not in without.footer.text()
     assert (window.side.adapter.text(), window.side.loaded.pid) == ("Adapter: none", worker)
     assert with_adapter.reply.text != without.reply.text
-    choose_in_menu(with_adapter.more, "Regenerate with another adapter", "None")
+    choose_in_menu(with_adapter.more, "Regenerate with another adapter", "No adapter")
     await window.chat.state.reply_over()
     (again,) = turns(window)
     assert "poet" in again.other.footer.text() and "poet" not in again.footer.text()

@@ -227,3 +227,10 @@ def test_addresses(text, address):
 def test_what_is_no_address_is_refused(text):
     with pytest.raises(UsageError):
         parse_address(text)
+
+
+def test_with_the_usual_hub_and_the_offline_switch_nothing_is_asked(monkeypatch):
+    monkeypatch.delenv("HF_ENDPOINT")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    assert "HF_HUB_OFFLINE is set" in dmlchat("models", "pull", "acme/tiny").stderr

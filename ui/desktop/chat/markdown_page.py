@@ -1,29 +1,37 @@
-"""The widget that shows one page of a reply as rendered Markdown. `paging` explains why replies have pages."""
+"""The widget that shows one page of a message. `markdown.paging` explains why messages have pages."""
 
+import html
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
-from PySide6.QtCore import QRectF, Qt, QTimer, QUrl
+from PySide6.QtCore import QRectF, QSize, Qt, QTimer, QUrl
 from PySide6.QtGui import (
     QColor,
+    QCursor,
     QDesktopServices,
     QPainter,
     QPaintEvent,
     QResizeEvent,
+    QTextBlock,
+    QTextCharFormat,
     QTextCursor,
+    QTextFormat,
     QTextFrame,
     QTextTable,
 )
-from PySide6.QtWidgets import QWidget
+from PySide6.QtWidgets import QToolTip, QWidget
 
-from ui.desktop.chat import markdown
-from ui.desktop.chat.text_view import TextView
+from ui.desktop.chat import markdown, page_style
+from ui.desktop.chat.backlog import backlog, is_on_screen
+from ui.desktop.chat.formula_painter import FormulaPainter
+from ui.desktop.chat.text_view import TextView, estimate_height
 from ui.desktop.theme import theme
-from ui.desktop.widgets import CopyButton, Label, row, set_tooltip
+from ui.desktop.widgets import CopyButton, Label, row
 
-_HEADER_HEIGHT = 30
 _BEYOND_PIXELS = 40  # a code block that continues on the next page is painted this far past the edge, to hide its end
-_LEXER_WAIT_MS = 150
+_WAIT_MS = 60
 
 
 class CodeHeader(QWidget):
@@ -38,43 +46,71 @@ class CodeHeader(QWidget):
 
 
 class MarkdownPage(TextView):
-    """Shows one page of a reply: prose, tables, links and code blocks.
+    """Shows one page of a message: prose, tables, links, formulas and code blocks.
 
     Code is in the same document as the prose, so that a selection can span both. The box around a code block is painted
     behind the text, and its CodeHeader is laid over it.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, joint: markdown.Joint, *, is_typed: bool = False) -> None:
         self.headers: list[CodeHeader] = []
-        super().__init__(name)
-        self._source, self._is_exact = "", True  # not exact while the document differs from a full rendering
-        self._code: list[markdown.CodeBlock] = []
-        self._is_joined = self._awaits_lexer = False
+        self.joint, self._is_typed = joint, is_typed
         self._following: MarkdownPage | None = None
-        self.document().setIndentWidth(26)
-        self.document().setDefaultStyleSheet(_style_sheet())
+        super().__init__(name)
+        self._source, self._is_growing = "", False
+        self._shown: str | None = None  # the source that the document shows, or None if it must be rendered afresh
+        self._is_exact = True  # not while words have been appended to the document without rendering it
+        self._code: list[markdown.CodeBlock] = []
+        self._has_quote = False
+        self._formulas = FormulaPainter(self.document())
+        self._awaited: set[Future[Any]] = set()  # lexers and formulas that the page was drawn without
+        self._wait = QTimer(self, singleShot=True, interval=_WAIT_MS)
+        self._wait.timeout.connect(self._on_waited)
         self.anchorClicked.connect(self._on_link_clicked)
         self.highlighted.connect(self._on_link_hovered)
         self.horizontalScrollBar().valueChanged.connect(self._place_headers)
         theme().changed.connect(self._on_theme_changed)
 
-    def join(self, following: "MarkdownPage") -> None:
-        """Mark this page's last code block as continuing on `following`.
+    @property
+    def is_settled(self) -> bool:
+        """Whether the page shows its source, and waits for no colours and no formula."""
+        return self._shown == self._source and not self._awaited
 
-        The two parts then look like one block, and its Copy button takes both.
+    def set_source(self, source: str, *, growing: bool = False) -> None:
+        """Set the Markdown that the next `draw` shows."""
+        self._source, self._is_growing = source, growing
+
+    def end_with(self, source: str, following: "MarkdownPage") -> None:
+        """Set the page's final source. A code block that `following` continues looks like one, and is copied as one."""
+        self._source, self._is_growing, self._following, self._shown = source, False, following, None
+
+    def stand_in_for(self, text: str, start: int = 0) -> None:
+        """Take the height that the text from `start` on is likely to need."""
+        self.setFixedHeight(estimate_height(self, text, start))
+
+    def draw_later(self) -> None:
+        """Leave the drawing to the backlog. Its formulas are typeset only when the page comes on the screen."""
+        if self.document().isEmpty():
+            self.stand_in_for(self._source)
+        backlog().add(self, self._update)
+
+    def draw(self) -> None:
+        self._update()
+        if len(self.headers) != len(self._code):
+            self._make_headers()
+        self._await(self._formulas.request_missing())
+
+    def _update(self) -> None:
+        """Bring the document up to date, and keep whatever the reader has selected.
+
+        While the reply is growing, new plain words are just appended, which costs far less than rendering the page.
         """
-        self._following, following._is_joined, self._is_exact = following, True, False
-
-    def show_markdown(self, source: str, *, growing: bool = False) -> None:
-        """Show `source`, and keep whatever the reader has selected.
-
-        While the reply is `growing`, new plain words are just appended, which costs far less than rendering the page.
-        """
-        if source == self._source and (growing or self._is_exact):
+        self._fit_width()
+        if self._source == self._shown and (self._is_growing or self._is_exact):
             return
-        ends_in_prose = growing and self.document().lastBlock().length() > 1
-        added = markdown.plain_addition(self._source, source) if ends_in_prose else None
-        self._source, self._is_exact = source, added is None
+        may_append = self._is_growing and self.document().lastBlock().length() > 1
+        added = markdown.plain_addition(self._shown, self._source) if may_append and self._shown else None
+        self._shown, self._is_exact = self._source, added is None
         cursor = self.textCursor()
         anchor, position = cursor.anchor(), cursor.position()
         if added is None:
@@ -87,41 +123,102 @@ class MarkdownPage(TextView):
             cursor.setPosition(min(anchor, end))
             cursor.setPosition(min(position, end), QTextCursor.MoveMode.KeepAnchor)
             self.setTextCursor(cursor)
+        if self._formulas.has_formulas and not self._is_growing:  # to a screen reader, a typeset formula is a blank
+            self.setAccessibleDescription(self.plain_text())
 
     def _render(self) -> None:
-        rendered = markdown.render(self._source, theme().colours.code_style, (self._is_joined, bool(self._following)))
-        self._code = rendered.code
-        self.setHtml(rendered.html)
-        if rendered.lacks_colours and not self._awaits_lexer:
-            self._awaits_lexer = True
-            QTimer.singleShot(_LEXER_WAIT_MS, self, self._on_lexer_waited_for)
+        rendered = self._rendered()
+        self._code, self._has_quote = rendered.blocks, "<blockquote>" in rendered.html
+        self.document().setIndentWidth(page_style.list_indent())
+        self.document().setDefaultStyleSheet(page_style.style_sheet(is_typed=self._is_typed))
+        self.show_html(rendered.html)
+        self._await(rendered.awaited)
+        if self.headers or is_on_screen(self):
+            self._make_headers()
+
+    def _make_headers(self) -> None:
+        """Give each code block its header. Widgets are costly, so a long message gets them only where it is read."""
         while len(self.headers) > len(self._code):
             self.headers.pop().deleteLater()
         for index in range(len(self.headers), len(self._code)):
             self.headers.append(CodeHeader(self, partial(self._whole_code, index)))
         for index, (header, block) in enumerate(zip(self.headers, self._code, strict=True)):
             header.language.setText(block.language or "code")
-            header.setVisible(index > 0 or not self._is_joined)
+            header.setVisible(index > 0 or not self.joint.in_code)
         self._place_headers()
+
+    def _rendered(self) -> markdown.Rendered:
+        joints, style = (self.joint, self._next_joint), theme().colours.code_style
+        return markdown.render(self._source, style, self._formulas.html_of, joints, is_typed=self._is_typed)
+
+    @property
+    def _next_joint(self) -> markdown.Joint:
+        return self._following.joint if self._following else markdown.Joint()
+
+    def _await(self, futures: list[Future[Any]]) -> None:
+        self._awaited.update(futures)
+        if self._awaited and not self._wait.isActive():
+            self._wait.start()
+
+    def _on_waited(self) -> None:
+        if all(future.done() for future in self._awaited):
+            self._awaited, self._shown = set(), None
+            self.draw_later()
+        else:
+            self._wait.start()
 
     def _whole_code(self, index: int) -> str:
-        text = self._code[index].text
-        return f"{text}\n{self._following._whole_code(0)}" if self._following and index == len(self._code) - 1 else text
+        """Return the text of a code block, with its rest from the following pages, which may not be drawn yet."""
+        page, parts, is_last = self, [self._code[index].text], index == len(self._code) - 1
+        while is_last and page._following and page._following.joint.in_code:
+            page = page._following
+            blocks = markdown.code_blocks(page.joint.lead + page._source, is_typed=self._is_typed)
+            parts += "" if page.joint.in_line else "\n", *(block.text for block in blocks[:1])
+            is_last = len(blocks) == 1
+        return "".join(parts)
+
+    def source_of_image(self, look: QTextCharFormat) -> str:
+        return self._formulas.source_of(look)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        super().resizeEvent(event)
-        self._place_headers()
+        """Lay out the text for a new width. A long message leaves that to the backlog, for its pages off the screen."""
+        is_long = self._following and self._following._following
+        if is_long and event.size().width() != event.oldSize().width() and not is_on_screen(self):
+            backlog().add(self, self._update)
+        else:
+            super().resizeEvent(event)
+            self._place_headers()
+
+    def _fit_width(self) -> None:
+        if self.isVisible() and self.document().textWidth() != self.viewport().width():
+            super().resizeEvent(QResizeEvent(self.viewport().size(), QSize()))
+            self._place_headers()
 
     def paintEvent(self, event: QPaintEvent) -> None:
+        self._await(self._formulas.request_missing())
+        if len(self.headers) != len(self._code):
+            backlog().add(self, self.draw)
         with QPainter(self.viewport()) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setPen(QColor(theme().colours.border))
             painter.setBrush(QColor(theme().colours.code))
             for index, box in enumerate(self._code_boxes(self.document().rootFrame())):
-                if self._following and index == len(self._code) - 1:
+                if self._next_joint.in_code and index == len(self._code) - 1:
                     box.adjust(0, 0, 0, _BEYOND_PIXELS)
                 painter.drawRoundedRect(box.adjusted(0.5, 0.5, -0.5, -0.5), 8, 8)
+            for bar in self._quote_bars():
+                painter.fillRect(bar, QColor(theme().colours.border_strong))
         super().paintEvent(event)
+
+    def _quote_bars(self) -> Iterator[QRectF]:
+        """Yield the bar to the left of each block in a quote. It reaches the next block if that is quoted too."""
+        block = self.document().begin() if self._has_quote else QTextBlock()
+        while block.isValid():
+            if _is_quoted(block):
+                box = self.document().documentLayout().blockBoundingRect(block)
+                end = self.document().documentLayout().blockBoundingRect(block.next()).top()
+                yield QRectF(2, box.top(), 3, (end if _is_quoted(block.next()) else box.bottom()) - box.top())
+            block = block.next()
 
     def _code_boxes(self, parent: QTextFrame) -> Iterator[QRectF]:
         """Yield the rectangle around each code block, with room for its header, in the viewport's coordinates."""
@@ -132,52 +229,28 @@ class MarkdownPage(TextView):
                     layout.blockBoundingRect(c.block())
                     for c in (child.firstCursorPosition(), child.lastCursorPosition())
                 )
-                box = first.united(last).adjusted(-12, -_header_height() - 2, 12, 10)
+                box = first.united(last).adjusted(-12, -page_style.header_height() - 2, 12, 10)
                 yield box.translated(-self.horizontalScrollBar().value(), 0)
 
     def _place_headers(self) -> None:
         for header, box in zip(self.headers, self._code_boxes(self.document().rootFrame()), strict=False):
-            header.setGeometry(int(box.left()), int(box.top()), int(box.width()), _header_height())
+            header.setGeometry(int(box.left()), int(box.top()), int(box.width()), page_style.header_height())
 
     def _on_theme_changed(self) -> None:
-        self.document().setDefaultStyleSheet(_style_sheet())
-        self._render()
-
-    def _on_lexer_waited_for(self) -> None:
-        self._awaits_lexer = False
-        self._render()
+        self._shown = None
+        if is_on_screen(self):
+            self._update()
+        elif self._source:
+            self.draw_later()
 
     def _on_link_hovered(self, url: QUrl) -> None:
-        set_tooltip(self, url.toString())
+        address = html.escape(url.toString())
+        QToolTip.showText(QCursor.pos(), address and f"<p style='white-space: pre-wrap'>{address}</p>", self)
 
     def _on_link_clicked(self, url: QUrl) -> None:
         if markdown.WEB_LINK.match(url.toString()):
             QDesktopServices.openUrl(url)
 
 
-def _header_height() -> int:
-    return theme().widened(_HEADER_HEIGHT)
-
-
-def _style_sheet() -> str:
-    colours, code = theme().colours, theme().code_font
-    monospace = f"font-family: '{code.family()}'; font-size: {code.pointSizeF():.1f}pt"
-    return f"""
-        p, li {{ line-height: 125%; }}
-        p {{ margin: 0 0 8px 0; }}
-        ul, ol {{ margin: 0 0 8px 0; }}
-        h1, h2, h3, h4, h5, h6 {{ margin: 10px 0 6px 0; font-weight: 600; }}
-        h1 {{ font-size: x-large; }} h2 {{ font-size: large; }} h3, h4, h5, h6 {{ font-size: medium; }}
-        a {{ color: {colours.accent}; }}
-        blockquote {{ color: {colours.muted}; margin-left: 18px; font-style: italic; }}
-        code {{ {monospace}; background-color: {colours.bubble}; }}
-        pre {{ {monospace}; white-space: pre-wrap; margin: 0; line-height: 110%; }}
-        table.code {{ margin-top: 4px; margin-bottom: 12px; }}
-        td.code {{ padding: {_header_height() + 2}px 12px 10px 12px; }}
-        table.above {{ margin-top: 0; }} td.above {{ padding-top: 0; }}
-        table.below {{ margin-bottom: 0; }} td.below {{ padding-bottom: 0; }}
-        table.data {{ border-collapse: collapse; border-color: {colours.border_strong}; margin: 4px 0 12px 0; }}
-        table.data td, table.data th {{ border: 1px solid {colours.border_strong}; }}
-        hr {{ background-color: {colours.border_strong}; }}
-        th {{ background-color: {colours.code}; font-weight: 600; }}
-    """
+def _is_quoted(block: QTextBlock) -> bool:
+    return block.isValid() and block.blockFormat().hasProperty(QTextFormat.Property.BlockQuoteLevel)

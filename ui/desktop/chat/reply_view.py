@@ -1,14 +1,15 @@
 """The widget that shows a reply as it streams: the model's thinking, folded away, and then its answer."""
 
 import time
+from collections.abc import Callable
 
 from PySide6.QtCore import QTimer
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QLayout, QWidget
+from PySide6.QtWidgets import QWidget
 
 from engine.prompt import split_thinking
-from ui.desktop.chat import paging
 from ui.desktop.chat.markdown_page import MarkdownPage
+from ui.desktop.chat.page_column import PageColumn
 from ui.desktop.widgets import Button, column, frame, row
 
 # Drawing takes processor time from the worker, so the pause between frames grows with the time that a frame takes.
@@ -18,55 +19,13 @@ _LONGEST_FRAME_MS, _LEAST_FRAME_TO_COST = 250, 4
 _MOST_FRAME_CHARACTERS = 400  # with this much new text, from a very fast model, draw early to keep the frame short
 
 
-class _Pages(QWidget):
-    """Shows Markdown as a column of MarkdownPages. When the text grows, only the last page is drawn again."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.pages: list[MarkdownPage] = []
-        self._name = name
-        self._settled = self._lead = ""  # the text of all finished pages, and the Cut.lead of the last page
-        self._layout = column(spacing=0)
-        # This makes the widget grow before its pages are placed. Otherwise each frame would squeeze all pages into
-        # the old height, and then move them back.
-        self._layout.setVerticalSizeConstraint(QLayout.SizeConstraint.SetFixedSize)
-        self.setLayout(self._layout)
-
-    def show_markdown(self, text: str, *, growing: bool) -> None:
-        if not text.strip() or not text.startswith(self._settled):
-            self._clear()
-        if not text.strip():
-            return
-        page = self.pages[-1] if self.pages else self._add_page()
-        while cut := paging.next_cut(tail := self._lead + text[len(self._settled) :]):
-            following = self._add_page()
-            if cut.in_code:
-                page.join(following)
-            page.show_markdown(tail[: cut.at])
-            self._settled, self._lead, page = self._settled + tail[len(self._lead) : cut.at], cut.lead, following
-        page.show_markdown(tail, growing=growing)
-        self._layout.activate()
-
-    def _add_page(self) -> MarkdownPage:
-        self.pages.append(page := MarkdownPage(self._name))
-        self._layout.addWidget(page)
-        page.show()
-        return page
-
-    def _clear(self) -> None:
-        for page in self.pages:
-            page.hide()
-            page.deleteLater()
-        self.pages, self._settled, self._lead = [], "", ""
-
-
 class Thinking(QWidget):
-    """Shows what a reasoning model wrote inside <think>, behind a button that unfolds it."""
+    """Shows what a reasoning model wrote before its answer, behind a button that unfolds it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.text, self._is_over = "", True
-        self.toggle, self.body = Button("", self._on_toggled, role="flat"), _Pages("Thinking")
+        self.toggle, self.body = Button("", self._on_toggled, role="flat"), PageColumn("Thinking")
         self.toggle.setCheckable(True)
         self._frame = frame(column(self.body, margins=(12, 4, 0, 0)), "quote")
         self.setLayout(column(row(self.toggle, None), self._frame, spacing=4))
@@ -83,17 +42,18 @@ class Thinking(QWidget):
         self.toggle.present(label, "chevron-down" if unfolded else "chevron-right")
         self._frame.setVisible(unfolded)
         if unfolded:
-            self.body.show_markdown(self.text, growing=not self._is_over)
+            self.body.show_text(self.text, growing=not self._is_over)
 
 
 class ReplyView(QWidget):
     """Shows one reply. Tokens that arrive are collected, and drawn together a few times a second."""
 
-    def __init__(self, text: str = "") -> None:
+    def __init__(self, text: str = "", began_in_thinking: Callable[[], bool | None] = lambda: None) -> None:
+        """`began_in_thinking` is asked at each frame, because a reply's Outcome comes only with its first token."""
         super().__init__()
-        self.text = text
+        self.text, self._began_in_thinking = text, began_in_thinking
         self.thinking: Thinking | None = None
-        self._answer = _Pages("Reply")
+        self._answer = PageColumn("Reply")
         self._layout = column(self._answer, spacing=6)
         self.setLayout(self._layout)
         self._drawn_characters, self._is_growing = 0, False
@@ -129,15 +89,18 @@ class ReplyView(QWidget):
     def _draw(self) -> None:
         self._frame.stop()
         self._drawn_characters, started_s = len(self.text), time.perf_counter()
-        thinking, answer, is_thinking = split_thinking(self.text)
+        thinking, answer, is_thinking = split_thinking(
+            self.text, self._began_in_thinking(), is_growing=self._is_growing
+        )
         if thinking and not self.thinking:
             self.thinking = Thinking()
             self._layout.insertWidget(0, self.thinking)
+            self.thinking.stackUnder(self._answer)  # screen readers follow the stacking order
         if self.thinking:
             self.thinking.show_thinking(thinking, is_over=not (is_thinking and self._is_growing))
-        self._answer.show_markdown(answer, growing=self._is_growing)
+        self._answer.show_text(answer, growing=self._is_growing)
         if self.text.strip():
             cost_ms = 1000 * (time.perf_counter() - started_s)
             usual_ms = min(_LONGEST_FRAME_MS, max(_SHORTEST_FRAME_MS, _FRAME_TO_COST * cost_ms))
-            # A huge block that could not be split into pages is slow to draw, so its pause may exceed the limit.
+            # On a slow computer the pause may exceed the limit, so that drawing never takes most of the time.
             self._frame_ms = int(max(usual_ms, _LEAST_FRAME_TO_COST * cost_ms))

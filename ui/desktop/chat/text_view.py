@@ -1,16 +1,24 @@
 """The base widget for the text of messages and replies."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
-from PySide6.QtCore import Qt, QUrl
-from PySide6.QtGui import QColor, QFocusEvent, QTextCharFormat, QTextCursor, QTextOption
-from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit
+from PySide6.QtCore import QMimeData, Qt, QUrl
+from PySide6.QtGui import QColor, QFocusEvent, QTextBlock, QTextCharFormat, QTextCursor, QTextOption
+from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit, QWidget
 
 from engine.chats import find_hits
 from ui.desktop.theme import theme
 
 _MOST_HIGHLIGHTS = 50
+_TALLEST_ESTIMATE = 400_000  # Qt's layouts cannot place anything much taller
+
+
+def estimate_height(widget: QWidget, text: str, start: int = 0) -> int:
+    """Return about how tall the text from `start` on would be in this widget, without laying it out."""
+    lines = text.count("\n", start) * 0.8 + (len(text) - start) / 110 + 1
+    return min(_TALLEST_ESTIMATE, int(lines * widget.fontMetrics().lineSpacing() * 1.25))
 
 
 class TextView(QTextBrowser):
@@ -18,6 +26,7 @@ class TextView(QTextBrowser):
 
     def __init__(self, name: str) -> None:
         super().__init__()
+        self._query = ""
         self.setAccessibleName(name)
         self.setOpenLinks(False)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -28,8 +37,49 @@ class TextView(QTextBrowser):
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
         self.horizontalScrollBar().rangeChanged.connect(self._fit)
 
+    def show_html(self, html: str) -> None:
+        """Replace the text. The matches of a search stay marked."""
+        self.setHtml(html)
+        self._fit()
+        if self._query:
+            self.highlight(self._query)
+
+    def plain_text(self, start: int = 0, end: int | None = None) -> str:
+        """Return the text between two positions, with each formula as its source and tabs between a table's cells."""
+        document, parts = self.document(), []
+        end = document.characterCount() - 1 if end is None else end
+        block = document.findBlock(start)
+        while block.isValid() and block.position() <= end:
+            if block.position() > start:
+                cursor = QTextCursor(block)
+                cell = table.cellAt(cursor) if (table := cursor.currentTable()) else None
+                parts.append("\t" if cell and cell.column() else "\n")
+            for fragment in (each.fragment() for each in cast(Iterable[QTextBlock.iterator], block)):
+                first, last = (max(0, at - fragment.position()) for at in (start, end))
+                text = (
+                    fragment.text().encode("utf-16-le", "replace")[2 * first : 2 * last].decode("utf-16-le", "replace")
+                )
+                look = fragment.charFormat()
+                parts.append(self.source_of_image(look) * len(text) if look.isImageFormat() else text)
+            block = block.next()
+        return "".join(parts).replace("\u2028", "\n")
+
+    def source_of_image(self, look: QTextCharFormat) -> str:
+        """Return the text that an image in the document stands for."""
+        return ""
+
+    def createMimeDataFromSelection(self) -> QMimeData:
+        """Copy the selection. One with a formula is copied only as plain text, which holds the formula's source."""
+        cursor = self.textCursor()
+        if "\ufffc" not in cursor.selectedText():
+            return super().createMimeDataFromSelection()
+        data = QMimeData()
+        data.setText(self.plain_text(cursor.selectionStart(), cursor.selectionEnd()))
+        return data
+
     def highlight(self, query: str) -> int | None:
         """Mark the matches of a search. Return the y position of the first, or None if there is no match."""
+        self._query = query
         text, look, selections = self.toPlainText(), QTextCharFormat(), []
         look.setBackground(QColor(theme().colours.hit))
         look.setFontUnderline(True)
@@ -63,6 +113,8 @@ class TextView(QTextBrowser):
         self.setTextInteractionFlags(flags | caret if shown else flags & ~caret)
 
     def _fit(self) -> None:
+        if self.document().isEmpty():  # it keeps its estimated height until it is drawn
+            return
         bar = self.horizontalScrollBar()
         self.setFixedHeight(
             math.ceil(self.document().size().height()) + (bar.sizeHint().height() if bar.maximum() else 0)

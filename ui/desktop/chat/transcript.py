@@ -10,11 +10,13 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QEvent, QObject, Qt, Signal
+import shiboken6
+from PySide6.QtCore import QEvent, QObject, QPoint, Qt, Signal
 from PySide6.QtGui import QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QScrollArea, QWidget
 
 from engine.chats import Turn
+from ui.desktop.chat.backlog import backlog
 from ui.desktop.widgets import PAGE_WIDTH, column, frame
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _AT_BOTTOM_PIXELS = 12
 _MARGIN, _GAP, _BAR_WIDTH = 24, 14, 12
 _AHEAD_PIXELS = 300  # turns get their widgets when they are this close to the viewport
+_PROBES = 3, 6, 9  # how far down the viewport, in tenths, to look for drawn text that should stay still
 _MOST_VIEWS = 16  # beyond this many, the widgets of the farthest turns are deleted
 
 
@@ -42,12 +45,16 @@ class Transcript(QScrollArea):
         self._views: dict[int, TurnView] = {}
         self._heights: list[int] = []
         self._anchor: tuple[int, int] | None = None  # a turn's index and an offset, or None to stay at the bottom
+        self._landmark: tuple[QWidget, int] | None = None  # a widget on the screen, and its y position in its turn
+        self._sought: Callable[[], None] | None = None  # repeats the last `reveal`, once its turn is drawn in full
         self._is_arranging = False
         self._content, self.below = QWidget(), column(spacing=_GAP)  # `below` holds cards that belong to no turn
         self._below = frame(self.below)
         self._below.setParent(self._content)
         self.setWidget(self._content)
         self.verticalScrollBar().valueChanged.connect(self._on_scrolled)
+        backlog().ran.connect(self._on_drawn)
+        backlog().emptied.connect(self._on_all_drawn)
 
     @property
     def views(self) -> dict[int, "TurnView"]:
@@ -70,14 +77,14 @@ class Transcript(QScrollArea):
         Pass None to release it.
         """
         if self.held and self.held not in self._views.values():
-            self.held.deleteLater()
+            self.held.discard()
         self.held = view
         if view:
             view.setParent(self._content)
 
     def follow(self) -> None:
         """Scroll to the bottom, and stay there as the conversation grows."""
-        self._anchor = None
+        self._anchor = self._landmark = self._sought = None
         self._arrange()
 
     def turn_page(self, direction: int) -> None:
@@ -88,11 +95,13 @@ class Transcript(QScrollArea):
     def reveal(self, turn: Turn, find: Callable[["TurnView"], int] = lambda _: 0) -> None:
         """Scroll to a turn. `find` gets the turn's view, and returns the y position in it that must be visible."""
         index = self._turns.index(turn)
-        self._anchor = index, -_GAP
+        self._anchor, self._landmark = (index, -_GAP), None
         self._arrange()
         if index in self._views:
             self._anchor = index, max(-_GAP, find(self._views[index]) - self.viewport().height() // 3)
+            self._landmark = None
             self._arrange()
+        self._sought = (lambda: self.reveal(turn, find) if turn in self._turns else None) if backlog().jobs else None
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if event.type() == QEvent.Type.LayoutRequest and watched is self.widget():  # a turn's height has changed
@@ -124,9 +133,25 @@ class Transcript(QScrollArea):
                 view.setGeometry(left, tops[index], width, self._heights[index] - _GAP)
             self._below.setGeometry(left, tops[-1], width, below)
             self._content.resize(self.width() - _BAR_WIDTH, tops[-1] + below)
-            self.verticalScrollBar().setValue(position)
+            self.verticalScrollBar().setValue(position + self._follow_landmark())
         finally:
             self._is_arranging = False
+
+    def _follow_landmark(self) -> int:
+        """Move the anchor with the text on the screen, and return by how much.
+
+        That text moves within its turn when a page above it is drawn, or has its formulas typeset.
+        """
+        landmark, self._landmark, moved = self._landmark, None, 0
+        if not self._anchor or not (view := self._views.get(self._anchor[0])):
+            return 0
+        if landmark and shiboken6.isValid(landmark[0]) and view.isAncestorOf(landmark[0]):
+            moved = landmark[0].mapTo(view, QPoint()).y() - landmark[1]
+        self._anchor = self._anchor[0], self._anchor[1] + moved
+        probes = (view.childAt(view.width() // 2, self._anchor[1] + self.height() * tenths // 10) for tenths in _PROBES)
+        if found := next((each for each in probes if each and each.parentWidget() not in backlog().jobs), None):
+            self._landmark = found, found.mapTo(view, QPoint()).y()
+        return moved
 
     def _build_around_viewport(self, width: int, below: int) -> tuple[list[int], int]:
         """Build the views that are missing near the viewport, and drop distant ones if there are too many.
@@ -154,6 +179,8 @@ class Transcript(QScrollArea):
         view = self._views[index] = self.held if self.held and self.held.turn is turn else self._make_view(turn)
         if view is not self.held:
             view.setParent(self._content)
+        for each in *self.views.values(), self._below:  # screen readers follow the stacking order
+            each.raise_()
         view.resize(width, self._heights[index])
         view.show()
         _settle(view)
@@ -166,7 +193,7 @@ class Transcript(QScrollArea):
             self.setFocus()  # or else Qt would pass the focus on, and scroll to wherever that is
         view.hide()
         if view is not self.held:
-            view.deleteLater()
+            view.discard()
 
     def _tops(self) -> list[int]:
         return list(itertools.accumulate(self._heights, initial=_GAP))
@@ -182,7 +209,22 @@ class Transcript(QScrollArea):
         index = max(0, bisect.bisect(tops, value) - 1)
         is_at_bottom = value >= self.verticalScrollBar().maximum() - _AT_BOTTOM_PIXELS
         self._anchor = None if is_at_bottom else (index, value - tops[index])
+        self._landmark = self._sought = None
         self._arrange()
+
+    def _on_drawn(self, part: QWidget) -> None:
+        """Make room for a page's real height at once. Qt would take a pass for each layout, and the text would jump."""
+        if part.isVisible() and self._content.isAncestorOf(part):
+            while (parent := part.parentWidget()) and part is not self._content:
+                if layout := part.layout():
+                    layout.activate()
+                part = parent
+            self._arrange()
+
+    def _on_all_drawn(self) -> None:
+        sought, self._sought = self._sought, None
+        if sought:
+            sought()
 
 
 def _settle(view: QWidget) -> None:

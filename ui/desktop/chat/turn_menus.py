@@ -23,7 +23,7 @@ def fill(state: ChatState, turn: Turn, parent: QWidget, menu: QMenu) -> None:
     choices: dict[str, list[tuple[str, str, str, str | None]]] = {
         "model": [(m.name, m.name, request.device, None) for m in controller.models if m.name != request.model],
         "adapter": [
-            (name or "None", request.model, request.device, name)
+            (name or "No adapter", request.model, request.device, name)
             for name in (None, *adapters)
             if name != request.adapter
         ],

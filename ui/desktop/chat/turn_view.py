@@ -11,6 +11,7 @@ from engine.prompt import answer_of
 from ui.desktop.chat import turn_menus
 from ui.desktop.chat.attachment_chips import AttachmentButton
 from ui.desktop.chat.failure_card import FailureCard, offer_fixes
+from ui.desktop.chat.page_column import PageColumn, discard
 from ui.desktop.chat.reply_view import ReplyView
 from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.text_view import TextView
@@ -22,23 +23,26 @@ _BUBBLE_WIDTH = 600
 _MEASURED_CHARACTERS = 4000
 
 
-class _PromptText(TextView):
+class _PromptText(PageColumn):
     """The user's message. It asks for just the width of its text, so that a short message gets a small bubble."""
 
     def __init__(self, text: str) -> None:
-        super().__init__("Your message")
-        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
-        self.setPlainText(text)
+        super().__init__("Your message", is_typed=True)
+        self.setSizePolicy(QSizePolicy.Policy.Maximum, QSizePolicy.Policy.Fixed)
+        self.resize(_BUBBLE_WIDTH, 0)
+        self.show_text(text)
+        self._is_short = len(text) < _MEASURED_CHARACTERS and len(self.pages) == 1 and not self.pages[0].headers
         self._measure()
         theme().changed.connect(self._measure)
 
     def sizeHint(self) -> QSize:
-        return QSize(self._width, self.height())
+        return QSize(self._width, super().sizeHint().height())
 
     def _measure(self) -> None:
         self._width = _BUBBLE_WIDTH
-        if self.document().characterCount() < _MEASURED_CHARACTERS:
-            unwrapped = self.document().clone()
+        if self._is_short:
+            self.pages[0].ensurePolished()
+            unwrapped = self.pages[0].document().clone()
             unwrapped.setTextWidth(_BUBBLE_WIDTH)
             self._width = math.ceil(unwrapped.idealWidth()) + 4
         self.updateGeometry()
@@ -54,10 +58,10 @@ class TurnView(QWidget):
     def __init__(self, state: ChatState, turn: Turn) -> None:
         super().__init__()
         self._state, self.turn = state, turn
-        self.reply, self.footer = ReplyView(turn.reply), Label(role="small", wrap=True)
+        self.reply, self.footer = ReplyView(turn.reply, lambda: turn.began_in_thinking), Label(role="small", wrap=True)
         self.context_mark = Label(role="mark", wrap=True)
         self.edit = IconButton("Edit message", "pencil-outline", partial(state.edit, turn))
-        self.copy = CopyButton(lambda: answer_of(turn.reply), "")
+        self.copy = CopyButton(lambda: answer_of(turn.reply, turn.began_in_thinking), "")
         self.copy.describe("Copy reply")
         self.regenerate = IconButton("Regenerate", "refresh", partial(state.regenerate, turn))
         self.more = MenuButton("More for this reply", partial(turn_menus.fill, state, turn, self))
@@ -68,7 +72,7 @@ class TurnView(QWidget):
         self._has_ended = False
         files = [row(48, None, AttachmentButton(file)) for file in turn.attachments]
         message = row(24, None, column(None, self.edit), spacing=4)
-        if turn.prompt:
+        if turn.prompt.strip():
             message.addWidget(frame(column(_PromptText(turn.prompt), margins=(13, 9, 11, 9)), "bubble"))
         self._actions = row(self.copy, self.regenerate, self.more, None, spacing=2)
         self._heading = Label(role="caption", wrap=True)
@@ -90,6 +94,7 @@ class TurnView(QWidget):
         if len(versions) > 1 and not self.switcher:
             self.switcher = Switcher(state, turn, self.compare_with)
             self._actions.insertWidget(0, self.switcher)
+            self.switcher.stackUnder(self.copy)  # screen readers follow the stacking order
         if self.switcher:
             self.switcher.refresh(comparing=self.other is not None)
         for button in self.copy, self.regenerate, self.more:
@@ -106,16 +111,19 @@ class TurnView(QWidget):
     def compare_with(self, version: Turn | None) -> None:
         """Show another version of this turn beside it, or close the comparison if `version` is None."""
         if self.other:
-            self.other.hide()
-            self.other.deleteLater()
+            discard(self.other)
         self.other = OtherVersion(self._state, self.turn, version, self.compare_with) if version else None
         if self.other:
             self._columns.insertWidget(0, self.other, 1)
+            self.other.stackUnder(self._heading)
             self._columns.setStretchFactor(self._own, 1)
             self._heading.setText(caption(self._state, self.turn))
             self._heading.setMinimumHeight(self.other.header_height)
         self._heading.setVisible(self.other is not None)
         self.refresh()
+
+    def discard(self) -> None:
+        discard(self)
 
     def mark_context(self, *, is_left_out: bool, is_first_seen: bool) -> None:
         """Say above the turn that it no longer fits the model's context, or that it is the oldest one that does."""

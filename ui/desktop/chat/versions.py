@@ -61,7 +61,7 @@ class OtherVersion(QFrame):
         super().__init__()
         self.setProperty("role", "card")
         self.reply, self.footer = (
-            ReplyView(version.reply),
+            ReplyView(version.reply, lambda: version.began_in_thinking),
             Label(" · ".join(turn_summary(version)), "small", wrap=True),
         )
         versions, choice = state.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
