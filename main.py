@@ -13,12 +13,12 @@ def main() -> int:
         if len(sys.argv) > 1:
             from ui.cli import run_command
 
-            return run_command(sys.argv[1:])
+            return startup.finish(run_command(sys.argv[1:]))
         startup.require_display()
         startup.claim_taskbar_icon()
         from ui.desktop.app import run_window
 
-        return run_window()
+        return startup.finish(run_window())
     except ImportError as error:
         startup.fail(startup.explain_import_error(error))
 

@@ -1,4 +1,4 @@
-"""Prepare the process for opening a window, or tell the user why the app cannot start.
+"""Start and end the process: prepare it for opening a window, or tell the user why the app cannot start.
 
 This module uses only the standard library, because it has to work when Qt or another library is missing.
 """
@@ -7,6 +7,8 @@ import ctypes
 import os
 import re
 import sys
+import threading
+import time
 from typing import NoReturn
 
 VC_RUNTIME_URL = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
@@ -16,6 +18,7 @@ QT_PACKAGES = (
     "On Fedora: sudo dnf install libglvnd-egl libglvnd-glx glib2 fontconfig dbus-libs libxkbcommon-x11 "
     "xcb-util-cursor xcb-util-wm xcb-util-keysyms"
 )
+_LAST_WAIT_S = 0.5  # in which abandoned work can notice that, and tidy up
 _WITHOUT_A_WINDOW = 'The commands need no window: try dmlchat ask "Hello" (from a clone: python3 run.py ask "Hello").'
 
 
@@ -26,6 +29,20 @@ def fail(message: str) -> NoReturn:
     else:
         print(message, file=sys.stderr, flush=True)
     os._exit(1)  # Qt's handler for fatal errors calls this too, and Qt aborts if that handler returns
+
+
+def finish(status: int) -> int:
+    """Return the exit status, or end the process with it at once if abandoned work is still running on a thread.
+
+    Python's own shutdown would tear down the native code that such a thread is in, which can abort the process.
+    """
+    deadline_s = time.monotonic() + _LAST_WAIT_S
+    for thread in threading.enumerate():
+        if thread.name == "background work":  # as engine.base.background names them
+            thread.join(max(0, deadline_s - time.monotonic()))
+            if thread.is_alive():
+                os._exit(status)  # all output is flushed as it is written
+    return status
 
 
 def require_display() -> None:

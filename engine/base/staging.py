@@ -224,4 +224,6 @@ def _try_lock(path: Path) -> "BaseFileLock | None":
 def _drop(lock: "BaseFileLock") -> None:
     """Release a job's lock and delete its file. Only under the guard is no other process about to take that file."""
     lock.release()
-    delete(Path(lock.lock_file))
+    delete(path := Path(lock.lock_file))
+    with contextlib.suppress(OSError):  # other jobs are using it
+        path.parent.rmdir()

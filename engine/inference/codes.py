@@ -26,12 +26,12 @@ def windows_code(code: int) -> tuple[str, str]:
         return f"0x{code:08X} {known[0]}", known[1]
     facility, number = (code >> 16) & 0xFFF, code & 0xFFFF
     if code >> 30 == 3:
-        meaning = f"a Windows system error that DML Chat does not know (facility {facility}, number {number})"
+        meaning = f"an NTSTATUS error that DML Chat does not know (facility {facility}, number {number})"
     elif facility == _FACILITY_WIN32:
         meaning = f"Windows error {number}; 'net helpmsg {number}' prints its text"
     else:
         source = _FACILITIES.get(facility, facility)
-        meaning = f"a Windows error that DML Chat does not know ({source} facility, number {number})"
+        meaning = f"an HRESULT that DML Chat does not know ({source} facility, number {number})"
     return f"0x{code:08X}", meaning
 
 

@@ -37,6 +37,7 @@ from .names import Precision as Precision
 from .place import SettingsPlace as SettingsPlace
 from .pull import pull_model as pull_model
 from .upkeep import Condition as Condition
+from .upkeep import condition_of as condition_of
 from .upkeep import free_checkpoint as free_checkpoint
 from .upkeep import inventory as inventory
 from .upkeep import repair_model as repair_model

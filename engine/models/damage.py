@@ -20,6 +20,10 @@ from engine.models.manifest import listed_files
 from engine.models.named_files import named_files
 
 REPAIR = "repair"  # among a Finding's actions, it says that a fresh copy of the model's files would help
+_FIX = (
+    "If DML Chat downloaded or converted the model, repair it ('dmlchat models repair NAME'). Otherwise copy or "
+    "download its folder again."
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -50,7 +54,7 @@ def not_a_model(path: Path, why: str) -> Finding:
             return _file_problem(config, 1) or replace(check_finding("config-parse", "problem", why), actions=[REPAIR])
         if path.suffix == ".gguf" or any(path.glob("*.gguf")) or (path / "config.json").exists():
             return check_finding("model-file-missing", "problem", why, "This is not an ONNX Runtime GenAI model")
-    return _missing(why)
+    return replace(check_finding("model-file-missing", "problem", why), actions=[REPAIR])
 
 
 def check_finding(issue_id: str, level: Level, evidence: str, title: str | None = None) -> Finding:
@@ -121,8 +125,10 @@ def _is_json(path: Path, _stamp: object) -> bool:
 
 
 def _missing(evidence: str) -> Finding:
-    return replace(check_finding("model-file-missing", "problem", evidence), actions=[REPAIR])
+    cause = "It was deleted, a copy or a download was cut short, or its drive is not connected."
+    return replace(check_finding("model-file-missing", "problem", evidence), cause=cause, fix=_FIX, actions=[REPAIR])
 
 
 def _damaged(evidence: str) -> Finding:
-    return replace(check_finding("model-file-damaged", "problem", evidence), actions=[REPAIR])
+    cause = "A copy or a download was cut short, or the disk has a fault."
+    return replace(check_finding("model-file-damaged", "problem", evidence), cause=cause, fix=_FIX, actions=[REPAIR])

@@ -31,15 +31,18 @@ def inventory(library: Library) -> tuple[list[Condition], list[Unfinished]]:
     found = []
     for home in homes_in(library.root):
         try:
-            model = read_model(home)
-            kept = disk_bytes(model.checkpoint) if model.entry.source and model.checkpoint else 0
-            found.append(Condition(home.name, home, model, model.disk_bytes, kept, damage_of_model(model)))
+            found.append(condition_of(read_model(home)))
         except LostEntryError as error:
             found.append(Condition(home.name, home, None, disk_bytes(home), 0, [str(error)]))
         except UserError:
             continue  # a newer release's, which Library.scan reports
     unfinished = [] if library.place.problem else library.staging.unfinished()
     return [each for each in found if each.home.exists()], unfinished
+
+
+def condition_of(model: Model) -> Condition:
+    kept = disk_bytes(model.checkpoint) if model.entry.source and model.checkpoint else 0
+    return Condition(model.name, model.home, model, model.disk_bytes, kept, damage_of_model(model))
 
 
 def damage_of_model(model: Model) -> list[str]:

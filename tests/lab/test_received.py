@@ -111,11 +111,11 @@ async def test_a_path_in_it_is_never_followed(service, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("change", [{"session_options": {"custom_ops_library": "evil.dll"}}, {"filename": "../x.onnx"}])
-async def test_a_model_that_a_file_chose_may_not_load_a_library(service, tiny, tmp_path, change):
+async def test_a_model_may_not_load_a_library_whoever_chose_it(service, tiny, tmp_path, change):
     folder = shutil.copytree(tiny, tmp_path / "planted")
     edit_json(folder / "genai_config.json", lambda config: config["model"]["decoder"].update(change))
     (path := tmp_path / "case.json").write_text(json.dumps({"model": {"name": str(folder)}, "prompt_tokens": 3}))
 
-    with pytest.raises(UserError, match="choose it yourself"):
-        await located(service, path)
-    assert (await located(service, path, model=str(folder)))[0].model.name == str(folder.resolve())
+    for choices in {}, {"model": str(folder)}:
+        with pytest.raises(UserError, match=r"its own code|outside its folder"):
+            await located(service, path, **choices)

@@ -133,7 +133,6 @@ def test_a_model_that_is_removed_during_a_redo_stays_removed(library, model):
 
 
 def test_a_library_without_a_writable_workspace_keeps_the_old_conversion(library, model):
-    shutil.rmtree(library.root / ".partial")
     (library.root / ".partial").touch()
 
     assert not converts(model) and converter_of(model.path) == 1

@@ -57,7 +57,7 @@ def list_models(as_json: bool) -> None:
     for problem in problems:
         warn(problem)
     if as_json:
-        print_json({"models": [*map(_listed, found)], "unfinished": unfinished, "problems": problems})
+        print_json({"models": [*map(_document, found)], "unfinished": unfinished, "problems": problems})
         return
     if found:
         print_table(("Name", "Precision", "On disk", "State", "Path"), map(_row, found))
@@ -235,20 +235,19 @@ def check(model: str, device: str, context: int | None, as_json: bool) -> int:
     return int(clearance.blocks(force=False))
 
 
-def _document(model: models.Model) -> dict[str, Any]:
+def _document(condition: models.Condition) -> dict[str, Any]:
     """Return the fields that --json prints for a model."""
-    entry = model.entry
-    details = {"precision": entry.precision, "source": entry.source, "revision": entry.revision}
-    return {"name": model.name, "path": model.path, "size_bytes": model.size_bytes, **details}
-
-
-def _listed(condition: models.Condition) -> dict[str, Any]:
-    unknown = {"name": condition.name, "path": condition.home, "size_bytes": condition.disk_bytes}
-    known = (
-        _document(condition.model) if condition.model else unknown | dict.fromkeys(("precision", "source", "revision"))
-    )
-    sizes = {"disk_bytes": condition.disk_bytes, "checkpoint_bytes": condition.checkpoint_bytes}
-    return known | sizes | {"damaged": bool(condition.damage), "damage": condition.damage}
+    model = condition.model
+    return {
+        "name": condition.name,
+        "path": model.path if model else condition.home,
+        "size_bytes": model.size_bytes if model else condition.disk_bytes,
+        **{name: model and getattr(model.entry, name) for name in ("precision", "source", "revision")},
+        "disk_bytes": condition.disk_bytes,
+        "checkpoint_bytes": condition.checkpoint_bytes,
+        "damaged": bool(condition.damage),
+        "damage": condition.damage,
+    }
 
 
 def _row(condition: models.Condition) -> tuple[str, ...]:
@@ -258,7 +257,10 @@ def _row(condition: models.Condition) -> tuple[str, ...]:
 
 
 def _print_model(model: models.Model, as_json: bool) -> None:
+    condition = models.condition_of(model)
     if as_json:
-        print_json(_document(model))
+        print_json(_document(condition))
+    elif condition.damage:
+        write(f"{model.name} is in the library, but it is damaged. {condition.damage[0]}\n")
     else:
         write(f"{model.name} is ready, in {model.path}\n")
