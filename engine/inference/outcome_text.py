@@ -13,7 +13,7 @@ _STAGES = {
     "decode": "while writing the reply",
     "idle": "while idle",
 }
-_EVENTS = {"error": "The model failed", "crash": "The worker crashed", "hang": "The worker hung"}
+_EVENTS = {"error": "The model failed", "crash": "The model crashed", "hang": "The model stopped responding"}
 
 
 def outcome_headline(outcome: Outcome) -> str:

@@ -180,7 +180,7 @@ class Supervisor:
             self._later(RESTART_DELAY_S, self._reload)
         else:
             error.notices.append(
-                f"The worker was restarted {MAX_RESTARTS} times in a row, so it now stays off until the next message."
+                f"The model was restarted {MAX_RESTARTS} times in a row, so it now stays off until the next message."
             )
 
     def _later(self, delay_s: float, callback: Callable[[], None]) -> None:

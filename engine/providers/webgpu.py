@@ -77,9 +77,9 @@ class WebGpu(Provider):
         held = {gpu: gpu_memory.held_bytes(gpu, sighting.pid) for gpu in (chosen, *devices)}
         gpu = max(held, key=held.__getitem__)
         if not held[gpu]:
-            return unconfirmed(chosen, "The runtime reports WebGPU, but no driver says where the worker's memory is.")
+            return unconfirmed(chosen, "The runtime reports WebGPU, but no driver says where the model's memory is.")
         evidence = (
-            f"The driver shows that the worker holds {format_bytes(held[gpu])} on the GPU at PCI {gpu.pci_address}."
+            f"The driver shows that the model holds {format_bytes(held[gpu])} on the GPU at PCI {gpu.pci_address}."
         )
         return DeviceInUse(gpu.id, gpu.name, self.name, evidence, verified=True)
 

@@ -45,6 +45,10 @@ class Sparkline(QWidget):
             self.update()
         self._sampled_at_s, self._sampled_tokens = now_s, tokens
 
+    def clear(self) -> None:
+        self._speeds.clear()
+        self.update()
+
     def paintEvent(self, event: QPaintEvent) -> None:
         width, floor = self.width(), self.height() - 1
         with QPainter(self) as painter:
@@ -129,6 +133,7 @@ class SidePanel(QFrame):
         """Clear the figures of the last reply, as when another chat is opened."""
         for reading in self.speed, self.first_token, self.context:
             reading.show_value()
+        self._history.clear()
 
     def _fit(self) -> None:
         self.setFixedWidth(theme().widened(276))
