@@ -11,6 +11,7 @@ from pathlib import Path
 
 from engine.base.errors import TooNewError
 from engine.base.files import remove_leftovers, replacing
+from engine.base.sqlite import Connection
 
 Migration = Callable[[sqlite3.Connection], object]
 
@@ -62,7 +63,10 @@ def back_up(path: Path, target: Path, check: Callable[[sqlite3.Connection], obje
     remove_leftovers(target)  # a half-made backup would keep chats that are deleted later
     with replacing(target) as scratch:
         scratch.touch(path.stat().st_mode & 0o777 | 0o600)  # the backup of a private file is private
-        with contextlib.closing(sqlite3.connect(path)) as source, contextlib.closing(sqlite3.connect(scratch)) as copy:
+        with (
+            contextlib.closing(sqlite3.connect(path)) as source,
+            contextlib.closing(sqlite3.connect(scratch, factory=Connection)) as copy,
+        ):
             source.backup(copy)
             copy.execute("PRAGMA journal_mode = DELETE")  # so that the backup is one file
             copy.text_factory = bytes.decode

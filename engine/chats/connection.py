@@ -11,6 +11,7 @@ import msgspec
 
 from engine.base.errors import TooNewError, UserError
 from engine.base.migrations import migrate
+from engine.base.sqlite import Connection
 from engine.chats import schema
 
 ONE_TRY_S = 0.02
@@ -33,7 +34,9 @@ class ReadOnlyError(UserError):
 def connect(path: Path | None, access: str = "mode=rw", timeout_s: float = ONE_TRY_S) -> sqlite3.Connection:
     """Connect to a file as it is, or to a new database in memory. `access` is a parameter of SQLite's file URIs."""
     uri = f"file:{urllib.parse.quote(os.fsencode(path), safe='')}?{access}" if path else ":memory:"
-    connection = sqlite3.connect(uri, timeout_s, isolation_level=None, check_same_thread=False, uri=True)
+    connection = sqlite3.connect(
+        uri, timeout_s, isolation_level=None, factory=Connection, check_same_thread=False, uri=True
+    )
     connection.text_factory = bytes.decode  # which raises a UnicodeDecodeError for a damaged text
     return connection
 

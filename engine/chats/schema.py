@@ -6,6 +6,7 @@ To change the format, add a function to the end of MIGRATIONS. Never edit one th
 import sqlite3
 
 TABLES = {"chats", "turns", "notes", "title_words", "turn_words"}
+_LONGEST_STRUCTURE_BYTES = 1000  # about 500 levels, of the 2,000 that FTS5 accepts
 
 
 def _create_tables(db: sqlite3.Connection) -> None:
@@ -37,6 +38,12 @@ def purge_deleted_words(db: sqlite3.Connection) -> None:
     """
     for index in "title_words", "turn_words":
         db.execute(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
+        # That merge is quick, but has two faults, which show in FTS5's structure record. It drops deleted words only if
+        # it ends on the index's last level, and else leaves that level empty, as two zero bytes. And in older releases
+        # of SQLite each merge adds levels, until the index counts as damaged. The slower rebuild mends both.
+        (structure,) = db.execute(f"SELECT block FROM {index}_data WHERE id = 10").fetchone()
+        if structure.endswith(b"\0\0") or len(structure) > _LONGEST_STRUCTURE_BYTES:
+            db.execute(f"INSERT INTO {index} ({index}) VALUES ('rebuild')")
 
 
 MIGRATIONS = (_create_tables, purge_deleted_words)

@@ -17,7 +17,8 @@ def export_to(path):
 
 @pytest.fixture
 def chat(tiny):
-    assert dmlchat("chat", "--model", tiny, "--max-tokens", 2, stdin=b"Remember this\n").returncode == 0
+    done = dmlchat("chat", "--model", tiny, "--device", "cpu", "--max-tokens", 2, stdin=b"Remember this\n")
+    assert done.returncode == 0
 
 
 @posix_only

@@ -10,9 +10,12 @@ from msgspec.structs import replace
 from engine.base.files import write_json
 from engine.base.migrations import backups_of
 from engine.case import Message, Options
+from engine.chats.connection import open_history_file
 from engine.chats.conversation import Conversation
 from engine.chats.records import Chat, Draft, Turn
 from engine.chats.responder import Responder
+from engine.chats.schema import purge_deleted_words
+from engine.chats.search_words import add_to_index
 from engine.chats.store import history_path
 from engine.diagnostics import report_files
 from engine.diagnostics.grid import save_grid
@@ -91,6 +94,17 @@ def test_nothing_of_it_is_left_between_the_rows_of_a_well_used_history(history, 
         assert files_holding(home, word[2:]) == [], word
 
     assert all([entry.id for entry in history.search(word, 2)] == [chat.id] for word, chat in chats.items())
+
+
+def test_the_search_index_outlasts_thousands_of_deletions():
+    with contextlib.closing(open_history_file(None)) as db:
+        for number in range(8000):
+            add_to_index(db, "title_words", number, f"title {number * 7919:x}")
+        for number in range(2100):
+            db.execute("DELETE FROM title_words WHERE rowid = ?", (number,))
+            purge_deleted_words(db)
+
+        assert db.execute("SELECT count(*) FROM title_words('title')").fetchone() == (5900,)
 
 
 def test_a_file_that_cannot_be_cleaned_is_named_and_the_chat_still_goes(home):

@@ -59,7 +59,8 @@ def test_a_code_page_is_read_and_named_and_unicode_is_not_mistaken_for_one(tmp_p
 
 
 def test_ask_says_which_code_page_it_took(tiny):
-    done = dmlchat("ask", "Sum", "--file", SAMPLES / "code-page.csv", "--model", tiny, "--max-tokens", 1)
+    options = "--model", tiny, "--device", "cpu", "--max-tokens", 1
+    done = dmlchat("ask", "Sum", "--file", SAMPLES / "code-page.csv", *options)
 
     assert done.returncode == 0 and "code-page.csv was read as " in done.stderr
 

@@ -12,7 +12,6 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from engine.base.destinations import destination
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.base.units import format_bytes
@@ -98,8 +97,8 @@ class Graph:
                 with replacing(path.with_name(copy)) as scratch:
                     shutil.copyfile(self.folder / name, scratch)
             weights.relocate(model, copies)
-        with destination(path) as stream:
-            stream.write(model.SerializeToString())
+        with replacing(path) as scratch:
+            scratch.write_bytes(model.SerializeToString())
 
     def _frontier(self, start: int, stop: int) -> list[str]:
         """Return the names of these nodes' outputs that are needed afterwards, or else that of their last output."""
