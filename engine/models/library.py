@@ -3,6 +3,7 @@
 Every change is a job of engine.base.staging, so a model appears or goes in one step, whatever other processes do.
 """
 
+import contextlib
 from pathlib import Path
 
 from engine.base.errors import TooNewError, UserError
@@ -44,8 +45,9 @@ class Library:
 
     def get(self, name: str) -> Model | None:
         """Return the model of this name, whatever its capitals, or None if the library has none."""
-        home = _home_of(self.root, name)
-        return read_model(home) if home else None
+        with contextlib.suppress(LostEntryError):  # another process may be removing or moving it, so look twice
+            return _model_in(self.root, name)
+        return _model_in(self.root, name)
 
     def find(self, name_or_path: str) -> Model:
         """Return the model that a user means: by its name, by the repository that it was pulled from, or by a path."""
@@ -131,6 +133,11 @@ def _set_aside(home: Path) -> Path:
 
 def _home_of(root: Path, name: str) -> Path | None:
     return next((home for home in homes_in(root) if home.name.casefold() == name.casefold()), None)
+
+
+def _model_in(root: Path, name: str) -> Model | None:
+    home = _home_of(root, name)
+    return read_model(home) if home else None
 
 
 def _choose_name(root: Path, wanted: str | None, natural: str, entry: ModelEntry) -> tuple[str, Model | None]:
