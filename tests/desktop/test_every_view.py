@@ -4,7 +4,7 @@ import asyncio
 import re
 
 import pytest
-from PySide6.QtCore import QPoint, QPointF, QRect, QSize, Qt
+from PySide6.QtCore import QEvent, QObject, QPoint, QPointF, QRect, QSize, Qt
 from PySide6.QtGui import QAccessible, QWheelEvent
 from PySide6.QtWidgets import (
     QAbstractButton,
@@ -181,6 +181,34 @@ async def test_banners_and_progress_move_nothing(window):
         assert window.notice.isVisible() and window.rect().contains(place_of(window.banners, window))
         window.escape()
         assert not window.banners.isVisible()
+
+
+class LayoutCounter(QObject):
+    count = 0
+
+    def eventFilter(self, watched, event):
+        self.count += event.type() == QEvent.Type.LayoutRequest
+        return False
+
+
+@pytest.mark.parametrize("size", [SMALL_LAPTOP, QSize(1280, 800)])
+@pytest.mark.parametrize("problem", ["A problem", "A long problem. " * 400], ids=["short", "long"])
+async def test_no_layout_keeps_itself_busy(window, monkeypatch, size, problem):
+    window.resize(size)
+    async for name, root in every_view(window, monkeypatch):
+        window.controller.problem.emit(problem)
+        window.chat.state.refused.emit("Not now")
+        window.lab.bench.noticed.emit("A notice")
+        await laid_out()
+        counter = LayoutCounter()
+        for widget in root, *visible(root, QWidget):
+            widget.installEventFilter(counter)
+
+        for _ in range(40):
+            counter.count = 0
+            QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
+
+        assert counter.count == 0, name
 
 
 async def test_the_window_comes_back_where_it_was(open_window):

@@ -90,6 +90,8 @@ class Banners(QScrollArea):
         if kind in (QEvent.Type.ShowToParent, QEvent.Type.HideToParent, QEvent.Type.LayoutRequest) or (
             kind == QEvent.Type.Resize and watched is self.parent()
         ):
+            if watched in self._banners:  # never for the area's events: this sends it another, and so on for ever
+                self._stack.invalidate()
             self._place()
         return super().eventFilter(watched, event)
 
@@ -101,7 +103,6 @@ class Banners(QScrollArea):
             return
         clearance = self._clearance() if self._clearance else 0
         width = min(theme().widened(_WIDTH), area.width() - 2 * _MARGIN)
-        self._stack.invalidate()
         wanted = max(self._stack.totalHeightForWidth(width), self._stack.totalMinimumSize().height())
         height = min(wanted, area.height() - clearance - 2 * _MARGIN)
         top = area.height() - clearance - _MARGIN - height if self._clearance else _MARGIN
