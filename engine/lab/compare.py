@@ -145,7 +145,7 @@ def copy_with_plain_norms(library: Library, model: Model, provider: str, report:
     with library.staging.job(f"norms of {model.name}", report) as job:
         report(Progress("Writing the repaired model"))
         target = job.work / "home" / SPELLED_OUT
-        graph.save(target / "model.onnx")
+        graph.save(target / "model.onnx", staged=True)
         for file in filter(Path.exists, (folder.path / each for each in TOKENIZER_FILES)):
             shutil.copyfile(file, target / file.name)
         config = folder.safe_config()

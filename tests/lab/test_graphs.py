@@ -51,6 +51,16 @@ def test_the_failing_node_is_cut_out_of_200_in_any_order(tmp_path):
     assert (sound["status"], sound["repro"], len(sound["trials"])) == ("ok", None, 4)
 
 
+async def test_a_probe_writes_no_model_into_the_library(job, home, tmp_path):
+    middle = [helper.make_node("Gather", ["in", "rows"], ["out"], axis=0)]
+    path = write_long_chain(tmp_path / "m.onnx", middle, {"rows": np.array([2])})
+
+    with pytest.raises(UserError, match="DML Chat's own data"):
+        await Prober(job, job.devices.resolve("cpu")).run(path, home / "models" / "out", {})
+
+    assert not list(home.glob("models/**/*.onnx"))
+
+
 async def test_an_overflow_is_traced_to_its_node_through_external_weights(job, tmp_path):
     middle = [
         helper.make_node("Exp", ["in"], ["positive"]),

@@ -12,6 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from engine.base.destinations import destination
 from engine.base.errors import UserError
 from engine.base.files import replacing
 from engine.base.units import format_bytes
@@ -73,11 +74,11 @@ class Graph:
         """
         return self._subgraph(start, stop, self._frontier(start, stop), known)
 
-    def save(self, path: Path, *, inline: bool = False) -> None:
+    def save(self, path: Path, *, inline: bool = False, staged: bool = False) -> None:
         """Write the graph to `path` together with its weights, so that it runs without the original's files.
 
         With `inline`, the weights go inside the file if they are small enough. Otherwise their files are copied beside
-        it.
+        it. `staged` says that `path` is in the folder of one of the library's jobs, and not where the user chose.
         """
         model = self.with_nodes(list(self.nodes)).model
         external = [tensor for tensor in weights.stored(model) if tensor.external_data]
@@ -97,8 +98,8 @@ class Graph:
                 with replacing(path.with_name(copy)) as scratch:
                     shutil.copyfile(self.folder / name, scratch)
             weights.relocate(model, copies)
-        with replacing(path) as scratch:
-            scratch.write_bytes(model.SerializeToString())
+        with path.open("wb") if staged else destination(path) as stream:
+            stream.write(model.SerializeToString())
 
     def _frontier(self, start: int, stop: int) -> list[str]:
         """Return the names of these nodes' outputs that are needed afterwards, or else that of their last output."""
