@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
+from engine.base.sqlite import Connection
 from engine.chats.schema import purge_deleted_words
 
 
@@ -25,7 +26,7 @@ def erase_from_backup(backup: Path, chat_id: str) -> None:
     The draft of a new chat goes too, because it may have become this chat's first message after the backup was made.
     """
     query = "SELECT 1 FROM chats WHERE id = ? UNION SELECT 1 FROM notes WHERE kind = 'draft' AND name IN (?, '')"
-    with contextlib.closing(sqlite3.connect(backup)) as db:
+    with contextlib.closing(sqlite3.connect(backup, factory=Connection)) as db:
         if db.execute(query, (chat_id, chat_id)).fetchall():
             db.execute("PRAGMA secure_delete = ON")
             with db:
