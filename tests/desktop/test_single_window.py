@@ -12,8 +12,11 @@ from tests.support import ROOT
 from ui.desktop import single_window
 
 START = """
-import os, sys, threading
-from ui.desktop import app
+import asyncio, faulthandler
+from ui.desktop import app, single_window
+
+faulthandler.dump_traceback_later(70, exit=True)  # so that a line which never comes fails the test, and says why
+single_window.ANSWER_TIMEOUT_S = 60  # a busy machine is slow to open a window
 
 def bring_to_front(window, original=app.bring_to_front):
     window.showMinimized()
@@ -25,7 +28,11 @@ def show_window(original=app.show_window):
     print("opened", flush=True)
     return window
 
-app.bring_to_front, app.show_window = bring_to_front, show_window
+async def show_until_closed(single, original=app._show_until_closed):
+    await asyncio.sleep(1)  # the other start connects meanwhile, before there is a window to raise
+    await original(single)
+
+app.bring_to_front, app.show_window, app._show_until_closed = bring_to_front, show_window, show_until_closed
 print("ended with", app.run_window(), flush=True)
 """
 

@@ -63,7 +63,7 @@ async def _show_until_closed(single: SingleWindow) -> None:
         window = show_window()
     except OSError as error:
         startup.fail(f"DML Chat cannot use its data folder. {describe(error)}")
-    single.wanted.connect(lambda: bring_to_front(window))
+    single.start_answering(lambda: bring_to_front(window))
     await window.closed.wait()
     single.stop_answering()
     await window.controller.close()

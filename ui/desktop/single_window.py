@@ -10,9 +10,10 @@ import hashlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from PySide6.QtCore import QLockFile, QObject, Qt, Signal
+from PySide6.QtCore import QLockFile, QObject, Qt
 from PySide6.QtNetwork import QLocalServer, QLocalSocket
 from PySide6.QtWidgets import QWidget
 
@@ -25,8 +26,6 @@ _ANY_PROCESS = -1
 
 
 class SingleWindow(QObject):
-    wanted = Signal()  # the app was started again
-
     def __init__(self, home: Path) -> None:
         super().__init__()
         self._home, self._lock = home, QLockFile(str(home / "window.lock"))
@@ -34,7 +33,6 @@ class SingleWindow(QObject):
         self._address = home / "window.address"  # a socket's full path depends on TMPDIR, which may differ by start
         self._server = QLocalServer(self)
         self._server.setSocketOptions(QLocalServer.SocketOption.UserAccessOption)
-        self._server.newConnection.connect(self._answer)
 
     def claim(self) -> bool:
         """Return True if this start is to open the window, and False if it has raised one that is open.
@@ -57,6 +55,11 @@ class SingleWindow(QObject):
             f"DML Chat is already running with the data folder {self._home}, but does not answer. "
             "Wait for it to finish or end it, then start it again."
         )
+
+    def start_answering(self, on_started_again: Callable[[], None]) -> None:
+        """Call this once the window exists. Starts that came before it have waited, and are answered now."""
+        self._server.newConnection.connect(lambda: self._answer(on_started_again))
+        self._answer(on_started_again)
 
     def stop_answering(self) -> None:
         """Have later starts wait for `release`, as the window has been closed."""
@@ -83,9 +86,9 @@ class SingleWindow(QObject):
         is_connected = socket.waitForConnected(_ONE_TRY_MS)
         return is_connected and (socket.bytesAvailable() > 0 or socket.waitForReadyRead(left_ms))
 
-    def _answer(self) -> None:
+    def _answer(self, on_started_again: Callable[[], None]) -> None:
         while socket := self._server.nextPendingConnection():
-            self.wanted.emit()
+            on_started_again()
             socket.disconnected.connect(socket.deleteLater)
             socket.write(b"\n")
             socket.flush()
