@@ -11,12 +11,14 @@ import msgspec
 
 from engine.base.errors import UserError
 from engine.base.formats import Document, JsonFormat
+from engine.shared_types import BackendName
 from engine.shared_types import FinishReason as FinishReason
 from engine.shared_types import Severity as Severity
 
 CASE_VERSION = 2  # a file of format 1 reads as it is; a new option needs no new number
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
+Backend = Literal["auto", "direct", "genai"]
 Status = Literal["ok", "error", "crash", "hang"]
 Level = Literal["problem", "warning", "corrected"]  # the user can override a warning, but not a problem
 Optimization = Literal["none", "basic", "extended", "all"]
@@ -43,6 +45,12 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stop: tuple[str, ...] = ()
     optimization: Optimization | None = None  # how far ONNX Runtime optimises the graph
     share_buffer: bool | None = None  # whether to use one buffer for the past and the present KV cache
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logprobs: int | None = None  # report each token's log-probability, with those of this many alternatives
+    json_schema: dict[str, Any] | None = None  # the reply is JSON that follows this schema
+    guess_ahead: bool | None = None  # with the backend `direct` on the CPU: see engine.worker.guessing
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,10 +64,11 @@ class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What to run: a model, a device, a release of the runtime, the options and the messages."""
+    """What to run: a model, a device, a release of the runtime, a backend, the options and the messages."""
 
     version: int = CASE_VERSION
     runtime: str | None = None  # the onnxruntime-genai release: see engine.runtimes
+    backend: Backend = "genai"  # Cases from before there was a choice name none, and ran on GenAI
     device: str = "auto"
     model: ModelRef
     adapter: str | None = None  # a library name or a path
@@ -132,6 +141,20 @@ class Layer(msgspec.Struct, frozen=True):
     state: LayerState
 
 
+class Candidate(msgspec.Struct, frozen=True):
+    """A token, and the natural logarithm of the probability that the model gave it, before any sampling option."""
+
+    token: str
+    id: int
+    logprob: float
+
+
+class TokenLogprobs(Candidate, frozen=True):
+    """A token of a reply, with the likeliest tokens for its place."""
+
+    top: list[Candidate]
+
+
 class Outcome(msgspec.Struct, kw_only=True):
     """What came of running a Case. engine.inference.outcome_builder makes it, and the engine never changes it after.
 
@@ -168,6 +191,9 @@ class Outcome(msgspec.Struct, kw_only=True):
     # Whether the reply starts inside the model's thinking, because the prompt opened it. For a continued reply, this is
     # about the start of the whole reply. It is None if no prompt was made, and in an Outcome of the first release.
     began_in_thinking: bool | None = None
+    backend: BackendName | None = None  # None if the run ended before one was chosen, and in older Outcomes
+    backend_reason: str | None = None
+    logprobs: list[TokenLogprobs] = []  # if the option asks for them
 
     @property
     def can_be_forced(self) -> bool:

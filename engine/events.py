@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from engine.base.progress import Progress as Progress
 from engine.base.progress import Reporter as Reporter
 from engine.case import DeviceInUse, LogLine, Outcome
+from engine.shared_types import BackendName
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class ModelLoaded:
     device: DeviceInUse
     runtime: str
     pid: int
+    backend: BackendName = "genai"
+
+
+@dataclass(frozen=True)
+class BackendInUse:
+    """The replies that follow come from this backend. `reason` says why, in a sentence."""
+
+    name: BackendName
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ Event = (
     Progress
     | ProgressEnded
     | ModelLoaded
+    | BackendInUse
     | AdapterInUse
     | ModelUnloaded
     | ReplyGrew

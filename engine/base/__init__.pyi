@@ -14,6 +14,7 @@ from .files import read_limited as read_limited
 from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter
+from .settings import Settings as Settings
 from .settings import Theme as Theme
 from .staging import Unfinished as Unfinished
 from .units import format_bytes as format_bytes

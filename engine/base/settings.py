@@ -28,6 +28,8 @@ class Settings(msgspec.Struct):
     marked_library: str | None = None  # `library`, if a marker file was put in it: see engine.models.place
     library_leftovers: list[str] = []  # what a move of the library has left to delete: see engine.models.moving
     runtime: str | None = None  # a release that is installed side by side, instead of the app's own
+    backend: Literal["auto", "direct", "genai"] = "auto"
+    guess_ahead: bool = False
     text_percent: int = 100
     idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
     show_history: bool = True

@@ -56,6 +56,7 @@ class Tree:
             )
         return Case(
             model=ModelRef(request.model),
+            backend=request.backend,
             device=request.device,
             adapter=request.adapter,
             options=request.options,

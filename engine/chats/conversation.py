@@ -11,6 +11,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from engine.base.background import off_loop
+from engine.base.settings import Settings
 from engine.chats.branches import Tree
 from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, title_for
 from engine.chats.store import History, UnknownChatError
@@ -53,11 +54,13 @@ class Conversation:
             await off_loop(self.history.change, self.chat.id, **fields)
         self.chat = replace(self.chat, **fields)
 
-    def request(self, model: str, device: str, adapter: str | None, usual_context: int | None = None) -> TurnRequest:
-        """Return the request for a reply from this model, with the chat's settings."""
-        settings = self.chat.settings
-        request = TurnRequest(model=model, device=device, adapter=adapter, system=settings.system)
-        return request.with_options(settings.options(usual_context))
+    def request(self, model: str, device: str, adapter: str | None, usual: Settings | None = None) -> TurnRequest:
+        """Return the request for a reply from this model, with the chat's settings over the app's `usual` ones."""
+        settings, usual = self.chat.settings, usual or Settings(backend="genai")
+        request = TurnRequest(
+            model=model, device=device, adapter=adapter, backend=usual.backend, system=settings.system
+        )
+        return request.with_options(replace(settings.options(usual.context), guess_ahead=usual.guess_ahead or None))
 
     async def send(
         self, prompt: str, attachments: Sequence[Attachment], request: TurnRequest, edits: Turn | None = None

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from engine.case import Options, Outcome
+from engine.case import Backend, Options, Outcome
 from engine.prompt.attachments import Attachment
 
 T = TypeVar("T")
@@ -41,6 +41,11 @@ class ChatSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     context: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
 
     def options(self, usual_context: int | None = None) -> Options:
         """Return the Options for one reply. `usual_context` applies if the chat sets no context of its own."""
@@ -55,6 +60,7 @@ class TurnRequest(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     device: str = "auto"
     adapter: str | None = None
+    backend: Backend = "genai"
     system: str = ""
     # Kept as JSON, so that an option of a later release survives being read, exported and imported here.
     stored_options: dict[str, Any] = msgspec.field(name="options", default_factory=dict)

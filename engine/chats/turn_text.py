@@ -32,6 +32,7 @@ def turn_details(turn: Turn) -> dict[str, str]:
         "Adapter": request.adapter or "none",
         "Device": f"{outcome.device.name} ({outcome.device.id})" if outcome and outcome.device else request.device,
         "Runtime": outcome and outcome.runtime,
+        "Backend": outcome and outcome.backend,
         "System prompt": request.system,
         "Temperature": options.temperature,
     }
@@ -41,6 +42,11 @@ def turn_details(turn: Turn) -> dict[str, str]:
         rows["Temperature"] = "0 (greedy)"
     rows |= {
         "Repetition penalty": options.repetition_penalty,
+        "Min-p": options.min_p,
+        "Presence penalty": options.presence_penalty,
+        "Frequency penalty": options.frequency_penalty,
+        "JSON schema": None if options.json_schema is None else "yes",
+        "Guessing ahead": "on" if options.guess_ahead else None,
         "Seed": options.seed,
         "Reply limit": options.max_tokens,
         "Stop strings": ", ".join(map(repr, options.stop)),

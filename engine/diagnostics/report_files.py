@@ -81,14 +81,14 @@ def _redacted(report: Report, include_prompts: bool) -> Report:
         outcomes = [outcome for outcome in (report.original, report.rerun) if outcome]
         private = [message.content for message in report.case.messages] + [outcome.text for outcome in outcomes]
         private += report.case.options.stop
-        options = replace(report.case.options, stop=())
+        options = replace(report.case.options, stop=(), json_schema=None)
         length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), report.case.prompt_tokens)
         report = replace(
             report,
             includes_prompts=False,
             case=replace(report.case, options=options, messages=[], prompt_tokens=length or 1),
-            original=report.original and replace(report.original, text=""),
-            rerun=report.rerun and replace(report.rerun, text=""),
+            original=report.original and replace(report.original, text="", logprobs=[]),
+            rerun=report.rerun and replace(report.rerun, text="", logprobs=[]),
         )
     redactor = Redactor(private, hide_token_ids=not include_prompts)
     return msgspec.convert(redactor.document(msgspec.to_builtins(report)), Report)

@@ -10,6 +10,7 @@ from engine.diagnostics import self_test
 from engine.diagnostics.last_run import LastRun, Run
 from engine.diagnostics.report import Report, gather_report, risk_of_repeating
 from engine.events import DevicesChanged, Event, Listener, Logged, Progress, ReplyGrew, Reporter
+from engine.inference.backend_choice import on_named_release
 from engine.inference.host import ModelHost
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
@@ -54,14 +55,16 @@ class ReportMaker:
         wanted = (await ensure_runtime(self.runtimes, runtime, report)).name if runtime else run.case.runtime
         is_installed = await off_loop(self.runtimes.has, wanted)
         run = replace(run, case=replace(run.case, runtime=wanted if is_installed else None))
+        notices = [] if is_installed else [f"The runtime {wanted} is not installed, so the app's own was used."]
+        if runtime and (notice := on_named_release(run.case.backend, wanted)):
+            run, notices = replace(run, case=replace(run.case, backend="genai")), [*notices, notice]
         with contextlib.ExitStack() as cleanup:
             library = self.library
             if is_self_test or (run.case.model.name == self_test.NAME and not library.get(self_test.NAME)):
                 library = cleanup.enter_context(contextlib.closing(await off_loop(self_test.SelfTestLibrary)))
             gathered = await gather_report(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
-        if not is_installed and (rerun := gathered.rerun):
-            notice = f"The runtime {wanted} is not installed, so the app's own was used."
-            gathered = replace(gathered, rerun=replace(rerun, notices=[*rerun.notices, notice]))
+        if rerun := gathered.rerun:
+            gathered = replace(gathered, rerun=replace(rerun, notices=[*rerun.notices, *notices]))
         repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
         if risk_of_repeating(repeated):  # so that the next report asks before it repeats this
             await off_loop(self.last_run.save, repeated)

@@ -4,17 +4,21 @@ Whatever the model or the worker does, however badly it ends, is recorded for th
 request itself is raised as a UserError.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.base.background import off_loop
-from engine.case import Case
-from engine.events import AdapterInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.case import Candidate, Case, TokenLogprobs
+from engine.events import AdapterInUse, BackendInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.inference import backend_choice
 from engine.inference.outcome_builder import OutcomeBuilder
 from engine.inference.plan import Choice, Plan, Planner
 from engine.inference.supervisor import Placement, Supervisor
+from engine.inference.verdicts import BackendPick
 from engine.inference.worker_client import WorkerError
+from engine.models.loop.refusal import UnsupportedGraphError
 from engine.prompt.stops import StopFilter
 from engine.providers.device_list import DeviceList
 from engine.providers.evidence import WrongDeviceError
@@ -59,18 +63,46 @@ class Execution:
     async def run(self) -> None:
         try:
             plan = await self._attempt()
-            if not (self._safety_checks and plan and (failure := self.builder.failure)):
-                return
-            if failure.device_lost and self.builder.observations.stage == "generator":  # lost while idle, as in sleep
-                await self._attempt_again("The GPU had been reset, so the model was loaded again.")
-            elif self._may_be_the_adapters_fault(plan, failure):
-                await self._attempt_with_constants(plan)
+            if self._safety_checks and plan and (failure := self.builder.failure):
+                if failure.device_lost and self.builder.observations.stage == "generator":  # lost while idle
+                    await self._attempt_again("The GPU had been reset, so the model was loaded again.")
+                elif self._may_be_the_adapters_fault(plan, failure):
+                    await self._attempt_with_constants(plan)
+            if self._safety_checks and self.choice.backend == "auto":
+                await self._reconsider_backend()
         finally:
             self._tell(ProgressEnded())
 
-    async def _attempt_again(self, why: str) -> None:
-        self.builder = OutcomeBuilder(self.choice.model, first_notice=why)
+    async def _attempt_again(self, why: str | None, backend: BackendPick | None = None) -> None:
+        self.builder = OutcomeBuilder(self.choice.model, first_notice=why, backend=backend or self.builder.backend)
         await self._attempt()
+
+    async def _reconsider_backend(self) -> None:
+        """After a failure, have `auto` leave `direct`, or turn to it for a model that GenAI cannot load."""
+        builder = self.builder
+        pick, target, failure = builder.backend, builder.target, builder.failure
+        if pick is None or target is None:
+            return
+        if pick.name == "direct" and failure and pick != backend_choice.GENAI_CANNOT:
+            if not str(failure).startswith("ConstraintError"):  # which the schema is to blame for
+                await off_loop(lambda: target.pairing().remember_pick(backend_choice.DIRECT_FAILED))
+                builder.last_notices.append(backend_choice.NEXT_USES_GENAI)
+        elif pick.name == "genai" and not target.runtime.site and self._genai_cannot_load():
+            with contextlib.suppress(UnsupportedGraphError):
+                await self._attempt_again(None, backend_choice.GENAI_CANNOT)
+                if self.builder.device and not self.builder.failure:
+                    self.builder.first_notice = "GenAI cannot run this model, so the direct backend does."
+                    await off_loop(lambda: target.pairing().remember_pick(backend_choice.GENAI_CANNOT))
+                    return
+            self.builder = builder  # neither can, and GenAI's failure is the one that has known causes
+
+    def _genai_cannot_load(self) -> bool:
+        builder, failure = self.builder, self.builder.failure
+        if builder.is_blocked and builder.clearance:
+            blocking = [finding for finding in builder.clearance.findings if finding.level != "corrected"]
+            return all((finding.id, finding.level) == ("config-parse", "warning") for finding in blocking)
+        is_refusal = failure is not None and failure.status == "error" and not failure.device_lost
+        return is_refusal and builder.observations.stage in ("import", "load")
 
     def _may_be_the_adapters_fault(self, plan: Plan, failure: WorkerError) -> bool:
         """Switching adapters on a GPU is untested upstream, so it may cause any failure before the first token."""
@@ -99,14 +131,22 @@ class Execution:
         await self._planner.convert(target, self._tell)
         if supervisor.worker_pid is None:
             self._tell(_LOADING)
-        builder.clearance = clearance = await self._planner.check(target, self.choice, supervisor.worker_pid)
+        builder.backend = pick = builder.backend or await self._planner.pick(target, self.choice)
+        builder.clearance = clearance = await self._planner.check(target, self.choice, supervisor.worker_pid, pick.name)
         if self._safety_checks and clearance.blocks(self.choice.force):
             builder.is_blocked = True
             await supervisor.unload()  # otherwise the model in use would no longer be the chosen one
             return None
-        plan = await self._planner.plan(
-            target, self.choice, clearance, safety_checks=self._safety_checks, capture=self._parts.options.capture
-        )
+        try:
+            checks, capture = self._safety_checks, self._parts.options.capture
+            plan = await self._planner.plan(
+                target, self.choice, clearance, pick.name, safety_checks=checks, capture=capture
+            )
+        except UnsupportedGraphError as error:
+            if self.choice.backend != "auto" or pick == backend_choice.GENAI_CANNOT:
+                raise
+            builder.backend = BackendPick("genai", error.why)
+            return await self._attempt()
         if self._case:
             builder.prompt = await plan.prepare(self._case)
             builder.framing = await off_loop(plan.prompter.framing, self._case.messages)
@@ -117,10 +157,13 @@ class Execution:
         builder, supervisor = self.builder, self._supervisor
         try:
             placement = Placement(plan.model, plan.device, plan.runtime, plan.load, self._parts.options.minidump)
+            await supervisor.settle()
             if not supervisor.holds(placement):
                 self._tell(_LOADING)
                 await supervisor.load(placement, self._parts.devices.devices)
             builder.device = supervisor.in_use
+            assert builder.backend
+            self._tell(BackendInUse(builder.backend.name, builder.backend.reason))
             await supervisor.activate(plan.activation)
             builder.adapter = plan.mount.adapter
             self._tell(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
@@ -154,15 +197,18 @@ class Execution:
                     builder.reused_tokens = tokens
                 case protocol.Prefilled(_, done):
                     self._tell(_reading(done, total))
-                case protocol.Token(_, token, seconds) if not stops.reached:
+                case protocol.Token(_, token, seconds, logprobs) if not stops.reached:
                     builder.count_token(seconds)
+                    if logprobs:
+                        own, *top = (Candidate(plan.prompter.token_text(each), each, value) for each, value in logprobs)
+                        builder.logprobs.append(TokenLogprobs(own.token, own.id, own.logprob, top))
                     if builder.output_tokens == 1:
                         self._tell(ProgressEnded())
                     grow(stops.push(stream.push(token)))
                     if stops.reached and self._supervisor.worker:
                         self._supervisor.worker.finish_early(response.id)
 
-        self._tell(_reading(0, total if request.chunk_tokens else 0))
+        self._tell(_reading(0, total if request.chunk_tokens or plan.is_direct else 0))
         try:
             reason = (await self._supervisor.generate(request, on_response)).reason
             builder.finish_reason = "stop_string" if stops.reached else reason

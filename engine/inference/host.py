@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from engine.base.errors import UserError, describe
 from engine.case import Case, Finding, Outcome
 from engine.events import BackgroundFailure, Event, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.inference.backend_choice import UNCHECKED
 from engine.inference.execution import Execution, HostOptions, HostParts, refresh_devices
 from engine.inference.outcome_builder import OutcomeBuilder
 from engine.inference.plan import Choice, Planner
 from engine.inference.reply import Reply, TextDelta
 from engine.inference.supervisor import Supervisor
+from engine.inference.verdicts import Pairing
 from engine.inference.worker_client import WorkerError
 from engine.models.library import Library
 from engine.prompt.options import validate
@@ -110,6 +112,16 @@ class ModelHost:
         self.choice = dataclasses.replace(choice, runtime=choice.runtime or self.options.runtime)
         self._preloading = self._enqueue(self._preload(self.choice, self._submitted))
 
+    def pairing(self) -> Pairing:
+        """Return what is known of the latest run's model on its device. This waits for the disk."""
+        if self._latest is None or (target := self._latest.builder.target) is None:
+            raise UserError("No model is loaded.")
+        return target.pairing()
+
+    def awaits_check(self) -> bool:
+        """Return whether the latest run used GenAI only because engine.lab.spot_check has not tried `direct` yet."""
+        return self._latest is not None and self._latest.builder.backend == UNCHECKED
+
     def unload_when_idle(self, after_s: float | None) -> None:
         """From now on, unload the model once nothing has used it for this long. None keeps it loaded."""
         self._idle_limit_s = after_s
@@ -178,6 +190,7 @@ class ModelHost:
         builder = OutcomeBuilder(
             self.choice.model,
             target=self._latest.builder.target,
+            backend=self._latest.builder.backend,
             device=self._supervisor.in_use,
             failure=error,
             observations=self._supervisor.worker.observations(error),
@@ -193,6 +206,7 @@ class ModelHost:
 
     async def _review(self, case: Case, builder: OutcomeBuilder, *, safety_checks: bool) -> Outcome:
         outcome = builder.build()
+        case = replace(case, backend=outcome.backend or case.backend)  # so that a report repeats what ran
         if outcome.status != "ok":
             _log.warning("A run ended with the status %s at the stage %s", outcome.status, outcome.stage)
             builder.findings = await self._reviewer.explain(case, outcome)

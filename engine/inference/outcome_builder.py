@@ -9,9 +9,10 @@ from __future__ import annotations  # so that naming a type of `prompt` does not
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from engine.case import DeviceInUse, Finding, Outcome
+from engine.case import DeviceInUse, Finding, Outcome, TokenLogprobs
 from engine.inference.plan import PreparedPrompt, Target
 from engine.inference.preflight import Clearance
+from engine.inference.verdicts import BackendPick
 from engine.inference.worker_client import Observations, WorkerClient, WorkerError
 from engine.providers.provider import unconfirmed
 from engine.shared_types import FinishReason
@@ -27,6 +28,7 @@ class OutcomeBuilder:
     model: str | None = None  # as it was asked for
     first_notice: str | None = None  # why this is a second attempt
     target: Target | None = None
+    backend: BackendPick | None = None
     clearance: Clearance | None = None
     is_blocked: bool = False
     prompt: PreparedPrompt | None = None
@@ -35,6 +37,7 @@ class OutcomeBuilder:
     adapter: str | None = None
     reused_tokens: int = 0
     text: str = ""
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     failure: WorkerError | None = None
     refusal: str | None = None  # an error of our own, as opposed to the worker's
@@ -85,6 +88,9 @@ class OutcomeBuilder:
             nodes=seen.nodes,
             log=seen.log,
             began_in_thinking=self.framing.begins_in_thinking if self.framing else None,
+            backend=self.backend.name if self.backend else None,
+            backend_reason=self.backend.reason if self.backend else None,
+            logprobs=list(self.logprobs),
         )
 
     def _notices(self) -> list[str]:

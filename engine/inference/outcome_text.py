@@ -31,6 +31,8 @@ def outcome_facts(outcome: Outcome) -> dict[str, str]:
     rows = {"Stage": outcome.stage}
     if outcome.device:
         rows["Device"] = f"{outcome.device.name} ({outcome.device.id})"
+    if outcome.backend:
+        rows["Backend"] = outcome.backend
     if outcome.exit:
         rows["Exit status"] = str(outcome.exit)
     elif outcome.error and not outcome.blocked:

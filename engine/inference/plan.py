@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # so that naming a type of `models` or `prompt` does not import onnx or tokenizers
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,21 @@ from engine.base import paths
 from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
 from engine.base.progress import Reporter
-from engine.case import Case, Message, ModelRef, Optimization
+from engine.case import Backend, Case, Message, ModelRef, Optimization
+from engine.inference.backend_choice import pick_backend
 from engine.inference.preflight import Clearance, Preflight
+from engine.inference.verdicts import BackendPick, Pairing
 from engine.models.entries import Model
 from engine.models.folder import GenaiFolder, open_folder
 from engine.models.library import Library
 from engine.models.lora.store import AdapterStore
-from engine.prompt.options import make_safe, search_options
+from engine.prompt.options import context_for, make_safe, search_options
+from engine.prompt.schema import grammar_for
 from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device
 from engine.providers.table import provider_of
 from engine.runtimes.store import Runtime, RuntimeStore
+from engine.shared_types import BackendName
 from engine.worker import protocol
 
 _LONG_ROPE_FROM_TOKENS = 4096
@@ -39,19 +44,19 @@ class Choice:
     force: bool = False  # load in spite of the check's warnings
     runtime: str | None = None
     optimization: Optimization | None = None
+    backend: Backend = "genai"
 
     @classmethod
     def of(cls, case: Case, force: bool = False) -> Choice:
-        options = case.options
-        return cls(
-            case.model.name, case.device, case.adapter, options.context, force, case.runtime, options.optimization
-        )
+        context, level = case.options.context, case.options.optimization
+        return cls(case.model.name, case.device, case.adapter, context, force, case.runtime, level, case.backend)
 
     def as_case(self) -> Case:
         """Return a short Case that loads the same, so that a failure without a message can be reported and repeated."""
         greeting = [Message("user", "Hello")]
         return Case(
             runtime=self.runtime,
+            backend=self.backend,
             model=ModelRef(self.model),
             device=self.device,
             adapter=self.adapter,
@@ -72,6 +77,10 @@ class Target:
     def path(self) -> Path:
         """The folder that holds the model for this device, once it has been converted."""
         return self.model.path_for(self.device.layout)
+
+    def pairing(self) -> Pairing:
+        """Return what is known of this model on this device. This waits for the disk."""
+        return Pairing(self.path, self.device, self.runtime.name)
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,10 @@ class Plan:
     safety_checks: bool
 
     @property
+    def is_direct(self) -> bool:
+        return self.load.backend == "direct"
+
+    @property
     def activation(self) -> protocol.Activate:
         """The request that switches the adapter on. A GPU might ignore one, so there the worker confirms its effect."""
         file, baseline = (str(path) if path else None for path in (self.mount.file, self.mount.baseline))
@@ -110,6 +123,8 @@ class Plan:
         notices = make_safe(search, config) if self.safety_checks else []
         context = search["max_length"]
         limit = context if self.safety_checks else None
+        if self.is_direct and case.options.share_buffer is False:
+            notices.append("The direct backend always has one buffer for the KV cache, so share_buffer was ignored.")
         tokens, left_out = await off_loop(lambda: prompt.prompt_for(case, self.prompter, limit))
         if left_out:
             notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
@@ -118,11 +133,26 @@ class Plan:
             search,
             end_tokens=[*self.folder.end_tokens, *self.prompter.end_tokens],
             max_tokens=case.options.max_tokens,
-            chunk_tokens=self._chunk_tokens(len(tokens)),
-            keep=self._keeps_cache(search),
+            chunk_tokens=None if self.is_direct else self._chunk_tokens(len(tokens)),
+            keep=self.is_direct or self._keeps_cache(search),
             repetition_penalty=search.get("repetition_penalty", config.search.repetition_penalty),
+            extras=await off_loop(self._extras, case),
         )
         return PreparedPrompt(request, context, left_out, [*self.mount.notices, *notices])
+
+    def _extras(self, case: Case) -> protocol.Extras | None:
+        """Return the Case's options that GenAI lacks, or None if it sets none of them."""
+        options = case.options
+        penalties = options.presence_penalty or 0.0, options.frequency_penalty or 0.0
+        guesses = self.is_direct and bool(options.guess_ahead)
+        extras = protocol.Extras(options.min_p or 0.0, *penalties, options.logprobs, guesses)
+        if options.json_schema is not None:
+            if self.runtime.site:
+                raise UserError("A JSON schema works only with the app's own runtime. Choose that, or drop the schema.")
+            begun = [message.content for message in case.messages[-1:] if message.role == "assistant"]
+            grammar, tokenizer = grammar_for(options.json_schema), str(self.folder.path / "tokenizer.json")
+            extras = dataclasses.replace(extras, grammar=grammar, tokenizer=tokenizer, begun="".join(begun))
+        return None if extras == protocol.Extras() else extras
 
     def _keeps_cache(self, search: dict[str, Any]) -> bool:
         provider = provider_of(self.device)
@@ -141,7 +171,7 @@ class Plan:
 
 
 class Planner:
-    """Makes plans in four steps, so that a run can record how far it came. `plan_for` takes all four."""
+    """Makes plans in steps, so that a run can record how far it came. `plan_for` takes all of them."""
 
     def __init__(self, library: Library, devices: DeviceList) -> None:
         self.needs_constants: set[tuple[str, str]] = set()  # each model and device that could not switch adapters
@@ -149,13 +179,16 @@ class Planner:
         self._preflight, self._runtimes = Preflight(), RuntimeStore(paths.runtimes())
         self._adapters, self._cache = AdapterStore(paths.adapters()), paths.home() / "cache"
         self._mounter: models.Mounter | None = None
+        self._loops: models.LoopBuilder | None = None
         self._prompter: tuple[object, prompt.Prompter] | None = None
 
     async def plan_for(self, choice: Choice, report: Reporter = lambda _: None, *, safety_checks: bool = False) -> Plan:
         """Make a plan for a caller that drives a worker itself. Of the check's findings, only a hazard stops it."""
         target = await self.find(choice)
         await self.convert(target, report)
-        return await self.plan(target, choice, await self.check(target, choice, None), safety_checks=safety_checks)
+        backend = (await self.pick(target, choice)).name
+        clearance = await self.check(target, choice, None, backend)
+        return await self.plan(target, choice, clearance, backend, safety_checks=safety_checks)
 
     async def find(self, choice: Choice) -> Target:
         """Look up the runtime, the device and the model, or raise a UserError that says which one is missing."""
@@ -167,16 +200,30 @@ class Planner:
         """Convert the model for its device, unless that has been done."""
         await in_thread(lambda report: self._library.prepare(target.model, target.device.layout, report), report)
 
-    async def check(self, target: Target, choice: Choice, worker_pid: int | None) -> Clearance:
+    async def pick(self, target: Target, choice: Choice) -> BackendPick:
+        """Choose the backend to try."""
+        return await off_loop(lambda: pick_backend(choice.backend, target.pairing(), target.device, target.runtime))
+
+    async def check(self, target: Target, choice: Choice, worker_pid: int | None, backend: BackendName) -> Clearance:
         """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""
-        return await self._preflight.check(target.path, target.device, choice.context, worker_pid, target.runtime)
+        return await self._preflight.check(
+            target.path, target.device, choice.context, worker_pid, target.runtime, asks_genai=backend == "genai"
+        )
 
     async def plan(
-        self, target: Target, choice: Choice, clearance: Clearance, *, safety_checks: bool, capture: bool = False
+        self,
+        target: Target,
+        choice: Choice,
+        clearance: Clearance,
+        backend: BackendName,
+        *,
+        safety_checks: bool,
+        capture: bool = False,
     ) -> Plan:
         """Read the tokenizer, fit the adapter to the graph, and build the request that loads both.
 
-        Every load of a model is planned here, so here an unsafe one is refused, with or without `safety_checks`.
+        Every load of a model is planned here, so here an unsafe one is refused, with or without `safety_checks`. An
+        UnsupportedGraphError says that the backend `direct` cannot run the model.
         """
 
         def work() -> Plan:
@@ -184,9 +231,16 @@ class Planner:
             models.require_safe(folder)
             if self._prompter is None or self._prompter[0] != folder.stamp:
                 self._prompter = folder.stamp, prompt.Prompter(folder.path)
-            mount = self._mount(target, folder, choice.adapter, clearance, safety_checks)
+            mount = self._mount(target, folder, choice.adapter, clearance, backend, safety_checks)
             load = _load_request(folder, target.device, clearance, mount, capture, choice.optimization)
-            if safety_checks and target.runtime.site:
+            if backend == "direct":
+                context = context_for(choice.context, folder.config)
+                if context > (limit := folder.config.model.context_length) and not safety_checks:
+                    raise UserError(f"The context of {context:,} is above this model's limit of {limit:,}. Lower it.")
+                self._loops = self._loops or models.LoopBuilder(self._cache)
+                loop = self._loops.build(folder, mount, provider_of(target.device), min(context, limit))
+                load = dataclasses.replace(load, backend=backend, loop=loop, config=None, graph=None)
+            elif safety_checks and target.runtime.site:
                 # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
                 load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
             prompter = self._prompter[1]
@@ -207,7 +261,13 @@ class Planner:
         return device, []
 
     def _mount(
-        self, target: Target, folder: GenaiFolder, adapter: str | None, clearance: Clearance, safety_checks: bool
+        self,
+        target: Target,
+        folder: GenaiFolder,
+        adapter: str | None,
+        clearance: Clearance,
+        backend: BackendName,
+        safety_checks: bool,
     ) -> models.Mount:
         # Without an adapter, leave alone a graph that we could not read, or one for a release that may refuse changes.
         if adapter is None and (clearance.estimate is None or target.runtime.site):
@@ -217,6 +277,7 @@ class Planner:
         constants = pairing in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
         is_chat = safety_checks and not target.runtime.site
         last_logits = provider.last_logits_graph == "always" or (provider.last_logits_graph == "in chat" and is_chat)
+        last_logits = last_logits and backend == "genai"  # the other backend picks its rows of logits by itself
         return self._mounter.mount(target.model, folder, provider.name, adapter, constants, last_logits)
 
 

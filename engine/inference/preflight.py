@@ -41,6 +41,7 @@ class Clearance:
     estimate: Estimate | None = None
     budget_bytes: int | None = None
     is_fp16: bool = False
+    is_quantised: bool = False
 
     @property
     def reason(self) -> str:
@@ -72,14 +73,19 @@ class Preflight:
         context: int | None,
         own_pid: int | None = None,
         runtime: Runtime | None = None,
+        *,
+        asks_genai: bool = True,
     ) -> Clearance:
-        """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free."""
+        """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free.
+
+        Without `asks_genai`, it does not matter whether GenAI can parse the configuration.
+        """
         inspection = await off_loop(lambda: models.inspect_model(path, device.provider))
         folder, findings = inspection.folder, list(inspection.findings)
         if folder is None:
             return Clearance(findings, None)
         config = folder.config_for_runtime()
-        if unknown := await self._ask_runtime(folder, runtime):
+        if asks_genai and (unknown := await self._ask_runtime(folder, runtime)):
             config = _without(folder.safe_config(), unknown)
             # A key about the model may change what its graph means. One about the search cannot: we set those.
             level: Level = "warning" if any(key[0] == "model" for key in unknown) else "corrected"
@@ -96,7 +102,8 @@ class Preflight:
             self._fitted = None if too_large else trial
         findings.sort(key=lambda f: f.level == "corrected")
         is_fp16 = inspection.graph is not None and inspection.graph.value_bytes == 2
-        return Clearance(findings, folder, config, context, estimate, budget, is_fp16)
+        is_quantised = inspection.graph is not None and inspection.graph.is_quantised
+        return Clearance(findings, folder, config, context, estimate, budget, is_fp16, is_quantised)
 
     async def _ask_runtime(self, folder: GenaiFolder, runtime: Runtime | None) -> list[list[str]]:
         """Return the keys of the model's configuration that the runtime does not know, by asking a worker."""

@@ -58,6 +58,13 @@ class Supervisor:
     def worker_pid(self) -> int | None:
         return self.worker.pid if self.worker and self.worker.alive else None
 
+    async def settle(self) -> None:
+        """Wait until the worker has finished the chunk that it was reading when its last reply was stopped."""
+        if self.worker and self._placement:
+            await self.worker.settle()
+            if self._placement and not self.worker.alive:
+                self._end_worker()
+
     def holds(self, placement: Placement) -> bool:
         """Return whether the present worker can serve this placement."""
         return placement == self._placement and not self._has_leaked(RENEW_AT_THE_LATEST)
@@ -76,7 +83,7 @@ class Supervisor:
             raise
         self._placement = placement
         worker.exited.add_done_callback(lambda _: self._on_exit(worker))
-        self._listener(ModelLoaded(placement.model, self.in_use, runtime, worker.pid))
+        self._listener(ModelLoaded(placement.model, self.in_use, runtime, worker.pid, placement.request.backend))
         await self._meter()
 
     async def activate(self, request: protocol.Activate) -> None:
@@ -150,7 +157,7 @@ class Supervisor:
                 self._later(RENEW_DELAY_S, self._renew)
 
     def _has_leaked(self, generators: int) -> bool:
-        if self._placement is None or self.worker is None:
+        if self._placement is None or self.worker is None or self._placement.request.backend != "genai":
             return False
         return provider_of(self._placement.device).generator_leak * self.worker.generators >= generators
 
@@ -167,7 +174,10 @@ class Supervisor:
             self._listener(ModelUnloaded())
 
     def _on_exit(self, worker: WorkerClient) -> None:
-        if worker is self.worker and self._placement and not self._in_request:
+        if worker is self.worker and worker.killed:
+            if self._placement and not self._in_request:
+                self._end_worker()
+        elif worker is self.worker and self._placement and not self._in_request:
             worker.stage = "idle"
             error = worker.crash_error()
             self._end_worker()

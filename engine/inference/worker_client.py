@@ -28,6 +28,7 @@ from engine.shared_types import Binding, Severity, Stage
 from engine.worker import protocol
 
 STOP_GRACE_S = 0.3  # how long a worker may take to answer a Stop before it is killed
+CHUNK_PATIENCE_S = 30.0  # the backend `direct` answers after its chunk, so it gets this long in the background
 _EXIT_WAIT_S = 10.0  # a process stuck in a driver call can outlast its kill
 _DEVICE_LOST = re.compile(r"887A00(05|06|07|20)", re.IGNORECASE)
 
@@ -71,6 +72,8 @@ class WorkerClient:
         self._listener, self._capture, self._minidump = listener, capture, minidump
         self._binding, self._greeted = Binding(), False
         self._layers: dict[str, bool] = {}
+        self._stops_by_itself = False
+        self._settling: asyncio.Task[None] | None = None
         self._ids = itertools.count(1)
         environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
         self._process = WorkerProcess(lambda text: self.note(*classify(text)), environment, runtime)
@@ -89,7 +92,7 @@ class WorkerClient:
 
         Raises WrongDeviceError if the runtime used another device than the `chosen` one.
         """
-        self._binding = request.binding
+        self._binding, self._stops_by_itself = request.binding, request.backend == "direct"
         await self._greet()
         self.note("app", "info", f"Worker {self.pid} loads {request.folder} on {chosen.provider}")
         loaded = await self.request(request, protocol.Loaded)
@@ -112,7 +115,7 @@ class WorkerClient:
         """Write a reply, passing each of its responses to `on_response`.
 
         If the caller is cancelled or `on_response` raises, the worker is told to stop. It is killed unless it does so
-        within STOP_GRACE_S.
+        within STOP_GRACE_S, or on the backend `direct` within CHUNK_PATIENCE_S. Call `settle` before the next request.
         """
         request = dataclasses.replace(request, id=next(self._ids))
         self.generators += 1
@@ -129,6 +132,11 @@ class WorkerClient:
         assert isinstance(finished, protocol.Finished)
         return finished
 
+    async def settle(self) -> None:
+        """Wait until the worker has answered the last Stop, or has been killed for not doing so."""
+        if self._settling:
+            await asyncio.wait([self._settling])
+
     def finish_early(self, request_id: int) -> None:
         """Have a reply finish after the token that is under way."""
         self._process.send(protocol.Cancel(request_id))
@@ -139,6 +147,8 @@ class WorkerClient:
 
     async def wait_for_exit(self) -> None:
         await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
+        if self.exited.done():
+            await self.settle()
 
     def note(self, source: str, severity: Severity, text: str) -> None:
         """Add a line to the worker's log."""
@@ -187,9 +197,16 @@ class WorkerClient:
 
     async def _stop(self, request_id: int) -> None:
         self._process.send(protocol.Cancel(request_id))
+        if self._stops_by_itself:
+            self._settling = asyncio.create_task(self._await_stop(request_id, CHUNK_PATIENCE_S))
+            await asyncio.wait([self._settling], timeout=STOP_GRACE_S)
+        else:
+            await self._await_stop(request_id, STOP_GRACE_S)
+
+    async def _await_stop(self, request_id: int, patience_s: float) -> None:
         answered = False
         try:
-            async with asyncio.timeout(STOP_GRACE_S):
+            async with asyncio.timeout(patience_s):
                 await self._until_done(request_id, lambda _: None)
             answered = True
         except (TimeoutError, WorkerError):

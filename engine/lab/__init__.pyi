@@ -14,6 +14,7 @@ from .job import Job as Job
 from .locate import Choices as Choices
 from .locate import ModelNotHereError as ModelNotHereError
 from .locate import locate_case as locate_case
+from .matrix import for_runtimes as for_runtimes
 from .matrix import parse_variation as parse_variation
 from .matrix import plan_cells as plan_cells
 from .matrix import run_matrix as run_matrix
@@ -32,4 +33,3 @@ from .shrink import Shrinker as Shrinker
 from .shrink import Shrunk as Shrunk
 from .shrink import size_of as size_of
 from .spot_check import SpotCheck as SpotCheck
-from .spot_check import SpotCheckResult as SpotCheckResult

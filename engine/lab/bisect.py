@@ -14,6 +14,7 @@ from engine.base.errors import UsageError, UserError
 from engine.case import Case, Outcome, Status
 from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
+from engine.inference.backend_choice import on_named_release
 from engine.lab.job import Job, why_untestable
 from engine.lab.resets import TooManyResetsError
 from engine.lab.search import find_changes
@@ -81,14 +82,15 @@ class Bisector:
         self, job: Job, case: Case, times: int = 1, on_result: Callable[[str, Outcome | str], None] = lambda *_: None
     ) -> None:
         """Each release gets up to `times` runs to fail. `on_result` gets its Outcome, or why it was skipped."""
-        self._job, self._case, self._times, self._on_result = job, case, times, on_result
+        self._job, self._case, self._times, self._on_result = job, replace(case, backend="genai"), times, on_result
+        self._backend_notice = on_named_release(case.backend)
         self._outcomes: dict[Release, Outcome] = {}
         self._skipped: dict[Release, str] = {}
         self._by_text = False
 
     async def run(self, first: str, last: str, *, scan: bool = False) -> Bisection:
         """Search the releases from `first` to `last`, in either direction. With `scan`, test every one of them."""
-        job, result = self._job, Bisection()
+        job, result = self._job, Bisection(notices=[*filter(None, [self._backend_notice])])
         ends = [parse_release(own_runtime().name if name == OWN_NAME else name) for name in (first, last)]
         if ends[0].package_variant != ends[1].package_variant or ends[0].number == ends[1].number:
             raise UsageError(

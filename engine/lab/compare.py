@@ -1,24 +1,27 @@
 """Run the same tokens on a device and on the CPU, to catch garbage that comes without an error.
 
-The device writes greedily through GenAI, as it does in a chat. The CPU then reads those very tokens, with the same
-graph in fp32, so that one early difference does not make all later tokens differ.
+The device writes greedily through the chosen backend, as it does in a chat. The CPU then reads those very tokens, with
+the model's own graph in fp32, so that one early difference does not make all later tokens differ.
 """
 
+import contextlib
 import dataclasses
 import shutil
 import tempfile
 import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.base.files import write_json
-from engine.case import Case, Message, ModelRef, Options, Outcome, Status
+from engine.case import Case, DeviceInUse, Message, ModelRef, Options, Outcome, Status
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
 from engine.inference.outcome_builder import worker_outcome
@@ -35,13 +38,20 @@ from engine.models.entries import SPELLED_OUT, Model, ModelEntry
 from engine.models.folder import CONFIG_NAME, open_folder
 from engine.models.hazards import require_safe
 from engine.models.library import Library
+from engine.models.loop.building import LoopBuilder
+from engine.models.lora.mounting import Mount
 from engine.models.names import TOKENIZER_FILES
 from engine.providers import evidence
-from engine.providers.devices import Device
+from engine.providers.devices import CPU, Device
+from engine.providers.provider import unconfirmed
+from engine.providers.table import provider_named
 from engine.runtimes.store import Runtime
+from engine.shared_types import BackendName
 from engine.worker import protocol
 
 STEPS = 24
+_CONTEXT = 512
+Afterwards = Callable[[WorkerClient, Plan], Awaitable[None]]
 PROMPT = "Explain in a few sentences why the sky is blue, and what 12 times 12 is."
 
 
@@ -59,6 +69,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     status: Status | Literal["wrong"] = "ok"
     model: str
     device: str
+    backend: BackendName = "genai"
     tokens: int = 0
     agreement: float = 0.0  # the share of the tokens at which both find the same token likeliest
     first_difference: FirstDifference | None = None
@@ -106,31 +117,90 @@ async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find
 
     If they are wrong and `find_node` is set, the graph is also searched for the first node that departs.
     """
-    choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
-    plan = await Planner(await job.library_for(choice.model), job.devices).plan_for(choice, job.report)
-    graph = await in_thread(lambda _: graph_of(plan.folder))
-    case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
-    request = (await plan.prepare(case)).request
-    length = min(len(request.tokens) + steps + 1, plan.folder.config.model.context_length)
-    prompt = request.tokens[: length - steps - 1]
-    search = request.search | {"max_length": length, "repetition_penalty": 1.0}  # a penalty rewrites the logits
-    result = Comparison(model=plan.model, device=plan.device.id)
-    with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
-        trace = protocol.Trace(prompt, steps, search, str(Path(scratch, "logits.npy")))
+    return await Comparer(job, steps, find_node=find_node).compare(choice)
+
+
+class Comparer:
+    """Compares one model with the CPU. If two backends write the same tokens, the CPU reads them only once."""
+
+    def __init__(self, job: Job, steps: int, *, find_node: bool = False) -> None:
+        self._job, self._steps, self._finds_node = job, steps, find_node
+        self._references: dict[tuple[int, ...], NDArray[Any]] = {}
+        self._seen = Outcome()  # of the device's worker in the latest comparison
+
+    async def compare(self, choice: Choice, afterwards: Afterwards | None = None) -> Comparison:
+        """`afterwards` may use the device's worker once it has written, and a failure in it counts as the device's."""
+        job = self._job
+        choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
+        planner = Planner(await job.library_for(choice.model), job.devices)
+        await planner.convert(target := await planner.find(choice), job.report)
+        context = min(_CONTEXT, (await in_thread(lambda _: open_folder(target.path))).config.model.context_length)
+        plan = await planner.plan_for(dataclasses.replace(choice, context=context), job.report)
+        graph = await in_thread(lambda _: graph_of(plan.folder))
+        case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
+        request = (await plan.prepare(case)).request
+        length = min(len(request.tokens) + self._steps + 1, context)
+        prompt = request.tokens[: length - self._steps - 1]
+        search = request.search | {"max_length": length, "repetition_penalty": 1.0}  # a penalty rewrites the logits
+        result = Comparison(model=plan.model, device=plan.device.id, backend=plan.load.backend)
+        with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
+            trace = protocol.Trace(prompt, self._steps, search, str(Path(scratch, "logits.npy")))
+            try:
+                tokens, seen = await self._write(plan, trace, afterwards)
+                expected = await self._reference(plan, graph, dataclasses.replace(trace, forced=tokens), Path(scratch))
+            except _FailedError as error:
+                result.status, result.error = error.outcome.status, str(error)
+                return result
+        first_wrong = _measure(result, seen, expected, plan)
+        if plan.is_direct and first_wrong is None and (seen[range(len(tokens)), tokens] < seen.max(-1)).any():
+            result.status, result.error = "wrong", "The device chose tokens that its own logits do not favour."
+        if first_wrong is not None and self._finds_node:
+            await _find_node(job, result, graph, prompt + tokens[:first_wrong], plan.device)
+        return result
+
+    def failure_of(self, result: Comparison) -> Outcome | None:
+        """Return an Outcome for a report if, in the latest comparison, the device failed or was wrong."""
+        if result.status == "wrong":
+            return replace(self._seen, status="error", error=" ".join(result.sentences()))
+        return self._seen if self._seen.status != "ok" else None
+
+    async def _write(
+        self, plan: Plan, trace: protocol.Trace, afterwards: Afterwards | None
+    ) -> tuple[list[int], NDArray[Any]]:
+        self._job.report(Progress(f"Writing on {plan.device.name}"))
+        if plan.is_direct:  # in two chunks, so that the second has to attend to the KV cache
+            trace = dataclasses.replace(trace, chunk_tokens=(len(trace.tokens) + 1) // 2)
+        names = {"model": plan.model, "runtime": plan.runtime.name, "backend": plan.load.backend}
         try:
-            job.report(Progress(f"Writing on {plan.device.name}"))
-            tokens, seen = await _trace(job, plan.device, plan.runtime, plan.load, trace)
-            job.report(Progress("Reading the same tokens on the CPU"))
-            load = await in_thread(lambda _: _reference_load(plan, graph, Path(scratch, "fp32.onnx")))
-            trace = dataclasses.replace(trace, steps=len(tokens), forced=tokens)
-            _, expected = await _trace(job, job.devices.cpu, None, load, trace)
+            async with _loaded(self._job, plan.device, plan.runtime, plan.load) as (worker, in_use):
+                traced = await worker.request(trace, protocol.Traced)
+                self._seen = replace(worker_outcome(worker), device=in_use, **names)
+                if afterwards:
+                    await afterwards(worker, plan)
         except _FailedError as error:
-            result.status, result.error = error.outcome.status, str(error)
-            return result
-    first_wrong = _measure(result, seen, expected, plan)
-    if first_wrong is not None and find_node:
-        await _find_node(job, result, graph, prompt + tokens[:first_wrong], plan.device)
-    return result
+            self._seen = replace(error.outcome, device=unconfirmed(plan.device, "The check failed."), **names)
+            raise
+        return traced.tokens, np.load(trace.file)
+
+    async def _reference(self, plan: Plan, graph: Graph, trace: protocol.Trace, scratch: Path) -> NDArray[Any]:
+        """Return the CPU's logits for the trace's forced tokens, through GenAI if that can run the model."""
+        assert trace.forced is not None
+        if (key := tuple(trace.forced)) not in self._references:
+            self._job.report(Progress("Reading the same tokens on the CPU"))
+            trace = dataclasses.replace(trace, steps=len(key))
+            load = await in_thread(lambda _: _reference_load(plan, graph, scratch / "fp32.onnx"))
+            try:
+                await self._trace_on_cpu(load, trace)
+            except _FailedError as error:
+                if not plan.is_direct or error.outcome.stage not in ("import", "load"):
+                    raise
+                await self._trace_on_cpu(await in_thread(lambda _: _on_direct(load, plan, scratch)), trace)
+            self._references[key] = np.load(trace.file)
+        return self._references[key]
+
+    async def _trace_on_cpu(self, load: protocol.Load, trace: protocol.Trace) -> None:
+        async with _loaded(self._job, self._job.devices.cpu, None, load) as (worker, _):
+            await worker.request(trace, protocol.Traced)
 
 
 def copy_with_plain_norms(library: Library, model: Model, provider: str, report: Reporter) -> Model:
@@ -161,15 +231,23 @@ def _reference_load(plan: Plan, graph: Graph, path: Path) -> protocol.Load:
     return protocol.Load(str(graph.folder), config=plan.load.config or plan.folder.safe_config(), graph=str(path))
 
 
-async def _trace(
-    job: Job, device: Device, runtime: Runtime | None, load: protocol.Load, trace: protocol.Trace
-) -> tuple[list[int], NDArray[Any]]:
-    """Run a trace in a new worker, and return its tokens and the logits of each step."""
+def _on_direct(load: protocol.Load, plan: Plan, scratch: Path) -> protocol.Load:
+    """Return the request that loads the same fp32 graph on the backend `direct`."""
+    assert load.graph and plan.load.loop
+    mount, context = Mount(graph=Path(load.graph)), plan.load.loop.context
+    loop = LoopBuilder(scratch).build(plan.folder, mount, provider_named(CPU), context)
+    return protocol.Load(load.folder, backend="direct", loop=loop)
+
+
+@contextlib.asynccontextmanager
+async def _loaded(
+    job: Job, device: Device, runtime: Runtime | None, load: protocol.Load
+) -> AsyncIterator[tuple[WorkerClient, DeviceInUse]]:
+    """Give a new worker that holds the model, and end it afterwards. Its failure is raised as a _FailedError."""
     await job.admit(device)
     worker = WorkerClient(lambda _: None, runtime)
     try:
-        await worker.load(load, device, job.devices.devices)
-        traced = await worker.request(trace, protocol.Traced)
+        yield worker, (await worker.load(load, device, job.devices.devices))[0]
     except WorkerError as error:
         job.count(device, outcome := worker_outcome(worker, error))
         raise _FailedError(outcome, device.name) from error
@@ -178,7 +256,6 @@ async def _trace(
     finally:
         worker.kill()
     await worker.wait_for_exit()
-    return traced.tokens, np.load(trace.file)
 
 
 def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], plan: Plan) -> int | None:

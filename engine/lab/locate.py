@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from engine.base import paths
 from engine.base.background import in_thread
 from engine.base.errors import UserError
-from engine.case import Case, ModelRef
+from engine.case import Backend, Case, ModelRef
 from engine.diagnostics import self_test
 from engine.events import Progress, Reporter
+from engine.inference.backend_choice import on_named_release
 from engine.lab.job import Job
 from engine.lab.received import Subject
 from engine.models.entries import Model
@@ -44,11 +45,12 @@ class ModelNotHereError(UserError):
 
 @dataclass(frozen=True)
 class Choices:
-    """The model, device or runtime that the user chose to use instead of the Case's own."""
+    """The model, device, runtime or backend that the user chose to use instead of the Case's own."""
 
     model: str | None = None
     device: str | None = None
     runtime: str | None = None
+    backend: Backend | None = None
 
 
 async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
@@ -80,7 +82,11 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
     reference = replace(case.model, name=name) if not notices and not choices.model else ModelRef(name)
     if unknown := ", ".join(subject.unknown_options[:10]):
         notices.append(f"A newer DML Chat set the option {unknown}, which this version lacks, so it runs without that.")
-    return replace(case, model=reference, device=device.id, runtime=runtime, adapter=_adapter(subject)), notices
+    backend = choices.backend or case.backend
+    if choices.runtime and not choices.backend and (notice := on_named_release(backend, choices.runtime)):
+        backend, notices = "genai", [*notices, notice]
+    case = replace(case, model=reference, device=device.id, runtime=runtime, backend=backend)
+    return replace(case, adapter=_adapter(subject)), notices
 
 
 def _refuse_early(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import cast, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -9,10 +10,11 @@ from msgspec.structs import replace
 from engine.base import paths
 from engine.base.background import off_loop
 from engine.base.errors import UsageError
-from engine.case import Case, Options
+from engine.case import Backend, Case, Options
 from engine.diagnostics.grid import Cell, save_grid
 from engine.diagnostics.signature import signature_of
 from engine.events import Progress
+from engine.inference.backend_choice import on_named_release
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
 from engine.prompt.options import validate
@@ -20,7 +22,7 @@ from engine.runtimes.install import InstallError
 from engine.worker import protocol
 
 MOST_CELLS = 500
-KEYS = ("adapter", *(name for name in Options.__struct_fields__ if name != "stop"))
+KEYS = ("adapter", "backend", *(name for name in Options.__struct_fields__ if name not in ("stop", "json_schema")))
 # Other accepted names for options and values, mostly the runtime's own, which people copy from bug threads.
 _OTHER_KEYS = {
     "graph_optimization_level": "optimization",
@@ -49,6 +51,12 @@ def split_list(text: str) -> list[str]:
     return [*dict.fromkeys(filter(None, map(str.strip, text.split(","))))]
 
 
+def for_runtimes(case: Case, runtimes: list[str], vary: dict[str, list[str]]) -> tuple[Case, str | None]:
+    """Return the Case that a matrix starts from, and a notice if naming releases of GenAI changed its backend."""
+    notice = on_named_release(case.backend) if runtimes and "backend" not in vary else None
+    return replace(case, backend="genai") if notice else case, notice
+
+
 def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], vary: dict[str, list[str]]) -> list[Cell]:
     """Return a cell for each combination. A bad name or value is refused here, before anything has run.
 
@@ -73,11 +81,15 @@ def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], va
 
 def case_for(case: Case, cell: Cell) -> Case:
     """Return the Case with a cell's runtime, device and options applied, or raise a UsageError for a bad value."""
-    options, adapter = msgspec.structs.asdict(case.options), case.adapter
+    options, adapter, backend = msgspec.structs.asdict(case.options), case.adapter, case.backend
     for key, spelled in cell.options.items():
         value = _OTHER_VALUES.get(spelled.lower(), spelled.lower())
         if key == "adapter":
             adapter = None if value == "none" else spelled
+        elif key == "backend":
+            if value not in get_args(Backend):
+                raise UsageError(f"{cell.column} names no backend. The backends are: {', '.join(get_args(Backend))}.")
+            backend = cast(Backend, value)
         else:
             options[key] = None if value == "default" else value
     try:
@@ -85,10 +97,10 @@ def case_for(case: Case, cell: Cell) -> Case:
     except msgspec.ValidationError as error:
         raise UsageError(
             f"{cell.column} has a value that cannot be used ({error}). optimization is one of "
-            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer is on or off; the others are numbers."
+            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer and guess_ahead are on or off; the others are numbers."
         ) from error
     validate(converted)
-    return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, options=converted)
+    return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, backend=backend, options=converted)
 
 
 async def run_matrix(

@@ -68,10 +68,13 @@ class Shrinker:
         self._refuted: list[Case] = []
 
     async def run(self, case: Case, out: Path) -> Shrunk:
-        """Shrink the Case, write the result to `out`, and write a standalone script that repeats it beside that."""
+        """Shrink the Case, write the result to `out`, and beside that a standalone script if it fails on GenAI."""
         shrunk, job = await self._shrink(case), self._job
         shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
         await off_loop(save_json, out, shrunk.case)
+        if shrunk.outcome.backend == "direct":
+            shrunk.notices.append("It fails only on the direct backend, which is part of DML Chat. Report it to us.")
+            return shrunk
         shrunk.script = free_script_path(out.absolute().parent)
         shrunk.notices.append(await write_repro(job, shrunk.case, shrunk.outcome, shrunk.script))
         return shrunk
@@ -143,6 +146,7 @@ class Shrinker:
 
     async def _shrink_options(self) -> None:
         await self._try(adapter=None)
+        await self._try(backend="genai")  # on which a standalone script can repeat it
         for name in reversed(Options.__struct_fields__):
             if name != "max_tokens":
                 await self._try(options=replace(self._best.case.options, **{name: getattr(_PLAIN, name)}))

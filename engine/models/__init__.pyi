@@ -21,6 +21,7 @@ from .graph_facts import read_graph_facts as read_graph_facts
 from .hazards import OPTION_LEFT_OUT as OPTION_LEFT_OUT
 from .hazards import require_safe as require_safe
 from .library import Library as Library
+from .loop.building import LoopBuilder as LoopBuilder
 from .lora.adding import add_adapter as add_adapter
 from .lora.mounting import Mount as Mount
 from .lora.mounting import Mounter as Mounter

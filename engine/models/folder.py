@@ -29,8 +29,15 @@ class SessionOptions(msgspec.Struct):
     intra_op_num_threads: int | None = None
 
 
+class InputNames(msgspec.Struct):
+    input_ids: str = "input_ids"
+    attention_mask: str = "attention_mask"
+    position_ids: str = "position_ids"
+
+
 class Decoder(msgspec.Struct):
     filename: str = ""
+    inputs: InputNames = msgspec.field(default_factory=InputNames)
     num_hidden_layers: int = 0
     num_attention_heads: int = 0
     num_key_value_heads: int = 0

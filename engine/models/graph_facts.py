@@ -42,6 +42,10 @@ class GraphFacts:
     value_bytes: int  # the size of one activation
     lookup_bytes: int  # the size of the embedding tables, of which a run reads only a few rows
 
+    @property
+    def is_quantised(self) -> bool:
+        return "-bit in blocks" in self.quantisation
+
     def facts(self, provider: Provider) -> dict[str, str]:
         """Return what `provider` cannot run in this graph, as facts for engine.known_issues to match."""
         facts = {}

@@ -10,6 +10,7 @@ from .options import OptionError as OptionError
 from .options import search_options as search_options
 from .options import validate as validate
 from .prompter import Prompter as Prompter
+from .schema import read_schema as read_schema
 from .thinking import answer_of as answer_of
 from .thinking import split_thinking as split_thinking
 from .thinking import with_opening_tag as with_opening_tag

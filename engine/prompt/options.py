@@ -7,6 +7,7 @@ from engine.base.errors import UsageError
 from engine.case import SEED_LIMIT, Options
 from engine.models.folder import Config
 from engine.models.names import DEFAULT_CONTEXT
+from engine.prompt.schema import grammar_for
 
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
 MOST_STOPS, LONGEST_STOP = 16, 200
@@ -30,6 +31,10 @@ def validate(options: Options) -> None:
         ("top_k", 0, math.inf, "0 (no limit) or more"),
         ("top_p", 0, 1, "from 0 to 1"),
         ("repetition_penalty", 0.1, 10, "from 0.1 to 10, where 1 is none"),
+        ("min_p", 0, 1, "from 0 to 1"),
+        ("presence_penalty", -2, 2, "from -2 to 2, where 0 is none"),
+        ("frequency_penalty", -2, 2, "from -2 to 2, where 0 is none"),
+        ("logprobs", 0, 20, "from 0 to 20"),
         ("seed", 0, SEED_LIMIT - 1, f"from 0 to {SEED_LIMIT - 1}"),
     )
     for name, low, high, allowed in rules:
@@ -37,6 +42,8 @@ def validate(options: Options) -> None:
             raise OptionError(name, f"is {value}, but must be {allowed}. Change it and try again.")
     if len(options.stop) > MOST_STOPS or any(not 0 < len(stop) <= LONGEST_STOP for stop in options.stop):
         raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
+    if options.json_schema is not None:
+        grammar_for(options.json_schema)
 
 
 def context_for(wanted: int | None, config: Config) -> int:
@@ -55,7 +62,7 @@ def search_options(options: Options, config: Config, needs_shared_buffer: bool =
     temperature = _first(options.temperature, own.temperature if own.do_sample else None, DEFAULT_TEMPERATURE)
     top_k = _first(options.top_k, min(_first(own.top_k if own.do_sample else None, DEFAULT_TOP_K), model.vocab_size))
     top_p = _first(options.top_p, own.top_p if own.do_sample else None, DEFAULT_TOP_P)
-    asked = own.do_sample or (options.temperature, options.top_k, options.top_p) != (None, None, None)
+    asked = own.do_sample or {options.temperature, options.top_k, options.top_p, options.min_p} != {None}
     samples = asked and temperature >= _COLDEST and top_p > 0 and top_k != 1
 
     search: dict[str, Any] = {

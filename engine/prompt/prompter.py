@@ -113,6 +113,11 @@ class Prompter:
         text: str = self._tokenizer.decode(shown, skip_special_tokens=False)
         return text
 
+    def token_text(self, token: int) -> str:
+        """Return the text of one token, even if it is a control token. Part of a character comes out as U+FFFD."""
+        text: str = self._tokenizer.decode([token], skip_special_tokens=False)
+        return text
+
     def text_stream(self, after: Sequence[int] = ()) -> "TextStream":
         """Start decoding a reply token by token.
 

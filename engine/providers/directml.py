@@ -29,6 +29,8 @@ class DirectML(Provider):
     runs_fused_attention = False
     highest_matmul_rank = HIGHEST_MATMUL_RANK
 
+    decode_loop = "directml"
+
     prefill_chunk_tokens = None  # GenAI refuses a second chunk
     can_rewind = False  # a rewound generator gives wrong tokens, without an error
     needs_shared_buffer = True  # for graph capture, which is always on
@@ -66,9 +68,9 @@ class DirectML(Provider):
             # GenAI parses the two halves as signed numbers.
             genai_options={"luid": ":".join(str(ctypes.c_int32(half).value) for half in (luid >> 32, luid))},
             ort_name="DmlExecutionProvider",
-            ort_options={"device_id": int(device.id.partition(":")[2])},
             allows_memory_pattern=False,
             uses_direct3d=True,
+            luid=luid,
         )
 
     def identify(self, chosen: Device, sighting: Sighting, devices: list[Device]) -> DeviceInUse:

@@ -53,7 +53,10 @@ class Provider:
     takes_empty_tensors = False
     maps_weights = False  # weights that a run never reads then take no memory
 
-    # How it generates.
+    # How the backend `direct` runs on it.
+    decode_loop = ""  # a module in engine.worker.backends.direct
+
+    # How GenAI generates on it.
     prefill_chunk_tokens: int | None = None  # None if it has to read a prompt in one go
     can_rewind = False  # so the KV cache can be kept from one reply to the next
     needs_shared_buffer = False  # one buffer for the past and the present KV cache

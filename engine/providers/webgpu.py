@@ -26,6 +26,8 @@ class WebGpu(Provider):
     variant_words = ("webgpu", "acc-level-4", "cpu")
     runs_cpu_graphs = True
 
+    decode_loop = "webgpu"
+
     prefill_chunk_tokens = 512
     can_rewind = True
     last_logits_graph = "always"

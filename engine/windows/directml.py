@@ -9,7 +9,7 @@ import sys
 
 assert sys.platform == "win32"
 
-import ctypes
+import contextlib
 from collections.abc import Callable
 from ctypes import WINFUNCTYPE, byref, c_uint32, c_uint64, c_void_p
 
@@ -17,7 +17,6 @@ from engine.shared_types import Severity
 from engine.windows import d3d12, dxgi, hooks
 from engine.windows.com import Interface, failed
 
-_RUNTIME = "onnxruntime-genai.dll"
 _GET_REMOVED_REASON, _GET_ADAPTER_LUID = 37, 43  # ID3D12Device
 _DEBUG_FLAG = 0x1
 _E_NOINTERFACE = 0x80004002
@@ -36,23 +35,26 @@ class DeviceWatch:
     the runtime has been seen to create a DirectML device.
     """
 
-    def __init__(self, on_layers: Callable[[dict[str, bool]], None] | None) -> None:
-        """If `on_layers` is given, every debug layer is requested, and it is called with which of them came on."""
+    def __init__(self, library: str, on_layers: Callable[[dict[str, bool]], None] | None) -> None:
+        """Watch the runtime's DLL `library`.
+
+        If `on_layers` is given, every debug layer is requested, and it is called with which of them came on.
+        """
         self.luid: int | None = None
         self._on_layers = on_layers
         self._device: Interface | None = None
         self._adapter: Interface | None = None
         self._queue: Interface | None = None
-        self._has_dred = bool(on_layers) and _enable_direct3d_diagnostics()
-        slot = hooks.import_slot(_RUNTIME, b"GetProcAddress")
+        self._has_dred = bool(on_layers) and _enable_direct3d_diagnostics(library)
+        slot = hooks.import_slot(library, b"GetProcAddress")
         if slot is None:
             return
         look_up = _GetProcAddress(slot.value or 0)
 
         def get_proc_address(module: int, name: int) -> int | None:
             address: int | None = look_up(module, name)
-            is_ordinal = name <= 0xFFFF
-            if address and not is_ordinal and ctypes.string_at(name) == b"DMLCreateDevice1":
+            # GenAI asks by name and ONNX Runtime by ordinal, so the address tells which function is meant.
+            if address and address == look_up(module, b"DMLCreateDevice1"):
                 return self._wrap(address)
             return address
 
@@ -100,21 +102,24 @@ class DeviceWatch:
         return hooks.address_of(_CreateDevice1(create_device))
 
     def _adopt(self, device: Interface) -> None:
+        for earlier in filter(None, (self._device, self._adapter, self._queue)):
+            earlier.release()
         luid = c_uint64()
         device.call(_GET_ADAPTER_LUID, byref(luid))
         self._device, self.luid = device, luid.value
-        self._adapter = dxgi.Factory().open(luid.value)
+        with contextlib.closing(dxgi.Factory()) as factory:
+            self._adapter = factory.open(luid.value)
         self._queue = d3d12.info_queue(device) if self._on_layers else None
 
 
-def _enable_direct3d_diagnostics() -> bool:
+def _enable_direct3d_diagnostics(library: str) -> bool:
     """Switch on Direct3D's debug layer and DRED where they are available, and return whether DRED is on.
 
-    The runtime creates its device through an Agility SDK factory. The process-wide settings do not reach that factory,
-    and the wheel lacks its debug layer. So the runtime is refused the factory, and falls back to Windows' own Direct3D.
+    GenAI creates its device through an Agility SDK factory. The process-wide settings do not reach that factory,
+    and the wheel lacks its debug layer. So GenAI is refused the factory, and falls back to Windows' own Direct3D.
     """
     has_layer, has_dred = d3d12.enable_debug_layer(), d3d12.enable_dred()
-    slot = hooks.import_slot(_RUNTIME, b"D3D12GetInterface")
+    slot = hooks.import_slot(library, b"D3D12GetInterface")
     if slot is not None and (has_layer or has_dred):
         hooks.redirect(slot, _GetInterface(lambda *_: _E_NOINTERFACE))
     return has_dred

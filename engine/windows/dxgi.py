@@ -19,7 +19,7 @@ _DXGI_DEVICE = guid("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
 _CORE_FACTORY = guid("78ee5945-c36e-4b13-a669-005dd11c0f06")
 _CORE_ADAPTER = guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
 
-_IS_CURRENT, _ENUM_BY_PREFERENCE = 13, 29  # IDXGIFactory6
+_ENUM_ADAPTERS1, _IS_CURRENT, _ENUM_BY_PREFERENCE = 12, 13, 29  # IDXGIFactory6
 _CHECK_INTERFACE_SUPPORT, _GET_DESC1, _QUERY_VIDEO_MEMORY = 9, 10, 14  # IDXGIAdapter3
 _GET_ADAPTER_BY_LUID, _GET_PROPERTY = 4, 6  # IDXCoreAdapterFactory, IDXCoreAdapter
 _HIGH_PERFORMANCE, _FLAG_SOFTWARE, _IS_INTEGRATED = 2, 2, 12
@@ -71,7 +71,7 @@ class Factory:
         return bool(self._factory.call(_IS_CURRENT))
 
     def adapters(self) -> list[DxgiAdapter]:
-        """Return the GPUs, fastest first, which is also the order in which the runtime searches them."""
+        """Return the GPUs, fastest first, which is also the order in which GenAI searches them."""
         found: list[DxgiAdapter] = []
         for adapter, description in self._each():
             # Remote Desktop's DXGI adapters render in software but lack the flag. They follow the first that has it.
@@ -106,6 +106,15 @@ class Factory:
             adapter.release()
         return None
 
+    def plain_order(self) -> list[int]:
+        """Return the GPUs' LUIDs in the order of EnumAdapters1, which begins with the one that drives the display."""
+        luids: list[int] = []
+        while adapter := Interface.receive(lambda out: self._factory.call(_ENUM_ADAPTERS1, len(luids), out)):
+            with adapter:
+                adapter.call(_GET_DESC1, byref(description := _Description()))
+            luids.append(description.luid)
+        return luids
+
     def close(self) -> None:
         self._factory.release()
 
@@ -122,6 +131,13 @@ class Factory:
         return Interface.receive(
             lambda out: self._factory.call(_ENUM_BY_PREFERENCE, index, _HIGH_PERFORMANCE, _ADAPTER3, out)
         )
+
+
+def plain_index(luid: int) -> int | None:
+    """Return the `device_id` by which plain ONNX Runtime knows a GPU, or None if the GPU is gone."""
+    with contextlib.closing(Factory()) as factory:
+        luids = factory.plain_order()
+    return luids.index(luid) if luid in luids else None
 
 
 def video_memory(adapter: Interface) -> tuple[int, int] | None:

@@ -24,15 +24,15 @@ class DeviceMonitor:
         """The LUID of the Direct3D device that the runtime made, if it was seen."""
         return self._watch.luid if self._watch else None
 
-    def watch_direct3d(self, request: protocol.Load) -> None:
-        """Hook the runtime's creation of its device. Call this between importing the runtime and loading the model."""
-        if sys.platform == "win32":
+    def watch_direct3d(self, library: str, request_id: int, *, capture: bool) -> None:
+        """Hook the creation of a device by the runtime's DLL. Call this between importing it and loading a model."""
+        if sys.platform == "win32" and self._watch is None:
             from engine.windows.directml import DeviceWatch  # only a worker on DirectML loads Direct3D
 
             def on_layers(came_on: dict[str, bool]) -> None:
-                self._channel.send(protocol.Layers(request.id, came_on))
+                self._channel.send(protocol.Layers(request_id, came_on))
 
-            self._watch = DeviceWatch(on_layers if request.capture else None)
+            self._watch = DeviceWatch(library, on_layers if capture else None)
 
     def removed_reason(self) -> int:
         """Return the HRESULT with which the device was removed, or 0 while it works."""

@@ -104,7 +104,7 @@ class _Dispatcher:
         self._channel.send(protocol.Entered(request.id, "import"))
         from engine.worker.graphs import run_graph  # needs ONNX Runtime
 
-        return run_graph(self._channel, request)
+        return run_graph(self._channel, self._monitor, request)
 
 
 def _prepare_process(parent_pid: int) -> None:

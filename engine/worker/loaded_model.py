@@ -11,7 +11,9 @@ from engine.worker.backends.interface import Backend, Logits
 from engine.worker.channel import Channel
 from engine.worker.device_monitor import DeviceMonitor
 from engine.worker.protocol import Entered, Finished
-from engine.worker.sequence import KeptSequence, Sequence
+from engine.worker.sampling import Sampler
+from engine.worker.sequence import KeptSequence, Sequence, greedy
+from engine.worker.writing import write_reply
 
 _QUIET_BEFORE_READING_S = 0.2
 _ADAPTER_TEST_TOKENS = [40, 77, 120, 33, 90, 61]
@@ -21,13 +23,12 @@ class LoadedModel:
     def __init__(self, channel: Channel, monitor: DeviceMonitor, backend: Backend, request: protocol.Load) -> None:
         """Load the model that `request` names."""
         self._channel, self._monitor, self._backend = channel, monitor, backend
-        self._longest_chunk_tokens = request.binding.longest_chunk_tokens
         self._kept: KeptSequence | None = None
         self._confirmed_adapters: set[str] = set()
         self._base_logits: Logits = None
         channel.send(Entered(request.id, "load"))
         if request.binding.uses_direct3d:
-            monitor.watch_direct3d(request)
+            monitor.watch_direct3d(backend.native_library, request.id, capture=request.capture)
         self.device_type = backend.load(request)
         print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
         monitor.send_libraries(request.id)
@@ -51,10 +52,12 @@ class LoadedModel:
         self._channel.send(Entered(request.id, "generator"))
         if self._monitor.removed_reason():
             raise RuntimeError("The GPU was removed or reset since the model was loaded.")
-        sequence = self._kept_sequence(request) if request.keep else self._new_sequence(request.search, request.tokens)
+        sampler = self._sampler_for(request)
+        search = greedy(request.search) if sampler else request.search
+        sequence = self._kept_sequence(request) if request.keep else self._new_sequence(search, request.tokens)
         try:
             self._prefill(sequence, request)
-            return self._decode(sequence, request, started_s)
+            return self._decode(sequence, sampler, request, started_s)
         finally:
             if not request.keep:
                 self._backend.end()
@@ -64,15 +67,15 @@ class LoadedModel:
         self._channel.send(Entered(request.id, "generator"))
         sequence, tokens, rows = self._new_sequence(request.search, request.tokens), [], []
         self._channel.send(Entered(request.id, "prefill"))
-        list(sequence.prefill())
+        list(sequence.prefill(request.chunk_tokens))
         for step in range(request.steps):
             self._channel.send(Entered(request.id, "decode"))
             if request.forced is None:
-                tokens.append(sequence.next_token())
+                tokens.append(self._backend.step())
             elif step:
                 self._backend.read(request.forced[step - 1 : step])
             rows.append(self._backend.logits())
-            if request.forced is None and sequence.is_full():
+            if request.forced is None and self._backend.is_done():
                 break
         self._backend.end()
         np.save(request.file, np.stack(rows))
@@ -87,16 +90,23 @@ class LoadedModel:
                 self._kept = None
                 self._backend.end()
 
+    def _sampler_for(self, request: protocol.Generate) -> Sampler | None:
+        """Return our own sampler, unless the backend can choose this reply's tokens by itself."""
+        needs_new_seed = request.keep and request.search["do_sample"]
+        if self._backend.chooses_tokens and not needs_new_seed and not request.extras:
+            return None
+        return Sampler(request, shares_draws=self._backend.most_drawn_from > 0)
+
     def _new_sequence(self, search: dict[str, Any], prompt: list[int]) -> Sequence:
         self._kept = None
-        return Sequence(self._backend, search, prompt, self._longest_chunk_tokens)
+        return Sequence(self._backend, search, prompt)
 
     def _kept_sequence(self, request: protocol.Generate) -> Sequence:
         if self._kept and self._kept.rewind_for(request):
             self._channel.send(protocol.Reused(request.id, self._kept.read_tokens))
         else:
             self._kept = None  # in case that the next line fails
-            self._kept = KeptSequence(self._backend, request.search, self._longest_chunk_tokens)
+            self._kept = KeptSequence(self._backend, request.search)
         self._kept.serve(request)
         return self._kept
 
@@ -116,18 +126,21 @@ class LoadedModel:
                 return
         self._channel.send(Entered(request.id, "decode"))
 
-    def _decode(self, sequence: Sequence, request: protocol.Generate, started_s: float) -> Finished:
+    def _decode(
+        self, sequence: Sequence, sampler: Sampler | None, request: protocol.Generate, started_s: float
+    ) -> Finished:
         """Send tokens until one of the rules ends the reply. Stop strings are the app's to find, as it has the text."""
-        count = 0
-        while not self._channel.is_cancelled(request.id):
-            token = sequence.next_token()
+        if self._channel.is_cancelled(request.id):
+            return Finished(request.id, "stopped")
+        for count, (token, logprobs) in enumerate(write_reply(self._backend, request, sampler, sequence.tokens), 1):
             if token in request.end_tokens:
                 return Finished(request.id, "end")
-            self._channel.send(protocol.Token(request.id, token, time.perf_counter() - started_s))
-            count += 1
+            self._channel.send(protocol.Token(request.id, token, time.perf_counter() - started_s, logprobs))
+            if sampler and sampler.is_complete:
+                return Finished(request.id, "end")
             if count == request.max_tokens:
                 return Finished(request.id, "max_tokens")
-            if sequence.is_full():
-                return Finished(request.id, "context")
+            if self._channel.is_cancelled(request.id):
+                return Finished(request.id, "stopped")
             self._monitor.poll_if_due(request.id)
-        return Finished(request.id, "stopped")
+        return Finished(request.id, "context")

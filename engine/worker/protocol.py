@@ -9,9 +9,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from engine.shared_types import Binding, FinishReason, Severity, Stage
+from engine.shared_types import BackendName, Binding, Buffer, FinishReason, Loop, Severity, Stage, StoredTensor
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
+
+Logprobs = list[tuple[int, float]]  # a token and then its likeliest alternatives, each with its log-probability
 
 OPTIMIZATIONS = {  # ONNX Runtime's name for each of a Case's optimisation levels
     "none": "ORT_DISABLE_ALL",
@@ -27,13 +29,19 @@ class Load:
 
     folder: str
     binding: Binding = field(default_factory=Binding)
-    backend: str = "genai"  # a module in engine.worker.backends
+    backend: BackendName = "genai"
+    loop: Loop | None = None  # for the backend `direct`, which takes only the session options from the fields below
     overlay: dict[str, Any] = field(default_factory=dict)  # merged into genai_config.json
     config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
     graph: str | None = None  # a file that stands in for the model's graph, and shares its weights
     capture: bool = False  # switch the debug layers and the verbose logs on
     stamp: str = ""  # changes when the model's files do, so that the app knows to load them again
     id: int = 0
+
+    @property
+    def session_options(self) -> dict[str, Any]:
+        """ONNX Runtime's options for the model's session, named as in genai_config.json."""
+        return dict(self.overlay.get("model", {}).get("decoder", {}).get("session_options", {}))
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,20 @@ class QueryMachine:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """The options of a reply that GenAI lacks. With any of them, our own sampler chooses the tokens."""
+
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None  # send each token's log-probability, and those of this many alternatives
+    guess_ahead: bool = False
+    grammar: str | None = None  # in llguidance's form
+    tokenizer: str = ""  # the path of tokenizer.json, for the grammar
+    begun: str = ""  # the start of the reply, if the prompt holds it
+
+
+@dataclass(frozen=True)
 class Generate:
     """Read a prompt and write a reply, sending each token as it comes."""
 
@@ -74,6 +96,7 @@ class Generate:
     keep: bool = False  # take over the KV cache of the last such request, and leave it for the next
     reuse: bool = True  # with `keep`, skip the part of the prompt that the cache holds already
     repetition_penalty: float = 1.0  # the one in effect, which is the model's own unless `search` sets one
+    extras: Extras | None = None
     id: int = 0
 
 
@@ -85,7 +108,8 @@ class Trace:
     steps: int
     search: dict[str, Any]
     file: str
-    forced: list[int] | None = None  # follow these tokens instead of the model's own; DirectML cannot
+    forced: list[int] | None = None  # follow these tokens instead of the model's own; GenAI on DirectML cannot
+    chunk_tokens: int | None = None
     id: int = 0
 
 
@@ -156,6 +180,7 @@ class Token:
     id: int
     token: int
     seconds: float  # since the request began, by the worker's clock
+    logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +206,7 @@ class Traced:
 class GraphRan:
     id: int
     outputs: list[str]
+    luid: int | None = None  # of the Direct3D device that DirectML was given
 
 
 @dataclass(frozen=True)
@@ -253,6 +279,12 @@ def decode(line: bytes) -> Any:
     fields = json.loads(line)
     if "binding" in fields:
         fields["binding"] = Binding(**fields["binding"])
+    if fields.get("extras"):
+        fields["extras"] = Extras(**fields["extras"])
+    if loop := fields.get("loop"):
+        loop["logits"], loop["lora"] = Buffer(**loop["logits"]), [Buffer(**each) for each in loop["lora"]]
+        loop["caches"] = {name: Buffer(**each) for name, each in loop["caches"].items()}
+        fields["loop"] = Loop(**loop | {"weights": [StoredTensor(**each) for each in loop["weights"]]})
     return _KINDS[fields.pop("type")](**fields)
 
 

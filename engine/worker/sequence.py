@@ -8,39 +8,24 @@ from typing import Any
 from engine.worker import protocol, sampling
 from engine.worker.backends.interface import Backend
 
-_SHORTEST_CHUNK_TOKENS = 32  # from this size on, a token's chunk changes at most the last bits of its result
-
 
 class Sequence:
-    """One prompt and its reply, in a new KV cache. The backend chooses the tokens, as it would in a user's script."""
+    """One prompt and its reply, in a new KV cache. The writer of the reply appends its tokens to `tokens`."""
 
-    def __init__(
-        self, backend: Backend, search: dict[str, Any], prompt: list[int] | None, longest_chunk_tokens: int | None
-    ) -> None:
+    def __init__(self, backend: Backend, search: dict[str, Any], prompt: list[int] | None) -> None:
         backend.begin(search, prompt)
-        self.read_tokens = 0
-        self._backend, self._tokens = backend, prompt or []
-        self._shortest_chunk = longest_chunk_tokens // 3 if longest_chunk_tokens else _SHORTEST_CHUNK_TOKENS
-        # The last chunk also takes a remainder that is too short, and must still not exceed the longest.
-        self._device_chunk = longest_chunk_tokens and longest_chunk_tokens - self._shortest_chunk
+        self.tokens, self.read_tokens, self._backend = list(prompt or []), 0, backend
 
     def prefill(self, chunk_tokens: int | None = None) -> Iterator[int]:
         """Read the rest of the prompt, and after each chunk yield how many of its tokens have been read."""
-        total = len(self._tokens)
-        size = (self._device_chunk or chunk_tokens or total) if self._backend.reads_in_chunks else total
+        total = len(self.tokens)
         while self.read_tokens < total:
-            end = self.read_tokens + size
-            self._read_to(end if total - end >= self._shortest_chunk else total)
+            end = self.read_tokens + (self._backend.chunk_tokens(chunk_tokens) or total)
+            self._read_to(end if total - end >= self._backend.shortest_chunk_tokens else total)
             yield self.read_tokens
 
-    def next_token(self) -> int:
-        return self._backend.step()
-
-    def is_full(self) -> bool:
-        return self._backend.is_done()
-
     def _read_to(self, end: int) -> None:
-        self._backend.read(self._tokens[self.read_tokens : end])
+        self._backend.read(self.tokens[self.read_tokens : end])
         self.read_tokens = end
 
 
@@ -52,66 +37,58 @@ class KeptSequence(Sequence):
     token: a reply is read again, in chunks, while the worker waits for the next message.
     """
 
-    def __init__(self, backend: Backend, search: dict[str, Any], longest_chunk_tokens: int | None) -> None:
-        self._fixed_options = _fixed_options(search)
-        super().__init__(backend, self._fixed_options, None, longest_chunk_tokens)
-        self._sampler: sampling.Sampler | None = None
+    def __init__(self, backend: Backend, search: dict[str, Any]) -> None:
+        self._fixed_options = _fixed_options(backend, search)
+        super().__init__(backend, self._fixed_options, None)
         self._prompt_tokens = 0
-        self._reads_reply = False
-        self._holds_written_tokens = False
+        self._reads_reply = self._holds_written_tokens = False
 
     def rewind_for(self, request: protocol.Generate) -> bool:
         """Keep the start that the request's prompt shares with the cache. Return False if a new cache is needed."""
         prompt = request.tokens if request.reuse else []
-        shared = len(list(itertools.takewhile(bool, map(operator.eq, self._tokens, prompt))))
-        if _fixed_options(request.search) != self._fixed_options:
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, self.tokens, prompt))))
+        if _fixed_options(self._backend, request.search) != self._fixed_options:
             return False
-        return self._rewind(min(shared, len(prompt) - self._shortest_chunk))
+        return self._rewind(min(shared, len(prompt) - self._backend.shortest_chunk_tokens))
 
     def serve(self, request: protocol.Generate) -> None:
-        """Take on the request's prompt and its sampling options."""
-        search = request.search
-        self._sampler = sampling.Sampler(search, request.repetition_penalty) if search["do_sample"] else None
-        self._tokens, self._prompt_tokens = list(request.tokens), len(request.tokens)
-        self._reads_reply = request.reuse
-
-    def next_token(self) -> int:
-        self._holds_written_tokens = True
-        if self._sampler is None:
-            token = super().next_token()
-        else:
-            if len(self._tokens) > self._prompt_tokens:
-                self._backend.read(self._tokens[-1:])
-            token = self._sampler.draw(self._backend.logits(), self._tokens)
-        self._tokens.append(token)
-        return token
-
-    def is_full(self) -> bool:
-        return len(self._tokens) >= int(self._fixed_options["max_length"])
+        """Take on the request's prompt."""
+        self.tokens, self._prompt_tokens = list(request.tokens), len(request.tokens)
+        self._reads_reply, self._holds_written_tokens = request.reuse, True
 
     @property
     def has_unread_reply(self) -> bool:
-        has_reply = self._reads_reply and len(self._tokens) > self._prompt_tokens
-        return has_reply and len(self._tokens) - self.read_tokens > self._shortest_chunk
+        has_reply = self._reads_reply and len(self.tokens) > self._prompt_tokens
+        unread = self._aligned(len(self.tokens)) - self.read_tokens
+        return has_reply and unread >= self._backend.shortest_chunk_tokens
 
     def read_reply_chunk(self) -> bool:
         """Read one more chunk of the last reply. Return False if the cache is of no further use."""
         if self._holds_written_tokens and not self._rewind(self.read_tokens):
             return False
-        self._read_to(self.read_tokens + self._shortest_chunk)
+        shortest = self._backend.shortest_chunk_tokens
+        size = shortest if shortest > 1 else self._backend.chunk_tokens(None) or len(self.tokens)
+        self._read_to(min(self.read_tokens + size, self._aligned(len(self.tokens))))
         return True
 
     def _rewind(self, position: int) -> bool:
-        # In GenAI, a rewind to the full length does nothing, and would leave an end token pending.
-        position = min(position, self.read_tokens - 1)
-        position = position if position >= self._shortest_chunk else 0
-        if not self._backend.rewind(position):
-            return False
-        self.read_tokens, self._holds_written_tokens = position, False
-        return True
+        reached = self._backend.rewind(self._aligned(max(0, min(position, self.read_tokens))))
+        if reached is not None:
+            self.read_tokens, self._holds_written_tokens = reached, False
+        return reached is not None
+
+    def _aligned(self, position: int) -> int:
+        return position - position % self._backend.alignment_tokens
 
 
-def _fixed_options(search: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that a sequence begins with and cannot change. The backend itself only decodes greedily."""
-    fixed = {key: value for key, value in search.items() if key not in sampling.OPTIONS}
-    return fixed | {"do_sample": False, "top_k": 1}
+def greedy(search: dict[str, Any]) -> dict[str, Any]:
+    """Return search options without those for sampling, for a sequence whose tokens our own sampler chooses."""
+    return {key: value for key, value in search.items() if key not in sampling.OPTIONS} | {
+        "do_sample": False,
+        "top_k": 1,
+    }
+
+
+def _fixed_options(backend: Backend, search: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that a sequence begins with and cannot change."""
+    return greedy(search) if backend.chooses_tokens else {"max_length": search["max_length"]}

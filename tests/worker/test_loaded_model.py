@@ -2,47 +2,13 @@
 
 import itertools
 import operator
-import os
 import random
 
 import numpy as np
 import pytest
 
 from engine.worker import protocol
-from engine.worker.backends import open_backend
-from engine.worker.device_monitor import DeviceMonitor
-from engine.worker.loaded_model import LoadedModel
-
-GREEDY = {"max_length": 4096, "do_sample": False}
-
-
-class Worker:
-    """Stands in for the channel of a model that is loaded here. `cancel_after` is given each response."""
-
-    def __init__(self, folder):
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        self.responses, self.cancel_after, self.prompt_logits = [], lambda _: False, None
-        self.backend, self._is_cancelled = open_backend("genai"), False
-        self.model = LoadedModel(self, DeviceMonitor(self), self.backend, protocol.Load(str(folder)))
-
-    def generate(self, tokens, **options):
-        self.responses, self._is_cancelled = [], False
-        return self.model.generate(protocol.Generate(tokens, GREEDY, [], chunk_tokens=128, **options))
-
-    def sent(self, kind):
-        return [response for response in self.responses if isinstance(response, kind)]
-
-    def send(self, response):
-        self.responses.append(response)
-        self._is_cancelled |= self.cancel_after(response)
-        if response == protocol.Entered(0, "decode"):
-            self.prompt_logits = self.backend.logits().copy()
-
-    def is_cancelled(self, _):
-        return self._is_cancelled
-
-    def stays_quiet(self, _):
-        return True
+from tests.support.worker import Worker
 
 
 def logit_differences(folder, seed):

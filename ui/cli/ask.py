@@ -12,11 +12,13 @@ import click
 
 from engine import base, inference, models, prompt
 from engine.base import Reporter, UsageError
+from ui.cli.backends import backend_option, check_backends
 from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
-    from engine.case import Outcome
+    from engine.base import Settings
+    from engine.case import Backend, Outcome
     from engine.service import Service
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
@@ -45,8 +47,32 @@ _REPLY_OPTIONS = (
     click.option("--top-k", type=int, help="Sample among this many likeliest tokens. 0 means no limit."),
     click.option("--top-p", type=float, help="Sample among the likeliest tokens whose probabilities add up to this."),
     click.option("--repetition-penalty", type=float, help="Above 1, tokens that were used already are less likely."),
+    click.option("--min-p", type=float, help="Sample among the tokens at least this share as likely as the likeliest."),
+    click.option(
+        "--presence-penalty", type=float, help="Up to 2: how much less likely a token is once it was written."
+    ),
+    click.option("--frequency-penalty", type=float, help="The same, for each time that the token was written."),
+    click.option(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="With --json, give each token's log-probability, and those of the N likeliest tokens for its place.",
+    ),
+    click.option(
+        "--json-schema",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Make the reply JSON that follows the schema in FILE.",
+    ),
     click.option("--stop", metavar="TEXT", multiple=True, help="End the reply before this text. Can be repeated."),
     click.option("--seed", type=int, help="The seed for sampling. Default: a random one, which is recorded."),
+    backend_option("Default: the window's setting, which at first is auto."),
+    click.option(
+        "--guess-ahead/--no-guess-ahead",
+        default=None,
+        help="On the CPU, guess tokens from the chat and check them at once. It speeds up rewriting a text, but can "
+        "change the reply. Default: the window's setting, which at first is off.",
+    ),
 )
 
 
@@ -88,6 +114,8 @@ def ask(
     force: bool,
     save_case: Path | None,
     capture: bool,
+    backend: Backend | None,
+    guess_ahead: bool | None,
     as_json: bool,
     **given: Any,
 ) -> int:
@@ -96,7 +124,10 @@ def ask(
     If PROMPT is -, it is read from standard input. Ctrl+C stops the reply.
     """
 
-    from engine.case import Case, Message, ModelRef, Options  # slow to import, and `dmlchat --help` does without it
+    # These are slow to import, and `dmlchat --help` does without them.
+    from msgspec.structs import replace
+
+    from engine.case import Case, Message, ModelRef, Options
 
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
@@ -106,13 +137,16 @@ def ask(
         warn(f"Note: {notice}")
     messages.append(Message("user", prompt.with_attachments(question, attachments)))
     prompt.require_short(messages[-1].content)
-    options = Options(**given)
 
     async def work(service: Service, report: Reporter) -> Outcome:
         service.host.options.capture = capture
         name = model if model is not None else service.default_model()
+        usual = usual_settings(service, backend, guess_ahead)
+        options = Options(**given, guess_ahead=usual.guess_ahead or None)
+        notice = inference.on_named_release(usual.backend, runtime) if runtime and not backend else None
         case = Case(
             runtime=runtime,
+            backend="genai" if notice else usual.backend,
             model=ModelRef(models.STARTER if name is None else name),
             device=device,
             adapter=adapter,
@@ -130,19 +164,25 @@ def ask(
                     async for delta in reply:
                         if not as_json:
                             write_text(delta)
-                return await reply.outcome
+                outcome = await reply.outcome
+            case = replace(case, backend=outcome.backend or case.backend)
+            outcome = replace(outcome, notices=[*filter(None, [notice]), *outcome.notices])
         finally:
             if save_case:  # saved last, because the run may download or convert the files that the Case hashes
                 base.save_json(save_case, await service.pin(case))
+        if is_interrupted(outcome):
+            return outcome
+        if as_json:
+            print_json(outcome)
+        else:
+            write("\n" if outcome.text else "")
+            print_outcome(outcome)
+        await check_backends(service, outcome)
+        return outcome
 
     outcome = with_service(work)
     if is_interrupted(outcome):
         raise click.Abort
-    if as_json:
-        print_json(outcome)
-    else:
-        write("\n" if outcome.text else "")
-        print_outcome(outcome)
     return 0 if outcome.status == "ok" else 1
 
 
@@ -155,7 +195,17 @@ def chosen(given: dict[str, Any]) -> dict[str, Any]:
     """Return only those reply options that the user gave. Text that is not valid Unicode raises a UsageError."""
     for text in given["system"] or "", *given["stop"]:
         _checked(text)
-    return {name: value for name, value in given.items() if value not in (None, ())}
+    schema = given["json_schema"] and prompt.read_schema(given["json_schema"])
+    return {name: value for name, value in (given | {"json_schema": schema}).items() if value not in (None, ())}
+
+
+def usual_settings(service: Service, backend: Backend | None, guess_ahead: bool | None) -> Settings:
+    """Return the app's settings, with those that the command line overrides."""
+    from msgspec.structs import replace  # slow to import, and `dmlchat --help` does without it
+
+    values = service.settings.values
+    guesses = values.guess_ahead if guess_ahead is None else guess_ahead
+    return replace(values, backend=backend or values.backend, guess_ahead=guesses)
 
 
 async def fetch_starter(service: Service, device: str, report: Reporter) -> str:
@@ -167,7 +217,7 @@ async def fetch_starter(service: Service, device: str, report: Reporter) -> str:
 def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
     """Print on standard error how a run ended: its notices, and then its speed or the cause of its failure.
 
-    `with_evidence` adds a line that says how we know which device ran the model.
+    `with_evidence` adds lines that say how we know which device ran the model, and why on that backend.
     """
     for notice in outcome.notices:
         warn(f"Note: {notice}")
@@ -183,6 +233,8 @@ def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
         warn(f"[{' · '.join(inference.outcome_summary(outcome))}]")
         if with_evidence:
             warn(f"[{outcome.device.evidence}]")
+            if outcome.backend:
+                warn(f"[Backend: {outcome.backend}. {outcome.backend_reason}]")
 
 
 def write_text(delta: inference.Delta) -> None:

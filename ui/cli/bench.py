@@ -8,10 +8,12 @@ import click
 
 from engine import lab
 from engine.base import Reporter, UserError
+from ui.cli.backends import backend_option
 from ui.cli.output import fields_of, format_findings, json_option, print_json, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
+    from engine.case import Backend
     from engine.service import Service
 
 
@@ -27,8 +29,9 @@ if TYPE_CHECKING:
     type=click.IntRange(1),
     help="How often to measure. Default: 3. No new round begins after 20 s on one device.",
 )
+@backend_option("Default: both, side by side.")
 @json_option
-def bench(model: str | None, device: str | None, as_json: bool, **given: int | None) -> int:
+def bench(model: str | None, device: str | None, backend: Backend | None, as_json: bool, **given: int | None) -> int:
     """Measure the load time, the prefill and decode speeds, and memory. Print them as a Markdown table."""
 
     workload = lab.Workload(**{name: value for name, value in given.items() if value is not None})
@@ -38,15 +41,15 @@ def bench(model: str | None, device: str | None, as_json: bool, **given: int | N
         if name is None:
             raise UserError("There is no model to measure. Get one with 'dmlchat models pull', or give --model.")
         return await lab.run_bench(
-            service.library, service.devices, name, device, workload, report, service.host.options.runtime
+            service.library, service.devices, name, device, workload, report, service.host.options.runtime, backend
         )
 
     measured = with_service(work)
-    failures = [result for result in measured.results if result.status != "ok"]
+    failures = [result for result in measured.side_by_side if result.status != "ok"]
     if as_json:
         print_json(fields_of(measured.results[0]) | fields_of(measured))
     else:
         write(f"{lab.bench_as_markdown(measured)}\n")
         for result in failures:
             warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
-    return 1 if failures else 0
+    return 0 if all(result.status == "ok" for result in measured.results) else 1

@@ -14,11 +14,13 @@ import click
 from engine import base, chats, inference
 from engine.base import Reporter, UserError
 from ui.cli import ask
+from ui.cli.backends import check_backends
 from ui.cli.chats import showing_progress
 from ui.cli.output import device_option, fields_of, print_json, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
+    from engine.case import Backend, Outcome
     from engine.service import Service
 
 _BRANCHED = (
@@ -35,7 +37,15 @@ _BRANCHED = (
 @ask.force_option
 @click.option("--json", "as_json", is_flag=True, help="Print the Outcome of each message as one line of JSON.")
 def chat(
-    model: str | None, device: str, adapter: str | None, resume: str | None, force: bool, as_json: bool, **given: Any
+    model: str | None,
+    device: str,
+    adapter: str | None,
+    resume: str | None,
+    force: bool,
+    as_json: bool,
+    backend: Backend | None,
+    guess_ahead: bool | None,
+    **given: Any,
 ) -> int:
     """Talk with a model, one message a line, until standard input ends. The chat is saved in the window's history.
 
@@ -55,8 +65,8 @@ def chat(
             service.devices.resolve(device)
             all_went_well = True
             for line in _lines():
-                request = conversation.request(name, device, adapter, service.settings.values.context)
-                all_went_well &= await _reply(service.host, conversation, line, request, force=force, as_json=as_json)
+                request = conversation.request(name, device, adapter, ask.usual_settings(service, backend, guess_ahead))
+                all_went_well &= await _reply(service, conversation, line, request, force=force, as_json=as_json)
             if conversation.turns:
                 await _announce_branch(conversation)
                 warn(f"Saved. To continue this chat: dmlchat chat --resume {conversation.chat.id}")
@@ -66,7 +76,7 @@ def chat(
 
 
 async def _reply(
-    host: inference.ModelHost,
+    service: Service,
     conversation: chats.Conversation,
     line: str,
     request: chats.TurnRequest,
@@ -75,7 +85,7 @@ async def _reply(
     as_json: bool,
 ) -> bool:
     """Send one message, print its reply, and return whether it went well. A refusal does not end the chat."""
-    responder = chats.Responder(host, conversation, await conversation.send(line, (), request), force=force)
+    responder = chats.Responder(service.host, conversation, await conversation.send(line, (), request), force=force)
     notices = await _announce_branch(conversation)
     try:
         with on_ctrl_c(responder.cancel):
@@ -90,11 +100,18 @@ async def _reply(
         print_json(fields_of(outcome) | {"notices": notices}, one_line=True)
     else:
         write("\n")
-        ask.print_outcome(outcome, with_evidence=len(conversation.turns) == 1)
+        ask.print_outcome(outcome, with_evidence=_is_news(outcome, conversation))
     if responder.problem:
         warn(f"Error: {responder.problem}")
         raise click.exceptions.Exit(1)  # and not a UserError, for which --json would print a second line
+    await check_backends(service, outcome)
     return outcome.status == "ok" and not ask.is_interrupted(outcome)
+
+
+def _is_news(outcome: Outcome, conversation: chats.Conversation) -> bool:
+    """Return whether this is the chat's first reply, or its first on this backend."""
+    before = [turn.outcome and turn.outcome.backend for turn in conversation.turns[-2:-1]]
+    return before != [outcome.backend]
 
 
 async def _announce_branch(conversation: chats.Conversation) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,12 @@ import click
 
 from engine import inference, lab
 from engine.base import Reporter
+from ui.cli.backends import backend_option
 from ui.cli.output import device_option, fields_of, json_option, print_json, print_table, runtime_option, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
+    from engine.case import Backend
     from engine.service import Service
 
 
@@ -58,26 +61,29 @@ def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> 
 @click.argument("model")
 @device_option
 @runtime_option
+@backend_option("Default: genai.")
 @click.option(
     "--repair",
     is_flag=True,
     help="If fused fp16 norms are the cause, add a copy of the model that computes them in fp32, and compare it too.",
 )
 @json_option
-def compare(model: str, device: str, runtime: str | None, repair: bool, as_json: bool) -> int:
+def compare(model: str, device: str, runtime: str | None, backend: Backend | None, repair: bool, as_json: bool) -> int:
     """Run the same tokens through MODEL on a device and on the CPU, to see whether the results agree.
 
     If they do not, name the first node whose output differs. Exits with 1 unless they agree.
     """
 
     async def work(service: Service, report: Reporter) -> tuple[lab.Comparison, lab.Comparison | None]:
-        chosen = runtime or service.host.options.runtime
+        chosen = inference.Choice(
+            model, device, runtime=runtime or service.host.options.runtime, backend=backend or "genai"
+        )
         with service.lab_job(report) as job:
-            first = await lab.compare_with_cpu(job, inference.Choice(model, device, runtime=chosen))
+            first = await lab.compare_with_cpu(job, chosen)
             if not (repair and first.repairable):
                 return first, None
             copy = await service.spell_out_norms(model, device, report)
-            return first, await lab.compare_with_cpu(job, inference.Choice(copy.name, device, runtime=chosen))
+            return first, await lab.compare_with_cpu(job, dataclasses.replace(chosen, model=copy.name))
 
     result, repaired = with_service(work)
     if as_json:

@@ -12,6 +12,7 @@ import click
 from engine import diagnostics, lab
 from engine.base import Reporter
 from ui.cli.ask import print_outcome
+from ui.cli.backends import backend_option
 from ui.cli.output import fields_of, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
@@ -47,12 +48,12 @@ def _case_options(command: F) -> F:
 
 
 def _with_case(
-    work: Callable[[lab.Job, lab.Subject, Case], Awaitable[T]], file: Path, fetch: bool, **chosen: str | None
+    work: Callable[[lab.Job, lab.Subject, Case], Awaitable[T]], file: Path, fetch: bool, **chosen: Any
 ) -> tuple[T, list[str]]:
     """Open a Case or a report, find its model and device on this computer, and run `work` on it.
 
     Return what `work` returned, and a notice for each way in which the Case that ran differs from the one in the file.
-    `chosen` holds the model, device or runtime that the user wants instead of the Case's own.
+    `chosen` holds the model, device, runtime or backend that the user wants instead of the Case's own.
     """
 
     subject = lab.open_subject(file)
@@ -80,6 +81,7 @@ def _agrees(question: str) -> bool:
 @click.command()
 @_device_option
 @runtime_option
+@backend_option("Default: the Case's, or genai with --runtime.")
 @_case_options
 def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | None) -> int:
     """Run a Case file or a report again, exactly as written and without chat's safety checks.
@@ -122,7 +124,7 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
     multiple=True,
     metavar="KEY=A,B",
     help="An option and the values to try for it, such as optimization=none,all or share_buffer=on,off or "
-    "adapter=none,NAME or top_k=1,50. Can be repeated.",
+    "backend=direct,genai or adapter=none,NAME or top_k=1,50. Can be repeated.",
 )
 @_case_options
 def matrix(
@@ -133,16 +135,20 @@ def matrix(
     Exits with 1 unless every combination succeeds.
     """
 
-    variations = dict(map(lab.parse_variation, vary))
+    variations, changes = dict(map(lab.parse_variation, vary)), list[str]()
 
     async def work(job: lab.Job, _: lab.Subject, case: Case) -> list[diagnostics.Cell]:
+        case, notice = lab.for_runtimes(case, lab.split_list(runtimes), variations)
+        if notice:
+            warn(f"Note: {notice}")
+            changes.append(notice)
         cells = lab.plan_cells(job, case, lab.split_list(runtimes), lab.split_list(devices), variations)
         await lab.run_matrix(job, case, cells, repeat)
         return cells
 
     cells, notices = _with_case(work, file, fetch, model=model, device=next(iter(lab.split_list(devices)), None))
     table = diagnostics.matrix_as_markdown(cells)
-    print_json({"cells": cells, "markdown": table, "notices": notices}) if as_json else write(table)
+    print_json({"cells": cells, "markdown": table, "notices": notices + changes}) if as_json else write(table)
     return 0 if all(cell.status == "ok" for cell in cells) else 1
 
 
@@ -188,8 +194,8 @@ def bisect(
 def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **chosen: str | None) -> None:
     """Reduce a failing Case to the smallest one that still fails in the same way.
 
-    A stand-alone script that reproduces the failure is written beside it. The script is repro.py, or repro-2.py and so
-    on if that name is taken.
+    If it fails on GenAI, a stand-alone script that reproduces the failure is written beside it. The script is
+    repro.py, or repro-2.py and so on if that name is taken.
     """
 
     async def work(job: lab.Job, _: lab.Subject, case: Case) -> lab.Shrunk:
@@ -208,4 +214,5 @@ def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **cho
             }
         )
     else:
-        write("\n".join([*shrunk.sentences(), f"Wrote {out.absolute()} and {shrunk.script}.\n"]))
+        written = " and ".join(str(path) for path in (out.absolute(), shrunk.script) if path)
+        write("\n".join([*shrunk.sentences(), f"Wrote {written}.\n"]))

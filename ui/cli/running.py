@@ -50,7 +50,7 @@ def with_service(work: Callable[[Service, Reporter], Awaitable[T]]) -> T:
 
 
 @contextlib.contextmanager
-def on_ctrl_c(stop: Callable[[], None]) -> Iterator[None]:
+def on_ctrl_c(stop: Callable[[], object]) -> Iterator[None]:
     """Within the block, have Ctrl+C call `stop` on the running event loop instead of ending the command."""
     import asyncio  # slow to import: see with_service
 

@@ -10,6 +10,7 @@ from PySide6.QtCore import QObject, Signal
 
 from engine import models
 from engine.base import UserError, describe, in_thread, off_loop
+from engine.case import Backend
 from engine.diagnostics import Fix
 from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
 from engine.inference import Choice
@@ -136,6 +137,15 @@ class Controller(QObject):
         self.service.host.options.capture = on
         self.remember(capture=on)
 
+    @property
+    def backend(self) -> Backend:
+        return self.service.settings.values.backend
+
+    def set_backend(self, backend: Backend) -> None:
+        self.remember(backend=backend)
+        if self.service.host.worker_pid:
+            self.load()
+
     def set_idle_minutes(self, minutes: int) -> None:
         self.remember(idle_minutes=minutes)
         self._apply_idle_limit()
@@ -170,7 +180,8 @@ class Controller(QObject):
 
     def load(self) -> None:
         if self.model:
-            self.service.host.preload(Choice(self.model, self.device, self.adapter, self.context, self.force))
+            choice = Choice(self.model, self.device, self.adapter, self.context, self.force, backend=self.backend)
+            self.service.host.preload(choice)
 
     def eject(self) -> None:
         self.spawn(self.service.host.unload())

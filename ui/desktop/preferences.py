@@ -3,12 +3,19 @@
 from collections.abc import Callable
 from typing import get_args
 
-from PySide6.QtWidgets import QDialog, QFormLayout, QWidget
+from PySide6.QtWidgets import QCheckBox, QDialog, QFormLayout, QWidget
 
 from engine.base import Theme
 from ui.desktop.controller import LONGEST_IDLE_MINUTES, Controller
 from ui.desktop.theme import TEXT_PERCENTS, theme
 from ui.desktop.widgets import Button, Dropdown, Label, SpinBox, caption_for, column, row
+
+_BACKENDS = {"auto": "Automatic", "direct": "Direct (DML Chat's own loop)", "genai": "ONNX Runtime GenAI"}
+_ABOUT_BACKENDS = (
+    "The backend is the code that runs the model. Automatic checks both once on your GPU, and keeps the one that is "
+    "right and faster."
+)
+_ABOUT_GUESSING = "This speeds up correcting or rewriting a text with the direct backend, but it can change the reply."
 
 
 def set_text_size(controller: Controller, percent: int) -> None:
@@ -34,6 +41,12 @@ class Preferences(QDialog):
         self.idle.setSpecialValueText("Never")
         self.idle.setKeyboardTracking(False)
         self.idle.setValue(settings.idle_minutes)
+        self.backend, self.guess_ahead = Dropdown("Backend", 26), QCheckBox("Guess ahead from the chat on the CPU")
+        for backend, title in _BACKENDS.items():
+            self.backend.addItem(title, backend)
+        self.backend.setCurrentIndex(self.backend.findData(settings.backend))
+        self.guess_ahead.setChecked(settings.guess_ahead)
+        self.guess_ahead.setAccessibleDescription(_ABOUT_GUESSING)
         form = QFormLayout()
         form.setSpacing(10)
         form.setRowWrapPolicy(QFormLayout.RowWrapPolicy.WrapLongRows)
@@ -44,13 +57,20 @@ class Preferences(QDialog):
             "small",
             wrap=True,
         )
+        form.addRow(hint)
+        form.addRow(caption_for(self.backend), self.backend)
+        for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead:
+            form.addRow(line)
+        form.addRow(Label(_ABOUT_GUESSING, "small", wrap=True))
         buttons = row(
             Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"), None, Button("Close", self.accept)
         )
-        self.setLayout(column(form, hint, buttons, spacing=12, margins=18))
+        self.setLayout(column(form, buttons, spacing=12, margins=18))
         self.theme.activated.connect(self._on_theme_chosen)
         self.text_size.activated.connect(lambda: set_text_size(controller, self.text_size.currentData()))
         self.idle.valueChanged.connect(controller.set_idle_minutes)
+        self.backend.activated.connect(lambda: controller.set_backend(self.backend.currentData()))
+        self.guess_ahead.toggled.connect(lambda is_on: controller.remember(guess_ahead=is_on))
         self.finished.connect(lambda: self.idle.interpretText())
 
     def _on_theme_chosen(self) -> None:

@@ -13,7 +13,18 @@ from PySide6.QtWidgets import QFrame, QWidget
 
 from engine.base import format_bytes
 from engine.case import Outcome
-from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
+from engine.events import (
+    AdapterInUse,
+    BackendInUse,
+    Event,
+    GpuMemory,
+    ModelLoaded,
+    ModelUnloaded,
+    Progress,
+    ProgressEnded,
+    ReplyGrew,
+)
+from engine.inference import BACKEND_TITLES
 from engine.providers import memory_bytes, provider_of
 from ui.desktop.controller import Controller
 from ui.desktop.lab.verdict import VerdictRow
@@ -102,11 +113,14 @@ class SidePanel(QFrame):
         set_tooltip(self.context, "The tokens of the conversation, out of how many the model can see at once")
         set_tooltip(self.gpu_memory, "The GPU memory that the model uses, out of what the system allows it")
         set_tooltip(self.memory, "The main memory that the model uses")
+        self.backend, self.backend_reason = Label(role="strong"), Label(role="small", wrap=True)
+        set_tooltip(self.backend, "The code that runs the model. You can choose it under Settings.")
+        self.backend.setContentsMargins(0, 6, 0, 0)
         self.comparison = VerdictRow(controller)
         self.eject = Button("Load", self._on_eject_clicked)
         in_use = column(
             self.device, self.provider, self.adapter, row(self._badge, self.verdict, spacing=5), self.evidence,
-            self.comparison, spacing=4, margins=12,
+            self.backend, self.backend_reason, self.comparison, spacing=4, margins=12,
         )  # fmt: skip
         page = Page(
             column(
@@ -142,6 +156,11 @@ class SidePanel(QFrame):
         match event:
             case ModelLoaded():
                 self._show_loaded(event)
+            case BackendInUse(backend, reason):
+                self.backend.setText(f"Backend: {BACKEND_TITLES[backend]}")
+                self.backend_reason.setText(reason)
+                self.backend.show()
+                self.backend_reason.show()
             case AdapterInUse(name, as_constants):
                 self.adapter.setText(f"Adapter: {name or 'none'}{' (built in)' if name and as_constants else ''}")
                 self.adapter.show()
@@ -182,7 +201,7 @@ class SidePanel(QFrame):
         self.loaded = None
         self.device.setText("No model is loaded")
         self.provider.setText("The chosen model loads when you send a message.")
-        for part in self._badge, self.verdict, self.evidence:
+        for part in self._badge, self.verdict, self.evidence, self.backend, self.backend_reason:
             part.hide()
         self._worker.clear()
         self.adapter.hide()

@@ -8,13 +8,16 @@ from typing import Self
 import numpy as np
 
 from engine.base.background import in_thread
+from engine.base.errors import UserError
 from engine.case import Optimization, Outcome
 from engine.inference.outcome_builder import worker_outcome
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs.graph import Graph, Tensors
 from engine.lab.graphs.rewrites import widened
 from engine.lab.job import Job
+from engine.providers import evidence
 from engine.providers.devices import Device
+from engine.providers.provider import Sighting
 from engine.providers.table import provider_of
 from engine.worker import protocol
 
@@ -77,6 +80,7 @@ class GraphRunner:
         request = protocol.RunGraph(str(model), str(graph.folder), binding, level, names, str(given), str(results))
         try:
             ran = await worker.request(request, protocol.GraphRan)
+            self._confirm(device, ran.luid, worker.pid)
             result = GraphRun(worker_outcome(worker), await in_thread(lambda _: read(ran.outputs)))
         except WorkerError as error:
             result = GraphRun(worker_outcome(worker, error), {})
@@ -84,3 +88,11 @@ class GraphRunner:
                 worker.kill()
         self._job.count(device, result.outcome)
         return result
+
+    def _confirm(self, device: Device, luid: int | None, pid: int) -> None:
+        """Raise a UserError if DirectML was given another GPU than `device`, as its results would mislead."""
+        if (provider := provider_of(device)).uses_direct3d:
+            try:
+                evidence.confirm(device, Sighting(provider.genai_device_type, luid, pid), self._job.devices.devices)
+            except evidence.WrongDeviceError as error:
+                raise UserError(str(error)) from error

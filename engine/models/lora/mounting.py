@@ -1,28 +1,24 @@
 """Prepare the files that a worker needs to run a model with a LoRA adapter, or with last-token logits only."""
 
 import contextlib
-import hashlib
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
 from engine.base.errors import UserError
-from engine.base.files import replacing
 from engine.models import last_token
 from engine.models.entries import Model
 from engine.models.folder import GenaiFolder, open_folder
+from engine.models.graph_cache import GraphCache
 from engine.models.graph_facts import outline
 from engine.models.hazards import require_runnable_from
 from engine.models.lora import graft
 from engine.models.lora.base_model import Base, open_base, other_base_notice
 from engine.models.lora.container import write_container
-from engine.models.lora.matrices import Place
+from engine.models.lora.matrices import Lora, Place
 from engine.models.lora.store import AdapterStore
 from engine.providers.table import provider_named
-
-_CACHED_FILES = 24
 
 
 @dataclass(frozen=True)
@@ -39,15 +35,19 @@ class Mount:
     baseline: Path | None = None  # an .onnx_adapter of zeros, for a graph that needs values even with no adapter
     switchable: bool = False  # whether the graph has LoRA inputs, so that adapters can change without a reload
     notices: tuple[str, ...] = ()
+    highest_rank: int = 0  # on a GPU, among the adapters that can be switched on
 
 
-def fitting(store: AdapterStore, base: Base) -> dict[str, list[Place]]:
-    """Return the projections that each stored adapter changes, for those that are whole and fit. No weight is read."""
-    places = {}
+def fitting(store: AdapterStore, base: Base, *, with_ranks: bool = False) -> dict[str, dict[Place, int]]:
+    """Return each stored adapter's rank at the projections that it changes, for those that are whole and fit.
+
+    No weight is read. Without `with_ranks` it is quicker, and the ranks are only placeholders.
+    """
+    ranks = {}
     for name in store.names():
         with contextlib.suppress(UserError, OSError):
-            places[name] = list(base.fit(store.outline(name, with_ranks=base.has_inputs), name))
-    return places
+            ranks[name] = _ranks(base.fit(store.outline(name, with_ranks=with_ranks or base.has_inputs), name))
+    return ranks
 
 
 def adapters_that_fit(store: AdapterStore, model: Model) -> list[str]:
@@ -62,7 +62,7 @@ class Mounter:
     """
 
     def __init__(self, store: AdapterStore, cache: Path) -> None:
-        self._store, self._cache = store, cache
+        self._store, self._cache = store, GraphCache(cache)
         self._mounts: dict[object, tuple[Mount, list[int | None]]] = {}  # each with the sizes of its files
 
     def mount(
@@ -100,7 +100,7 @@ class Mounter:
         weights_folder = graft.weights_folder(folder)
         try:
             require_runnable_from(folder, weights_folder)
-            path = self._keep(graph.SerializeToString(deterministic=True), ".onnx")
+            path = self._cache.keep(graph.SerializeToString(deterministic=True), ".onnx")
         except (UserError, OSError):
             if mount.adapter and adapter_needs_graph:
                 raise
@@ -122,31 +122,22 @@ class Mounter:
             graph = graft.with_constants(folder, base, fitted, tensors) if tensors else None
             return Mount(label, notices=notices), graph
         # Every stored adapter's projections get a branch, so that any of them can be switched on without a reload.
-        places = sorted({place for lora in (fitted, *fitting(self._store, base).values()) for place in lora})
+        ranks = [_ranks(fitted), *fitting(self._store, base, with_ranks=provider_named(provider).is_gpu).values()]
+        places = sorted({place for each in ranks for place in each})
         graph = None
         if places and not base.has_inputs:
             # Empty defaults cost the CPU next to nothing, but DirectML refuses them.
             default_rank = 0 if provider_named(provider).takes_empty_tensors else 1
             graph = graft.with_inputs(folder, base, places, default_rank)
-        file = self._keep(write_container(tensors), ".onnx_adapter") if tensors else None
-        baseline = self._keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
+        file = self._cache.keep(write_container(tensors), ".onnx_adapter") if tensors else None
+        baseline = self._cache.keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
         switchable = base.has_inputs or graph is not None
-        return Mount(label, file=file, baseline=baseline, switchable=switchable, notices=notices), graph
+        highest = max((rank for each in ranks for rank in each.values()), default=0)
+        return Mount(label, None, None, file, baseline, switchable, notices, highest), graph
 
-    def _keep(self, content: bytes, suffix: str) -> Path:
-        """Write `content` to the cache, drop the least recently used files, and return the new file's path.
 
-        A file is named by its content's hash, so that an unchanged graph does not make the worker reload.
-        """
-        path = self._cache / (hashlib.sha256(content).hexdigest()[:24] + suffix)
-        if not path.exists() or path.read_bytes() != content:  # a damaged file is made again
-            with replacing(path) as scratch:
-                scratch.write_bytes(content)
-        with contextlib.suppress(OSError):  # in use by another worker
-            os.utime(path)
-            for old in sorted(self._cache.glob("*.onnx*"), key=lambda file: file.stat().st_mtime)[:-_CACHED_FILES]:
-                old.unlink()
-        return path
+def _ranks(lora: Lora) -> dict[Place, int]:
+    return {place: len(pair.b) for place, pair in lora.items()}
 
 
 def _sizes_of(mount: Mount) -> list[int | None]:

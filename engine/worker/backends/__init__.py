@@ -4,10 +4,11 @@ import importlib
 
 from engine.worker.backends.interface import Backend
 
-_CLASSES = {"genai": "GenaiBackend"}
+_CLASSES = {"genai": ("genai", "GenaiBackend"), "direct": ("direct.backend", "DirectBackend")}
 
 
 def open_backend(name: str) -> Backend:
     """Import a backend, and with it the runtime that it needs. Only the chosen one is ever imported."""
-    backend: Backend = getattr(importlib.import_module(f"{__name__}.{name}"), _CLASSES[name])()
+    module, kind = _CLASSES[name]
+    backend: Backend = getattr(importlib.import_module(f"{__name__}.{module}"), kind)()
     return backend

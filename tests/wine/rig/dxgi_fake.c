@@ -72,7 +72,7 @@ static IDXGIAdapter3Vtbl adapter_table = {
     .QueryVideoMemoryInfo = (void *)query_memory,
 };
 
-static HRESULT WINAPI enum_adapters(struct factory *self, UINT index, struct adapter **out)
+static HRESULT WINAPI open_adapter(struct factory *self, UINT index, struct adapter **out)
 {
     *out = NULL;
     if (index >= self->machine.count)
@@ -82,9 +82,19 @@ static HRESULT WINAPI enum_adapters(struct factory *self, UINT index, struct ada
     return S_OK;
 }
 
+/* As on a hybrid laptop, the plain order begins with the integrated GPUs, which drive the display. */
+static HRESULT WINAPI enum_adapters(struct factory *self, UINT index, struct adapter **out)
+{
+    for (int integrated = 1; integrated >= 0; integrated--)
+        for (int at = 0; at < self->machine.count; at++)
+            if ((self->machine.gpus[at].integrated == 1) == integrated && !index--)
+                return open_adapter(self, at, out);
+    return open_adapter(self, self->machine.count, out);
+}
+
 static HRESULT WINAPI enum_by_preference(struct factory *self, UINT index, int preference, REFIID iid, void *out)
 {
-    return enum_adapters(self, index, out);
+    return open_adapter(self, index, out);
 }
 
 static HRESULT WINAPI enum_by_luid(struct factory *self, UINT64 luid, REFIID iid, void *out)
@@ -92,7 +102,7 @@ static HRESULT WINAPI enum_by_luid(struct factory *self, UINT64 luid, REFIID iid
     UINT index = 0;
     while (index < self->machine.count && self->machine.gpus[index].luid != luid)
         index++;
-    return enum_adapters(self, index, out);
+    return open_adapter(self, index, out);
 }
 
 static BOOL WINAPI is_current(struct factory *self)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec.structs import replace
 from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
 from engine.base import UsageError, UserError, describe, off_loop
@@ -26,10 +27,24 @@ _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
     ),
     "top_k": ("Top-k", int, "Choose each token from this many of the likeliest. 0 means no limit."),
     "top_p": ("Top-p", float, "Choose each token from the likeliest ones whose probabilities add up to this."),
+    "min_p": ("Min-p", float, "Choose each token from those that are at least this share as likely as the likeliest."),
     "repetition_penalty": ("Repetition penalty", float, "Values above 1 make the model repeat itself less."),
+    "presence_penalty": (
+        "Presence penalty",
+        float,
+        "Up to 2: how much less likely a token is once it is in the reply.",
+    ),
+    "frequency_penalty": ("Frequency penalty", float, "Up to 2: the same, for each time that it is in the reply."),
     "seed": ("Seed", int, "With the same seed and settings, a reply can be repeated."),
     "max_tokens": ("Reply limit", int, "End a reply after this many tokens. A token is a word or part of one."),
     "context": ("Context length", int, "How many tokens the model can see at once. A longer one takes more memory."),
+}
+_WHEN_EMPTY = {
+    "seed": "Random",
+    "max_tokens": "No limit",
+    "min_p": "0",
+    "presence_penalty": "0",
+    "frequency_penalty": "0",
 }
 _COLUMNS = 4
 
@@ -54,7 +69,7 @@ class SettingsDialog(QDialog):
             box = self.fields[name]
             box.setAccessibleName(label)
             box.setAccessibleDescription(about)
-            box.setPlaceholderText({"seed": "Random", "max_tokens": "No limit"}.get(name, ""))
+            box.setPlaceholderText(_WHEN_EMPTY.get(name, ""))
             set_tooltip(box, about)
             grid.addLayout(field(box), *divmod(index, _COLUMNS))
         self._remove = Button("Delete", self._on_remove_clicked)
@@ -112,6 +127,7 @@ class SettingsDialog(QDialog):
                 self.fields[name].setPlaceholderText(text)
 
     def _show(self, settings: ChatSettings) -> None:
+        self._shown = settings  # it may hold what only `dmlchat chat` can set, such as a JSON schema
         self.system.setPlainText(settings.system)
         self.stop.setPlainText("\n".join(stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in settings.stop))
         for name, box in self.fields.items():
@@ -122,7 +138,7 @@ class SettingsDialog(QDialog):
         numbers: dict[str, Any] = {name: _number(name, box.text().strip()) for name, box in self.fields.items()}
         lines = filter(None, self.stop.toPlainText().split("\n"))
         stop = tuple(re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), line) for line in lines)
-        settings = ChatSettings(system=self.system.toPlainText().strip(), stop=stop, **numbers)
+        settings = replace(self._shown, system=self.system.toPlainText().strip(), stop=stop, **numbers)
         validate(settings.options())
         return settings
 

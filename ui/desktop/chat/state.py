@@ -249,7 +249,7 @@ class ChatState(QObject):
         choice = model, controller.device, controller.adapter
 
         def add_as_chosen(chat: Conversation) -> Awaitable[Turn]:
-            return add(chat, chat.request(*choice, controller.context))
+            return add(chat, chat.request(*choice, controller.service.settings.values))
 
         self._stop_requested.clear()
         self._asking = controller.spawn(self._add_and_reply(self.conversation, add_as_chosen, draft, beside, files))

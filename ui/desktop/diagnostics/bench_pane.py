@@ -17,6 +17,7 @@ _CHARTS = (  # for each chart: its key in engine.lab.bench_figures, the field of
     ("Decode", "tokens_per_second", "Writing the reply. More is better."),
     ("Prefill", "prefill_tokens_per_second", "Reading the prompt. More is better."),
     ("First token", "first_token_seconds", "Less is better."),
+    ("Next turn", "next_turn_seconds", "The first token of the reply to a further message. Less is better."),
     ("Load", "load_seconds", "Less is better."),
     ("Peak RAM", "peak_memory_bytes", "Less is better."),
     ("GPU memory", "gpu_memory_bytes", "Less is better."),
@@ -28,7 +29,11 @@ class BenchPane(Page):
         self.start = Button("Run the benchmark", self._on_start, "speedometer", "primary")
         self.copy = CopyButton(lambda: self._markdown, "Copy the result", role="")
         self.activity, self._results = ActivityBar(self._on_cancel), column(spacing=10)
-        text = Label("Measures the chosen model on each device. The chat's model is ejected first.", "muted", wrap=True)
+        text = Label(
+            "Measures the chosen model on each device and backend. The chat's model is ejected first.",
+            "muted",
+            wrap=True,
+        )
         header = row(text, self.copy, self.start)
         super().__init__(column(header, self.activity, self._results, None, spacing=12, margins=PANE_MARGINS))
         self._controller, self._markdown = controller, ""
@@ -67,10 +72,12 @@ class BenchPane(Page):
         self._results.addWidget(Label(bench.model, "strong", wrap=True))
         for heading, field, hint in _CHARTS:
             if bars := [
-                (r.label, value, lab.bench_figures(r)[heading]) for r in bench.results if (value := getattr(r, field))
+                (r.label, value, lab.bench_figures(r)[heading])
+                for r in bench.side_by_side
+                if (value := getattr(r, field))
             ]:
                 self._results.addWidget(bar_chart(heading, hint, bars))
-        for result in bench.results:
+        for result in bench.side_by_side:
             text, role = (result.error, "danger") if result.error else (lab.bench_method(result), "small")
             for widget in Label(f"{result.label}: {text}", role, wrap=True), *finding_cards(result.findings):
                 self._results.addWidget(widget)

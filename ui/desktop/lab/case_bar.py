@@ -95,7 +95,10 @@ class CaseBar(QFrame):
 
 def describe(case: Case) -> str:
     """Return a one-line summary of a Case: its model, device, runtime and size, and the options that it sets."""
-    options = [f"{name} {value}" for name, value in asdict(case.options).items() if value not in (None, ())]
+    given = asdict(case.options) | {"json_schema": None if case.options.json_schema is None else "set"}
+    options = [
+        f"{name} {value}" for name, value in {"backend": case.backend, **given}.items() if value not in (None, ())
+    ]
     model = case.model.name + (f" + {case.adapter}" if case.adapter else "")
     return " · ".join(
         filter(None, (model, case.device, case.runtime and f"runtime {case.runtime}", size_of(case), *options))

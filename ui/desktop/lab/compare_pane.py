@@ -28,10 +28,13 @@ class ComparePane(Pane):
             raise UserError("There is no model to compare. Get one in the Models view.")
         self.result = self.repair = None
         self.show_results()
-        choice = Choice(controller.model, controller.device, runtime=controller.service.host.options.runtime)
+        runtime = controller.service.host.options.runtime
+        choice = Choice(controller.model, controller.device, runtime=runtime, backend=controller.backend)
         self.result = result = await compare_with_cpu(job, choice)
         title, *lines = result.sentences()
-        where = Label(f"{result.model} on {job.devices.resolve(result.device).name}", "small", wrap=True)
+        where = Label(
+            f"{result.model} on {job.devices.resolve(result.device).name}, backend {result.backend}", "small", wrap=True
+        )
         if result.repairable:
             self.repair = Button("Use a repaired copy", lambda: self.bench.begin(self._repair), "wrench-outline")
         self.show_results(

@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QTableWidget, Q
 
 from engine.case import Case
 from engine.diagnostics import Cell, arrange_matrix, matrix_as_markdown
-from engine.lab import Job, parse_variation, plan_cells, run_matrix, split_list
+from engine.lab import Job, for_runtimes, parse_variation, plan_cells, run_matrix, split_list
 from ui.desktop import dialogs
 from ui.desktop.lab.parts import LOOKS, OutcomeDialog, Pane
 from ui.desktop.lab.workbench import Workbench
@@ -77,6 +77,9 @@ class MatrixPane(Pane):
                 *([case.adapter] if case.adapter else await service.adapters_for(case.model.name)),
             ]
         devices = [device.id for device in job.devices.usable() if self.all_devices.isChecked()]
+        case, notice = for_runtimes(case, split_list(self.runtimes.text()), vary)
+        if notice:
+            self.bench.noticed.emit(notice)
         self.cells = plan_cells(job, case, split_list(self.runtimes.text()), devices, vary)
         self._grid.show()
         await run_matrix(job, case, self.cells, self.bench.repeat, self._render)

@@ -28,7 +28,10 @@ class ShrinkPane(Pane):
         self.result, out = None, self.bench.new_folder("shrink") / "smallest-case.json"
         self.show_results()
         self.result = shrunk = await Shrinker(job, self.bench.repeat, on_smaller).run(case, out)
-        assert shrunk.script
+        if shrunk.script is None:  # the failure is in the direct backend, which no script without the app has
+            title, *lines = shrunk.sentences()
+            self.show_results(result_card(shrunk.outcome.status, title, lines))
+            return
         script, (title, *lines) = shrunk.script.read_text(encoding="utf-8"), shrunk.sentences()
         buttons = row(
             CopyButton(lambda: script, "Copy the script", ""),

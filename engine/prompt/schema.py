@@ -1,0 +1,54 @@
+"""Turn a JSON schema into the grammar that constrains a reply, or say why it cannot be used."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.base.errors import UsageError, UserError
+from engine.base.files import read_json
+from engine.base.units import format_bytes
+
+SCHEMA_LIMIT_BYTES = 2**18
+# These override whatever the schema asks of llguidance. With free whitespace, a model can go on in it without end.
+_STRICT: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    """Read a schema file, or raise a UsageError if it is not one that a reply can be held to."""
+    try:
+        schema = read_json(path, dict[str, Any])
+    except UserError as error:
+        raise UsageError(str(error)) from error
+    grammar_for(schema)
+    return schema
+
+
+def grammar_for(schema: dict[str, Any]) -> str:
+    """Return llguidance's grammar for a schema. Raise a UsageError if it could not enforce all of the schema."""
+    text = json.dumps({key: value for key, value in schema.items() if key != "x-guidance"})
+    if len(text) > SCHEMA_LIMIT_BYTES:
+        raise UsageError(f"The JSON schema is larger than the limit of {format_bytes(SCHEMA_LIMIT_BYTES)}. Shorten it.")
+    return _grammar(text)
+
+
+@functools.lru_cache(maxsize=4)
+def _grammar(schema: str) -> str:
+    from llguidance import LLMatcher  # most replies have no schema
+
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_STRICT)
+        _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+    except ValueError as error:
+        problems = [str(error)]
+    if problems:
+        reason = " ".join(problems[0].split())[:300].rstrip(".")
+        raise UsageError(f"The JSON schema is not supported: {reason}. Change that part of it, and try again.")
+    return grammar
