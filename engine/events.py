@@ -31,14 +31,7 @@ class ModelLoaded:
     runtime: str
     pid: int
     backend: BackendName = "genai"
-
-
-@dataclass(frozen=True)
-class BackendInUse:
-    """The replies that follow come from this backend. `reason` says why, in a sentence."""
-
-    name: BackendName
-    reason: str
+    backend_reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -98,7 +91,6 @@ Event = (
     Progress
     | ProgressEnded
     | ModelLoaded
-    | BackendInUse
     | AdapterInUse
     | ModelUnloaded
     | ReplyGrew

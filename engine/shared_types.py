@@ -9,6 +9,7 @@ from typing import Literal
 
 Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
+LoopKind = Literal["in_memory", "queued", "compiled"]  # the modules in engine.worker.backends.direct
 BackendName = Literal["direct", "genai"]
 FinishReason = Literal["end", "max_tokens", "context", "stop_string", "stopped"]
 
@@ -79,7 +80,7 @@ class StoredTensor(Buffer):
 class Loop:
     """All that the backend `direct` needs to run a model on one provider. engine.models.loop makes it."""
 
-    kind: str  # a module in engine.worker.backends.direct
+    kind: LoopKind
     graphs: str  # a zip file of ONNX graphs, each named for its role in that loop
     weights_folder: str
     context: int

@@ -5,8 +5,8 @@ import shutil
 from engine.base.files import read_json
 from engine.case import read_case
 from engine.diagnostics.grid import grid_for
+from engine.inference.verdicts import read_verdicts
 from engine.lab.received import open_subject
-from engine.lab.spot_check import read_verdicts
 from engine.runtimes.store import RuntimeEntry
 from engine.service import Service
 from tests.support import ROOT

@@ -1,3 +1,4 @@
+from .backend_choice import BACKEND_TITLES as BACKEND_TITLES
 from .backend_choice import on_named_release as on_named_release
 from .host import ModelHost as ModelHost
 from .outcome_builder import refused_outcome as refused_outcome
@@ -11,7 +12,6 @@ from .released_runner import ReleasedRunner as ReleasedRunner
 from .reply import Delta as Delta
 from .reply import Reply as Reply
 from .reply import TextDelta as TextDelta
-from .verdicts import BackendPick as BackendPick
 from .verdicts import SpotCheckResult as SpotCheckResult
 from .worker_log import TAIL_LINES as TAIL_LINES
 from .worker_log import WorkerLog as WorkerLog

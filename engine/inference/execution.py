@@ -11,7 +11,7 @@ from pathlib import Path
 
 from engine.base.background import off_loop
 from engine.case import Candidate, Case, TokenLogprobs
-from engine.events import AdapterInUse, BackendInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.events import AdapterInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
 from engine.inference import backend_choice
 from engine.inference.outcome_builder import OutcomeBuilder
 from engine.inference.plan import Choice, Plan, Planner
@@ -160,10 +160,9 @@ class Execution:
             await supervisor.settle()
             if not supervisor.holds(placement):
                 self._tell(_LOADING)
-                await supervisor.load(placement, self._parts.devices.devices)
+                assert builder.backend
+                await supervisor.load(placement, self._parts.devices.devices, builder.backend.reason)
             builder.device = supervisor.in_use
-            assert builder.backend
-            self._tell(BackendInUse(builder.backend.name, builder.backend.reason))
             await supervisor.activate(plan.activation)
             builder.adapter = plan.mount.adapter
             self._tell(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))

@@ -234,11 +234,10 @@ class Planner:
             mount = self._mount(target, folder, choice.adapter, clearance, backend, safety_checks)
             load = _load_request(folder, target.device, clearance, mount, capture, choice.optimization)
             if backend == "direct":
-                context = context_for(choice.context, folder.config)
-                if context > (limit := folder.config.model.context_length) and not safety_checks:
-                    raise UserError(f"The context of {context:,} is above this model's limit of {limit:,}. Lower it.")
+                wanted = max(context_for(choice.context, folder.config), protocol.ADAPTER_TEST_CONTEXT)
+                context = min(wanted, folder.config.model.context_length)
                 self._loops = self._loops or models.LoopBuilder(self._cache)
-                loop = self._loops.build(folder, mount, provider_of(target.device), min(context, limit))
+                loop = self._loops.build(folder, mount, provider_of(target.device), context)
                 load = dataclasses.replace(load, backend=backend, loop=loop, config=None, graph=None)
             elif safety_checks and target.runtime.site:
                 # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.

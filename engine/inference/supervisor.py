@@ -69,7 +69,7 @@ class Supervisor:
         """Return whether the present worker can serve this placement."""
         return placement == self._placement and not self._has_leaked(RENEW_AT_THE_LATEST)
 
-    async def load(self, placement: Placement, devices: list[Device]) -> None:
+    async def load(self, placement: Placement, devices: list[Device], backend_reason: str) -> None:
         """Replace the worker with one that holds this placement, and confirm that it is on the chosen device."""
         await self.unload()
         self.worker = worker = WorkerClient(
@@ -83,7 +83,9 @@ class Supervisor:
             raise
         self._placement = placement
         worker.exited.add_done_callback(lambda _: self._on_exit(worker))
-        self._listener(ModelLoaded(placement.model, self.in_use, runtime, worker.pid, placement.request.backend))
+        self._listener(
+            ModelLoaded(placement.model, self.in_use, runtime, worker.pid, placement.request.backend, backend_reason)
+        )
         await self._meter()
 
     async def activate(self, request: protocol.Activate) -> None:

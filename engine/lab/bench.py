@@ -165,12 +165,14 @@ def bench_method(result: Result) -> str:
 
 def without_shortcuts(request: protocol.Generate) -> protocol.Generate:
     """Change a request so that it reuses no cached prompt and never ends early, and every round does the same work."""
-    return dataclasses.replace(without_early_end(request), reuse=False)
+    return dataclasses.replace(followed_up(request, 0), reuse=False)
 
 
-def without_early_end(request: protocol.Generate) -> protocol.Generate:
-    search = request.search | {"min_length": request.search["max_length"]}
-    return dataclasses.replace(request, search=search, end_tokens=[])
+def followed_up(request: protocol.Generate, added_tokens: int) -> protocol.Generate:
+    """Change a request so that it never ends early, and its prompt is longer, as the next turn's would be."""
+    context = request.search["max_length"]
+    tokens = (request.tokens + request.tokens[:added_tokens])[: max(context - 1, len(request.tokens))]
+    return dataclasses.replace(request, tokens=tokens, search=request.search | {"min_length": context}, end_tokens=[])
 
 
 class _Trial:
@@ -229,8 +231,8 @@ class _Trial:
         result.prefill_tokens_per_second = result.prompt_tokens / result.first_token_seconds
         result.tokens_per_second = statistics.median(outcome.tokens_per_second or 0 for outcome in outcomes)
         result.peak_memory_bytes = (pid := self._host.worker_pid) and usage.peak_memory_bytes(pid)
-        self._host.options.adjust = without_early_end
-        if next_turn := await self._reply(min(prompt_tokens + _FOLLOW_UP_TOKENS, warm_up.context - 1), 1):
+        self._host.options.adjust = lambda request: followed_up(request, _FOLLOW_UP_TOKENS)
+        if next_turn := await self._reply(prompt_tokens, 1):
             result.next_turn_seconds, result.reused_tokens = next_turn.first_token_seconds, next_turn.reused_tokens
 
     def _forget_failure(self) -> None:

@@ -45,6 +45,8 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
         release=release.number.release,
         load=plan.load,
         binding=plan.load.binding,
+        # With one GPU, the script need not look for it.
+        gpu_name=plan.device.name if plan.load.binding.uses_direct3d and len(job.devices.usable()) > 2 else None,
         folder=_without_user_name(Path(plan.load.folder)),
         request=request,
         beside=beside,

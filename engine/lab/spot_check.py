@@ -17,7 +17,7 @@ from engine.inference.plan import Choice, Plan
 from engine.inference.preflight import Preflight
 from engine.inference.verdicts import BackendPick, Pairing, SpotCheckResult
 from engine.inference.worker_client import WorkerClient
-from engine.lab.bench import without_early_end
+from engine.lab.bench import followed_up
 from engine.lab.compare import Comparer, Comparison
 from engine.lab.job import Job
 from engine.models.library import Library
@@ -128,11 +128,11 @@ async def _time_a_turn(worker: WorkerClient, plan: Plan) -> float:
 
     context = min(_CONTEXT, plan.folder.config.model.context_length)
     options = Options(context=context, max_tokens=_WRITTEN_TOKENS, temperature=0)
+    case = Case(model=ModelRef(plan.model), options=options, prompt_tokens=context // 2)
+    request = (await plan.prepare(case)).request
     for turn in range(3):
         times.clear()
-        tokens = context // 2 + min(_TURN_TOKENS, context // 8) * turn
-        case = Case(model=ModelRef(plan.model), options=options, prompt_tokens=tokens)
-        await worker.generate(without_early_end((await plan.prepare(case)).request), on_response)
+        await worker.generate(followed_up(request, _TURN_TOKENS * turn), on_response)
     return times[0] + (times[-1] - times[0]) / max(1, len(times) - 1) * _USUAL_REPLY_TOKENS
 
 

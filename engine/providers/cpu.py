@@ -35,8 +35,6 @@ class Cpu(Provider):
     takes_empty_tensors = True
     maps_weights = True
 
-    decode_loop = "cpu"
-
     prefill_chunk_tokens: int | None = 128
     can_rewind = True
     last_logits_graph = "in chat"

@@ -29,7 +29,7 @@ class DirectML(Provider):
     runs_fused_attention = False
     highest_matmul_rank = HIGHEST_MATMUL_RANK
 
-    decode_loop = "directml"
+    decode_loop = "compiled"
 
     prefill_chunk_tokens = None  # GenAI refuses a second chunk
     can_rewind = False  # a rewound generator gives wrong tokens, without an error

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from engine.case import DeviceInUse
 from engine.providers.devices import Device
 from engine.providers.layout import Layout
-from engine.shared_types import Binding
+from engine.shared_types import Binding, LoopKind
 
 LastLogitsUse = Literal["never", "in chat", "always"]
 
@@ -54,7 +54,7 @@ class Provider:
     maps_weights = False  # weights that a run never reads then take no memory
 
     # How the backend `direct` runs on it.
-    decode_loop = ""  # a module in engine.worker.backends.direct
+    decode_loop: LoopKind = "in_memory"
 
     # How GenAI generates on it.
     prefill_chunk_tokens: int | None = None  # None if it has to read a prompt in one go

@@ -26,7 +26,7 @@ class WebGpu(Provider):
     variant_words = ("webgpu", "acc-level-4", "cpu")
     runs_cpu_graphs = True
 
-    decode_loop = "webgpu"
+    decode_loop = "queued"
 
     prefill_chunk_tokens = 512
     can_rewind = True

@@ -113,7 +113,8 @@ class LoadedModel:
     def _test_logits(self, adapter_file: str | None) -> Logits:
         """Return the logits of a few fixed tokens under an adapter, to see whether it has any effect."""
         self._backend.activate(adapter_file)
-        list(self._new_sequence({"max_length": 16, "past_present_share_buffer": True}, _ADAPTER_TEST_TOKENS).prefill())
+        search = {"max_length": protocol.ADAPTER_TEST_CONTEXT, "past_present_share_buffer": True}
+        list(self._new_sequence(search, _ADAPTER_TEST_TOKENS).prefill())
         logits = self._backend.logits()
         self._backend.end()
         return logits

@@ -12,6 +12,7 @@ from typing import Any, get_args
 from engine.shared_types import BackendName, Binding, Buffer, FinishReason, Loop, Severity, Stage, StoredTensor
 
 PROTOCOL_VERSION = 5
+ADAPTER_TEST_CONTEXT = 16  # the room in which a worker confirms that an adapter has an effect
 
 Logprobs = list[tuple[int, float]]  # a token and then its likeliest alternatives, each with its log-probability
 

@@ -75,6 +75,8 @@ class Sampler:
         return scores
 
     def _draw(self, scores: Logits) -> int:
+        if self._top_k > len(scores):  # as GenAI refuses it, so that a Case is valid on both backends or on neither
+            raise ValueError(f"top_k ({self._top_k}) is larger than the vocabulary of {len(scores)} tokens.")
         best = _largest(scores, self._top_k)
         weights = np.exp((scores[best] - scores[best[0]]) / self._temperature)
         shares = weights.cumsum(dtype=np.float64)

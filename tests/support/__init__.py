@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from engine.case import Case, Message, ModelRef, Options
 
@@ -21,6 +22,10 @@ def case(model, prompt="Hello", device="cpu", adapter=None, **options):
     messages = [Message("user", prompt)] if isinstance(prompt, str) else prompt
     options = Options(**{"max_tokens": 8, **options})
     return Case(model=ModelRef(str(model)), device=device, adapter=adapter, messages=messages, options=options)
+
+
+def on(backend, question):
+    return replace(question, backend=backend)
 
 
 async def until(condition, timeout_s=60):

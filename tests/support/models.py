@@ -112,3 +112,13 @@ def edit_graph(folder, change):
 def make_too_new(folder):
     """A fault that the check leaves to the runtime."""
     edit_graph(folder, lambda model: setattr(model, "ir_version", 99))
+
+
+def spoil_logits(folder):
+    def change(model):
+        model.graph.node[-1].output[0] = "sound"
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32("nan"), "nan"))
+        model.graph.node.append(onnx.helper.make_node("Add", ["sound", "nan"], ["logits"]))
+
+    edit_graph(folder, change)
+    return folder

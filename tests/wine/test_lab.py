@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
+from engine.case import Outcome
 from engine.inference.plan import Choice
 from engine.lab.bisect import Bisector
 from engine.lab.compare import compare_with_cpu
@@ -13,9 +14,11 @@ from engine.lab.graphs.graph import open_graph
 from engine.lab.graphs.runs import GraphRunner
 from engine.lab.matrix import plan_cells, run_matrix
 from engine.lab.probe import Prober
+from engine.lab.repro import write_repro
 from engine.models.tiny import write_tiny_checkpoint
 from tests.support import case, until
 from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, write_loud_model
+from tests.wine.machine import DISCRETE, INTEGRATED
 from ui.desktop.lab import verdict
 
 
@@ -85,3 +88,19 @@ async def test_chat_notices_fused_norms_and_the_offered_repair_passes(open_windo
     assert (pane.result.status, pane.result.model) == ("ok", window.controller.model) and pane.result.agreement > 0.9
     window.controller.select(model="fused")  # its verdict is remembered
     await until(lambda: row.title.text() == "Differs from the CPU" and row.isVisibleTo(window.side), 60)
+
+
+async def test_on_a_hybrid_laptop_a_graph_and_a_repro_script_run_on_the_chosen_gpu(laptop, job, model, tmp_path):
+    laptop.install([DISCRETE, INTEGRATED])  # which plain ONNX Runtime numbers the other way round
+    job.devices.refresh(force=True)
+    graph = open_graph(write_long_chain(tmp_path / "m.onnx", [helper.make_node("Neg", ["in"], ["out"])], {}, 4, 2))
+    async with GraphRunner(job) as runner:  # it raises an error if DirectML is given another GPU
+        runs = [await runner.run(graph, made_up(graph, {}), job.devices.resolve(f"gpu:{n}"), "all") for n in (0, 1)]
+
+    said = await write_repro(job, case(model, device="gpu:1", max_tokens=1, context=32), Outcome(), tmp_path / "r.py")
+
+    assert all(run.ok for run in runs) and "does NOT fail" in said
+    script = (tmp_path / "r.py").read_text().partition("os.chdir(MODEL)")[0]
+    exec(script.replace("faulthandler.enable()", ""), names := {"__file__": "r.py"})
+    assert f"luid_of({INTEGRATED.name!r})" in (tmp_path / "r.py").read_text()
+    assert [names["luid_of"](gpu.name) for gpu in (INTEGRATED, DISCRETE)] == ["0:106497", "-2147483647:-1879003134"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +30,8 @@ def backend_option(default: str) -> Callable[[Any], Any]:
 
 async def check_backends(service: Service, outcome: Outcome) -> None:
     """After a reply, run the check that decides what `auto` means on its GPU, unless that is decided already."""
+    import asyncio  # slow to import, and `dmlchat --help` does without it
+
     host = service.host
     if outcome.status != "ok" or outcome.finish_reason == "stopped" or not host.awaits_check():
         return

@@ -15,7 +15,6 @@ from engine.base import format_bytes
 from engine.case import Outcome
 from engine.events import (
     AdapterInUse,
-    BackendInUse,
     Event,
     GpuMemory,
     ModelLoaded,
@@ -117,6 +116,7 @@ class SidePanel(QFrame):
         set_tooltip(self.backend, "The code that runs the model. You can choose it under Settings.")
         self.backend.setContentsMargins(0, 6, 0, 0)
         self.comparison = VerdictRow(controller)
+        self.comparison.decided.connect(self.backend_reason.setText)
         self.eject = Button("Load", self._on_eject_clicked)
         in_use = column(
             self.device, self.provider, self.adapter, row(self._badge, self.verdict, spacing=5), self.evidence,
@@ -156,11 +156,6 @@ class SidePanel(QFrame):
         match event:
             case ModelLoaded():
                 self._show_loaded(event)
-            case BackendInUse(backend, reason):
-                self.backend.setText(f"Backend: {BACKEND_TITLES[backend]}")
-                self.backend_reason.setText(reason)
-                self.backend.show()
-                self.backend_reason.show()
             case AdapterInUse(name, as_constants):
                 self.adapter.setText(f"Adapter: {name or 'none'}{' (built in)' if name and as_constants else ''}")
                 self.adapter.show()
@@ -190,6 +185,10 @@ class SidePanel(QFrame):
         else:
             self._show_verdict("Could not confirm that it runs on this device", "help-circle-outline", "warning")
         self.evidence.setText(device.evidence)
+        self.backend.setText(f"Backend: {BACKEND_TITLES[event.backend]}")
+        self.backend_reason.setText(event.backend_reason)
+        for part in self.backend, self.backend_reason:
+            part.show()
         self._worker.setText(f"{event.runtime}\nProcess ID {event.pid}")
         if not provider.is_gpu:
             self.gpu_memory.show_value("not used")
@@ -224,6 +223,7 @@ class SidePanel(QFrame):
         if outcome is None:
             return
         self._reply_clock.start()
+        self.backend_reason.setText(outcome.backend_reason or "")
         used, context = outcome.prompt_tokens + outcome.output_tokens, outcome.context or 0
         self.speed.show_value(f"{outcome.tokens_per_second:.1f} tokens/s" if outcome.tokens_per_second else NOTHING)
         self.first_token.show_value(f"{outcome.first_token_seconds:.2f} s" if outcome.first_token_seconds else NOTHING)

@@ -14,15 +14,15 @@ from engine.models.graph_cache import GraphCache
 from engine.models.graph_facts import load_graph
 from engine.models.hazards import require_runnable_from
 from engine.models.loop import decoder as decoders
+from engine.models.loop.compiled import compiled_graphs, lift_weights
 from engine.models.loop.decoder import Decoder
-from engine.models.loop.directml import directml_graphs, lift_weights
 from engine.models.loop.editing import dtype_of, set_all, sizes_of
+from engine.models.loop.queued import queued_graphs
 from engine.models.loop.refusal import UnsupportedGraphError
-from engine.models.loop.webgpu import webgpu_graphs
 from engine.models.lora import graft
 from engine.models.lora.mounting import Mount
 from engine.providers.provider import Provider
-from engine.shared_types import Buffer, Loop, StoredTensor
+from engine.shared_types import Buffer, Loop, LoopKind, StoredTensor
 
 _RANK_STEP = 16  # a GPU's buffers for an adapter have room to spare, so that most others fit without a reload
 
@@ -54,7 +54,7 @@ class LoopBuilder:
             raise self._last[1]
         return self._last[1]
 
-    def _make(self, folder: GenaiFolder, adapted: Path | None, kind: str, context: int, rank: int) -> Loop:
+    def _make(self, folder: GenaiFolder, adapted: Path | None, kind: LoopKind, context: int, rank: int) -> Loop:
         if not folder.config.model.decoder.filename:
             raise UnsupportedGraphError("its decoder is a pipeline of several graphs")
         try:
@@ -65,14 +65,14 @@ class LoopBuilder:
         decoder = decoders.rewrite(model, folder, context)
         lora, stored = list[Buffer](), list[StoredTensor]()
         match kind:
-            case "cpu":
+            case "in_memory":
                 graphs = {"model": model}
-            case "webgpu":
+            case "queued":
                 lora = _fix_ranks(model, decoder, rank)
-                graphs = webgpu_graphs(model, decoder)
-            case _:
+                graphs = queued_graphs(model, decoder)
+            case "compiled":
                 lora, stored = _fix_ranks(model, decoder, rank), lift_weights(model)
-                graphs = directml_graphs(model, decoder, context)
+                graphs = compiled_graphs(model, decoder, context)
         return Loop(
             kind=kind,
             graphs=str(self._cache.keep(_archive(graphs), ".onnx.zip")),

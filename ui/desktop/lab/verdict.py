@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
-from PySide6.QtCore import QTimer
+from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from engine import lab
@@ -29,6 +29,8 @@ class VerdictRow(QWidget):
     That check also decides what the backend `auto` means. It must not slow chat down, so it starts only after chat has
     been idle for a while, and a new message cancels it until the next pause.
     """
+
+    decided = Signal(str)  # why `auto` stays with the backend that is loaded
 
     def __init__(self, controller: Controller) -> None:
         super().__init__()
@@ -73,7 +75,10 @@ class VerdictRow(QWidget):
         service, is_gpu = self._controller.service, provider_of(loaded.device).is_gpu
         with contextlib.suppress(UserError, OSError):
             pick = await off_loop(lambda: service.host.pairing().pick())
-            self.again.setVisible(bool(pick and pick.after_failure) and service.host.choice.backend == "auto")
+            pick = pick if service.host.choice.backend == "auto" else None
+            if pick and pick.name == loaded.backend:
+                self.decided.emit(pick.reason)
+            self.again.setVisible(bool(pick and pick.after_failure))
             self.report.setVisible(self._failure is not None)
             for part in self._icon, self.title, self.detail, self.why:
                 part.hide()

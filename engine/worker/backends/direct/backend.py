@@ -10,7 +10,7 @@ from engine.worker import protocol, sessions
 from engine.worker.backends.direct.runner import Runner
 from engine.worker.backends.interface import Backend, Draw, Logits
 
-_RUNNERS = {"cpu": "CpuRunner", "webgpu": "WebGpuRunner", "directml": "DirectMLRunner"}
+_RUNNERS = {"in_memory": "InMemoryRunner", "queued": "QueuedRunner", "compiled": "CompiledRunner"}
 _GREEDY = Draw(1, 1.0, 1.0, None)
 
 
@@ -30,8 +30,7 @@ class DirectBackend(Backend):
 
     def load(self, request: protocol.Load) -> str:
         assert request.loop
-        if request.capture:
-            ort.set_default_logger_severity(0)
+        ort.set_default_logger_severity(0 if request.capture else 3)
         module = importlib.import_module(f"{__package__}.{request.loop.kind}")
         self._runner = getattr(module, _RUNNERS[request.loop.kind])(request, request.loop)
         self.checks_guesses, self.most_drawn_from = self._runner.checks_guesses, self._runner.most_drawn_from
@@ -43,7 +42,9 @@ class DirectBackend(Backend):
         self._runner.set_adapter({name: np.array(value.numpy()) for name, value in parameters.items()})
 
     def begin(self, search: dict[str, Any], prompt: list[int] | None) -> None:
-        self._limit = min(search["max_length"], self._runner.loop.context)
+        if (length := search["max_length"]) > (context := self._runner.loop.context):
+            raise ValueError(f"max_length ({length}) is greater than the model's context_length ({context}).")
+        self._limit = length
         self.rewind(0)
 
     def rewind(self, position: int) -> int:

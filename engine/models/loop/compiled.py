@@ -35,7 +35,7 @@ _COPIED_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.UINT8, Tens
 _NEVER = 2**30  # a position that no token attends to
 
 
-def directml_graphs(model: onnx.ModelProto, decoder: Decoder, context: int) -> dict[str, onnx.ModelProto]:
+def compiled_graphs(model: onnx.ModelProto, decoder: Decoder, context: int) -> dict[str, onnx.ModelProto]:
     """Return the three graphs, and for each type of tensor one that copies it to the GPU. Call `lift_weights` first."""
     for node in (node for node in model.graph.node if node.op_type == ATTENTION):
         _require_plain(node, context)

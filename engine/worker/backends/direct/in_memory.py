@@ -15,15 +15,15 @@ from engine.worker.backends.interface import Logits
 _SHORTEST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 32, 128
 
 
-class CpuRunner(Runner):
+class InMemoryRunner(Runner):
     device_type = "CPU"
     checks_guesses = True
 
     def __init__(self, request: protocol.Load, loop: Loop) -> None:
         super().__init__(request, loop)
         self.chunk_tokens = _LONGEST_CHUNK_TOKENS
-        self._session = self._open("model", self._settings)
-        self._takes_positions = LoopInput.POSITIONS in {value.name for value in self._session.get_inputs()}
+        self.session = self._open("model", self._settings)
+        self._takes_positions = LoopInput.POSITIONS in {value.name for value in self.session.get_inputs()}
         self._capacity = min(loop.context + _SHORTEST_CHUNK_TOKENS, max(loop.position_limit, loop.context))
         self._caches = {  # pages that were never written take no memory
             (buffer.name, present): ort.OrtValue.ortvalue_from_numpy(np.zeros(buffer.shape, buffer.dtype))
@@ -34,7 +34,7 @@ class CpuRunner(Runner):
 
     def set_adapter(self, tensors: dict[str, Any]) -> None:
         """An input that is not bound takes its default, so the binding is made anew."""
-        self._io, self._adapter = self._session.io_binding(), tensors  # the binding does not keep the arrays alive
+        self._io, self._adapter = self.session.io_binding(), tensors  # the binding does not keep the arrays alive
         for (past, present), cache in self._caches.items():
             self._io.bind_ortvalue_input(past, cache)
             self._io.bind_ortvalue_output(present, cache)
@@ -69,5 +69,5 @@ class CpuRunner(Runner):
             self._io.bind_cpu_input(name, array)
         logits = np.empty((1, len(rows), self.vocabulary), self.loop.logits.dtype)
         self._io.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(logits))
-        self._session.run_with_iobinding(self._io)
+        self.session.run_with_iobinding(self._io)
         self._rows = logits[0].astype(np.float32, copy=False)

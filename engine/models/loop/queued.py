@@ -21,9 +21,13 @@ _GROUP = _ONE_PASS_SORT // MOST_DRAWN_FROM
 _LOWEST = -1e30
 
 
-def webgpu_graphs(model: onnx.ModelProto, decoder: Decoder) -> dict[str, onnx.ModelProto]:
+def queued_graphs(model: onnx.ModelProto, decoder: Decoder) -> dict[str, onnx.ModelProto]:
     take_state(model.graph)
-    return {"model": model, "greedy": _chooser(decoder, _likeliest), "sampling": _chooser(decoder, _draw)}
+    return {"model": model, **choosers(decoder)}
+
+
+def choosers(decoder: Decoder) -> dict[str, onnx.ModelProto]:
+    return {"greedy": _chooser(decoder, _likeliest), "sampling": _chooser(decoder, _draw)}
 
 
 def _chooser(decoder: Decoder, choose: Callable[[Nodes, str, int], str]) -> onnx.ModelProto:

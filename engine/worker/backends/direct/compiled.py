@@ -1,4 +1,4 @@
-"""The decode loop for DirectML. engine.models.loop.directml says why it has three graphs.
+"""The decode loop for DirectML. engine.models.loop.compiled says why it has three graphs.
 
 DirectML compiles a graph for each shape, and a captured graph needs the same buffers for every run. So chunks are
 padded to one width, and see a window of the cache that only doubles. A turn that meets no new shape compiles and
@@ -25,7 +25,7 @@ _POOLED_BELOW_BYTES = 2**16
 _ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
 
 
-class DirectMLRunner(Runner):
+class CompiledRunner(Runner):
     device_type = "DirectML"
     aligns_chunks = True
 
