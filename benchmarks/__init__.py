@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine.base import paths
 from engine.case import Case, Message, ModelRef, Options
 from engine.models.entries import Model
@@ -17,12 +19,13 @@ STORY = "Tell me a long story about a lighthouse."
 def case(model: str, prompt: str = STORY, adapter: str | None = None, device: str = "cpu", **options: Any) -> Case:
     """Return a Case with one user message. Further keyword arguments are fields of Options."""
     messages = [Message("user", prompt)]
-    return Case(model=ModelRef(model), device=device, adapter=adapter, messages=messages, options=Options(**options))
+    return replace(filler(model, 1, device, **options), adapter=adapter, messages=messages, prompt_tokens=None)
 
 
 def filler(model: str, prompt_tokens: int, device: str = "cpu", **options: Any) -> Case:
-    """Return a Case whose prompt is `prompt_tokens` tokens of filler text."""
-    return Case(model=ModelRef(model), device=device, prompt_tokens=prompt_tokens, options=Options(**options))
+    """Return a Case whose prompt is `prompt_tokens` tokens of filler text. It runs on the backend `direct`."""
+    given = Options(**options)
+    return Case(model=ModelRef(model), backend="direct", device=device, prompt_tokens=prompt_tokens, options=given)
 
 
 def files() -> Path:

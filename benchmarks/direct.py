@@ -29,3 +29,18 @@ class ProfiledLoop:
         events = json.loads(Path(runner.session.end_profiling()).read_bytes())
         kernels = [event for event in events if event["cat"] == "Api"] or [e for e in events if e["cat"] == "Node"]
         return kernels[-len(kernels) // _RUNS :]
+
+
+class Loop:
+    """A loaded model that predicts tokens."""
+
+    def __init__(self, load: protocol.Load) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        self._backend: Any = open_backend("direct")
+        self._backend.load(load)
+
+    def predictions(self, prompt: list[int], reply: list[int]) -> list[int]:
+        """Return the likeliest token at each position of `reply`, from the graph that reads prompts."""
+        runner = self._backend._runner
+        runner.session = runner.reader
+        return [int(token) for token in runner.write(prompt + reply[:-1], 0)[-len(reply) :].argmax(-1)]

@@ -51,6 +51,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     logprobs: int | None = None  # report each token's log-probability, with those of this many alternatives
     json_schema: dict[str, Any] | None = None  # the reply is JSON that follows this schema
     guess_ahead: bool | None = None  # with the backend `direct` on the CPU: see engine.worker.guessing
+    quick_prefill: bool | None = None  # likewise: see engine.models.loop.quick_prefill
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

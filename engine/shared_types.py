@@ -57,6 +57,7 @@ STATE_HEADER = 3 + LATEST_TOKENS
 # random number for each position.
 MOST_DRAWN_FROM = 64
 DRAW_SETTINGS = 2 + MOST_DRAWN_FROM
+ROTATION, ROTATION_SIZE = "loop/rotation", 64  # the matrix of the CPU's quick prefill
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,16 @@ class StoredTensor(Buffer):
 
 
 @dataclass(frozen=True)
+class RotatedWeight:
+    """A quantised weight that the CPU's loop makes an 8-bit copy of, as the tensors `name` and `name`/scales."""
+
+    name: str
+    bits: int
+    codes: StoredTensor
+    scales: StoredTensor
+
+
+@dataclass(frozen=True)
 class Loop:
     """All that the backend `direct` needs to run a model on one provider. engine.models.loop makes it."""
 
@@ -89,3 +100,4 @@ class Loop:
     caches: dict[str, Buffer]  # each KV cache's input, by the name of its output; the loop fills in the length
     lora: list[Buffer]  # on a GPU, the inputs for an adapter, which is padded with zeros to fit them
     weights: list[StoredTensor]
+    rotated: list[RotatedWeight]

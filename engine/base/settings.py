@@ -30,6 +30,7 @@ class Settings(msgspec.Struct):
     runtime: str | None = None  # a release that is installed side by side, instead of the app's own
     backend: Literal["auto", "direct", "genai"] = "auto"
     guess_ahead: bool = False
+    quick_prefill: bool = False
     text_percent: int = 100
     idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
     show_history: bool = True

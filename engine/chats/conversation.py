@@ -17,7 +17,7 @@ from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, title_fo
 from engine.chats.store import History, UnknownChatError
 from engine.prompt.attachments import Attachment, with_attachments
 from engine.prompt.limits import require_short
-from engine.prompt.options import DEFAULT_TEMPERATURE, validate
+from engine.prompt.options import DEFAULT_TEMPERATURE, validate, with_speed_settings
 
 
 class Conversation:
@@ -60,7 +60,7 @@ class Conversation:
         request = TurnRequest(
             model=model, device=device, adapter=adapter, backend=usual.backend, system=settings.system
         )
-        return request.with_options(replace(settings.options(usual.context), guess_ahead=usual.guess_ahead or None))
+        return request.with_options(with_speed_settings(settings.options(usual.context), usual))
 
     async def send(
         self, prompt: str, attachments: Sequence[Attachment], request: TurnRequest, edits: Turn | None = None

@@ -47,6 +47,7 @@ def turn_details(turn: Turn) -> dict[str, str]:
         "Frequency penalty": options.frequency_penalty,
         "JSON schema": None if options.json_schema is None else "yes",
         "Guessing ahead": "on" if options.guess_ahead else None,
+        "Quick prefill": "on" if options.quick_prefill else None,
         "Seed": options.seed,
         "Reply limit": options.max_tokens,
         "Stop strings": ", ".join(map(repr, options.stop)),

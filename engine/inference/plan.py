@@ -45,11 +45,13 @@ class Choice:
     runtime: str | None = None
     optimization: Optimization | None = None
     backend: Backend = "genai"
+    quick_prefill: bool = False
 
     @classmethod
     def of(cls, case: Case, force: bool = False) -> Choice:
-        context, level = case.options.context, case.options.optimization
-        return cls(case.model.name, case.device, case.adapter, context, force, case.runtime, level, case.backend)
+        options = case.options
+        loading = options.optimization, case.backend, bool(options.quick_prefill)
+        return cls(case.model.name, case.device, case.adapter, options.context, force, case.runtime, *loading)
 
     def as_case(self) -> Case:
         """Return a short Case that loads the same, so that a failure without a message can be reported and repeated."""
@@ -207,7 +209,13 @@ class Planner:
     async def check(self, target: Target, choice: Choice, worker_pid: int | None, backend: BackendName) -> Clearance:
         """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""
         return await self._preflight.check(
-            target.path, target.device, choice.context, worker_pid, target.runtime, asks_genai=backend == "genai"
+            target.path,
+            target.device,
+            choice.context,
+            worker_pid,
+            target.runtime,
+            asks_genai=backend == "genai",
+            copies_weights=backend == "direct" and choice.quick_prefill and not target.device.is_gpu,
         )
 
     async def plan(
@@ -237,7 +245,9 @@ class Planner:
                 wanted = max(context_for(choice.context, folder.config), protocol.ADAPTER_TEST_CONTEXT)
                 context = min(wanted, folder.config.model.context_length)
                 self._loops = self._loops or models.LoopBuilder(self._cache)
-                loop = self._loops.build(folder, mount, provider_of(target.device), context)
+                loop = self._loops.build(
+                    folder, mount, provider_of(target.device), context, quick_prefill=choice.quick_prefill
+                )
                 load = dataclasses.replace(load, backend=backend, loop=loop, config=None, graph=None)
             elif safety_checks and target.runtime.site:
                 # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.

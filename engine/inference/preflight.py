@@ -75,10 +75,12 @@ class Preflight:
         runtime: Runtime | None = None,
         *,
         asks_genai: bool = True,
+        copies_weights: bool = False,
     ) -> Clearance:
         """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free.
 
-        Without `asks_genai`, it does not matter whether GenAI can parse the configuration.
+        Without `asks_genai`, it does not matter whether GenAI can parse the configuration. `copies_weights` counts the
+        memory of the CPU's quick prefill.
         """
         inspection = await off_loop(lambda: models.inspect_model(path, device.provider))
         folder, findings = inspection.folder, list(inspection.findings)
@@ -93,9 +95,9 @@ class Preflight:
             evidence = f"This runtime does not know {keys}, so the model loads only if that is left out."
             findings.append(models.check_finding("config-parse", level, evidence))
         context = min(context_for(context, folder.config), folder.config.model.context_length)
-        estimate, budget = inspection.estimate(context, device.provider), None
+        estimate, budget = inspection.estimate(context, device.provider, copies_weights=copies_weights), None
         if (
-            trial := (folder.stamp, device.key, context)
+            trial := (folder.stamp, device.key, context, copies_weights)
         ) != self._fitted:  # so that the GPU is not asked for each message
             budget = await off_loop(provider_of(device).budget_bytes, device, own_pid)
             findings += (too_large := models.too_large(estimate, context, budget, device.name))

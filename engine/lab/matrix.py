@@ -97,7 +97,8 @@ def case_for(case: Case, cell: Cell) -> Case:
     except msgspec.ValidationError as error:
         raise UsageError(
             f"{cell.column} has a value that cannot be used ({error}). optimization is one of "
-            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer and guess_ahead are on or off; the others are numbers."
+            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer, guess_ahead and quick_prefill are on or off; "
+            "the others are numbers."
         ) from error
     validate(converted)
     return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, backend=backend, options=converted)

@@ -31,12 +31,12 @@ class Inspection:
     graph: GraphFacts | None = None
     weights_bytes: int = 0
 
-    def estimate(self, context: int, provider: str) -> memory.Estimate | None:
+    def estimate(self, context: int, provider: str, *, copies_weights: bool = False) -> memory.Estimate | None:
         """Estimate the memory that the model needs at a context length, or return None if its graph was not read."""
         if self.folder is None or self.graph is None:
             return None
         barely_read_bytes = self.graph.lookup_bytes if provider_named(provider).maps_weights else 0
-        weights_bytes = self.weights_bytes - barely_read_bytes
+        weights_bytes = self.weights_bytes - barely_read_bytes + self.graph.quantised_weights * copies_weights
         return memory.estimate(weights_bytes, memory.shape_of(self.folder), context, provider, self.graph.value_bytes)
 
 

@@ -41,10 +41,11 @@ class GraphFacts:
     high_rank_matmuls: list[str]  # the names of the MatMul nodes with more dimensions than DirectML allows
     value_bytes: int  # the size of one activation
     lookup_bytes: int  # the size of the embedding tables, of which a run reads only a few rows
+    quantised_weights: int  # how many there are, which is also their size at 8 bits
 
     @property
     def is_quantised(self) -> bool:
-        return "-bit in blocks" in self.quantisation
+        return self.quantised_weights > 0
 
     def facts(self, provider: Provider) -> dict[str, str]:
         """Return what `provider` cannot run in this graph, as facts for engine.known_issues to match."""
@@ -160,6 +161,11 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
         has_fused_attention=has_fused_attention,
         value_bytes=float_type.itemsize,
         lookup_bytes=sum(math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in tables),
+        quantised_weights=sum(
+            attributes(node).get("K", 0) * attributes(node).get("N", 0)
+            for node in graph.node
+            if node.op_type == "MatMulNBits"
+        ),
         high_rank_matmuls=[
             node.name or node.output[0]
             for node in graph.node

@@ -9,6 +9,7 @@ from .meter import TokenMeter as TokenMeter
 from .options import OptionError as OptionError
 from .options import search_options as search_options
 from .options import validate as validate
+from .options import with_speed_settings as with_speed_settings
 from .prompter import Prompter as Prompter
 from .schema import read_schema as read_schema
 from .thinking import answer_of as answer_of

@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine.base.errors import UsageError
+from engine.base.settings import Settings
 from engine.case import SEED_LIMIT, Options
 from engine.models.folder import Config
 from engine.models.names import DEFAULT_CONTEXT
@@ -44,6 +47,11 @@ def validate(options: Options) -> None:
         raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
     if options.json_schema is not None:
         grammar_for(options.json_schema)
+
+
+def with_speed_settings(options: Options, settings: Settings) -> Options:
+    """Return the options with the app's two settings that speed up the CPU, and that can change a reply."""
+    return replace(options, guess_ahead=settings.guess_ahead or None, quick_prefill=settings.quick_prefill or None)
 
 
 def context_for(wanted: int | None, config: Config) -> int:

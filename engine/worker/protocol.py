@@ -9,7 +9,17 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from engine.shared_types import BackendName, Binding, Buffer, FinishReason, Loop, Severity, Stage, StoredTensor
+from engine.shared_types import (
+    BackendName,
+    Binding,
+    Buffer,
+    FinishReason,
+    Loop,
+    RotatedWeight,
+    Severity,
+    Stage,
+    StoredTensor,
+)
 
 PROTOCOL_VERSION = 5
 ADAPTER_TEST_CONTEXT = 16  # the room in which a worker confirms that an adapter has an effect
@@ -282,11 +292,24 @@ def decode(line: bytes) -> Any:
         fields["binding"] = Binding(**fields["binding"])
     if fields.get("extras"):
         fields["extras"] = Extras(**fields["extras"])
-    if loop := fields.get("loop"):
-        loop["logits"], loop["lora"] = Buffer(**loop["logits"]), [Buffer(**each) for each in loop["lora"]]
-        loop["caches"] = {name: Buffer(**each) for name, each in loop["caches"].items()}
-        fields["loop"] = Loop(**loop | {"weights": [StoredTensor(**each) for each in loop["weights"]]})
+    if fields.get("loop"):
+        fields["loop"] = _loop(fields["loop"])
     return _KINDS[fields.pop("type")](**fields)
+
+
+def _loop(fields: dict[str, Any]) -> Loop:
+    rotated = [
+        RotatedWeight(each["name"], each["bits"], StoredTensor(**each["codes"]), StoredTensor(**each["scales"]))
+        for each in fields["rotated"]
+    ]
+    parts = {
+        "logits": Buffer(**fields["logits"]),
+        "caches": {name: Buffer(**each) for name, each in fields["caches"].items()},
+        "lora": [Buffer(**each) for each in fields["lora"]],
+        "weights": [StoredTensor(**each) for each in fields["weights"]],
+        "rotated": rotated,
+    }
+    return Loop(**fields | parts)
 
 
 def split(line: bytes) -> tuple[bytes, Any]:

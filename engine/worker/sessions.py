@@ -15,11 +15,17 @@ _registered_plugins: set[str] = set()  # registering one twice is an error
 
 
 def open_session(
-    graph: bytes, folder: str, binding: Binding, settings: dict[str, Any], plugin_options: dict[str, str] | None = None
+    graph: bytes,
+    folder: str,
+    binding: Binding,
+    settings: dict[str, Any],
+    plugin_options: dict[str, str] | None = None,
+    tensors: dict[str, Any] | None = None,
 ) -> Any:
     """Return a session that runs on the binding's device or not at all.
 
     `folder` holds the graph's external weights. `settings` are session options, named as in genai_config.json.
+    `tensors` are the values of external weights that are in no file.
     """
     options = ort.SessionOptions()
     options.log_severity_level, options.enable_mem_pattern = 3, binding.allows_memory_pattern
@@ -30,6 +36,9 @@ def open_session(
         else:
             is_level = name == "graph_optimization_level"
             setattr(options, name, getattr(ort.GraphOptimizationLevel, value) if is_level else value)
+    supplied = [ort.OrtValue.ortvalue_from_numpy(tensor) for tensor in (tensors or {}).values()]
+    if tensors:
+        options.add_external_initializers(list(tensors), supplied)
     chosen: Any = None
     if binding.plugin:
         options.add_provider_for_devices([_plugin_device(binding)], plugin_options or {})

@@ -8,17 +8,24 @@ import psutil
 import pytest
 from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file, save_file
 
 from engine.base.errors import UserError
 from engine.events import ModelLoaded, Progress
 from engine.inference import worker_client
+from engine.inference.plan import Choice, Planner
 from engine.lab.bench import Workload, run_bench
 from engine.models.convert import convert
+from engine.models.tiny import write_tiny_checkpoint
 from engine.service import Service
+from engine.worker import protocol
+from engine.worker.backends.direct import rotation
+from tests.reference import cases
 from tests.support import case, dmlchat, dmlchat_json, on, until
 from tests.support.models import edit_graph, edit_json, spoil_logits
 from tests.support.reuse import chat_of
 from tests.support.walk import MOVES, walk
+from tests.support.worker import Worker
 
 LONG = "The sea is wide. " * 10
 
@@ -83,6 +90,31 @@ async def test_guessing_ahead_gives_the_same_reply_in_fp32_up_to_the_end_of_the_
     assert (guessed.text, guessed.finish_reason) == (plain.text, "context")
     differences = [abs(a.logprob - b.logprob) for a, b in zip(plain.logprobs, guessed.logprobs, strict=True)]
     assert 0 < max(differences) < 1e-3  # passes of several tokens round differently, which shows that there were some
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int4", None), ("int8", None), ("int8", 63)])
+async def test_quick_prefill_stays_close_under_an_adapter_and_with_outliers(
+    service, tmp_path, monkeypatch, precision, limit
+):
+    write_tiny_checkpoint(source := tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    weights["model.layers.0.input_layernorm.weight"][5] *= 30
+    for part in "qkv":
+        weights[f"model.layers.0.self_attn.{part}_proj.weight"][:, 5] /= 30
+    save_file(weights, source / "model.safetensors")
+    convert(source, tmp_path / "model", "cpu", precision)
+    adapter, logits = str(cases.write_adapter(tmp_path / "lora", "everything")), []
+    if limit:  # as on a processor without VNNI
+        monkeypatch.setattr(rotation, "largest_code", lambda _: limit)
+    for is_quick in False, True:
+        choice = Choice(str(tmp_path / "model"), "cpu", adapter, 256, backend="direct", quick_prefill=is_quick)
+        plan = await Planner(service.library, service.devices).plan_for(choice)
+        worker = Worker(protocol.decode(protocol.encode(plan.load)))
+        worker.model.activate(plan.activation)
+        worker.generate(list(range(3, 203)), max_tokens=2)
+        logits.append(worker.prompt_logits)
+
+    assert 0 < (logits[0] - logits[1]).std() < 0.12 * logits[0].std()
 
 
 async def test_after_a_crash_the_reply_keeps_its_text_and_auto_means_genai_until_a_benchmark(service, tiny):

@@ -17,8 +17,7 @@ from ui.cli.output import device_option, format_findings, json_option, print_jso
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
-    from engine.base import Settings
-    from engine.case import Backend, Outcome
+    from engine.case import Outcome
     from engine.service import Service
 
 PROMPT_LIMIT_BYTES = 8 * 2**20
@@ -73,6 +72,12 @@ _REPLY_OPTIONS = (
         help="On the CPU, guess tokens from the chat and check them at once. It speeds up rewriting a text, but can "
         "change the reply. Default: the window's setting, which at first is off.",
     ),
+    click.option(
+        "--quick-prefill/--no-quick-prefill",
+        default=None,
+        help="On the CPU, read prompts with a second copy of the weights. It is faster, but takes more memory and can "
+        "change the reply. Default: the window's setting, which at first is off.",
+    ),
 )
 
 
@@ -114,8 +119,6 @@ def ask(
     force: bool,
     save_case: Path | None,
     capture: bool,
-    backend: Backend | None,
-    guess_ahead: bool | None,
     as_json: bool,
     **given: Any,
 ) -> int:
@@ -129,6 +132,7 @@ def ask(
 
     from engine.case import Case, Message, ModelRef, Options
 
+    overrides = take_overrides(given)
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
@@ -141,9 +145,9 @@ def ask(
     async def work(service: Service, report: Reporter) -> Outcome:
         service.host.options.capture = capture
         name = model if model is not None else service.default_model()
-        usual = usual_settings(service, backend, guess_ahead)
-        options = Options(**given, guess_ahead=usual.guess_ahead or None)
-        notice = inference.on_named_release(usual.backend, runtime) if runtime and not backend else None
+        usual = replace(service.settings.values, **overrides)
+        options = prompt.with_speed_settings(Options(**given), usual)
+        notice = inference.on_named_release(usual.backend, runtime) if runtime and "backend" not in overrides else None
         case = Case(
             runtime=runtime,
             backend="genai" if notice else usual.backend,
@@ -199,13 +203,10 @@ def chosen(given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (given | {"json_schema": schema}).items() if value not in (None, ())}
 
 
-def usual_settings(service: Service, backend: Backend | None, guess_ahead: bool | None) -> Settings:
-    """Return the app's settings, with those that the command line overrides."""
-    from msgspec.structs import replace  # slow to import, and `dmlchat --help` does without it
-
-    values = service.settings.values
-    guesses = values.guess_ahead if guess_ahead is None else guess_ahead
-    return replace(values, backend=backend or values.backend, guess_ahead=guesses)
+def take_overrides(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options that stand in for one of the app's settings, and return those that the user gave."""
+    taken = {name: given.pop(name) for name in ("backend", "guess_ahead", "quick_prefill")}
+    return {name: value for name, value in taken.items() if value is not None}
 
 
 async def fetch_starter(service: Service, device: str, report: Reporter) -> str:

@@ -20,7 +20,7 @@ from ui.cli.output import device_option, fields_of, print_json, warn, write
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
-    from engine.case import Backend, Outcome
+    from engine.case import Outcome
     from engine.service import Service
 
 _BRANCHED = (
@@ -43,14 +43,16 @@ def chat(
     resume: str | None,
     force: bool,
     as_json: bool,
-    backend: Backend | None,
-    guess_ahead: bool | None,
     **given: Any,
 ) -> int:
     """Talk with a model, one message a line, until standard input ends. The chat is saved in the window's history.
 
     Ctrl+C stops a reply, and at the prompt it ends the chat.
     """
+
+    from msgspec.structs import replace  # slow to import, and `dmlchat --help` does without it
+
+    overrides = ask.take_overrides(given)
 
     async def work(service: Service, report: Reporter) -> int:
         with showing_progress(service.open_history(warn)) as history:
@@ -65,7 +67,7 @@ def chat(
             service.devices.resolve(device)
             all_went_well = True
             for line in _lines():
-                request = conversation.request(name, device, adapter, ask.usual_settings(service, backend, guess_ahead))
+                request = conversation.request(name, device, adapter, replace(service.settings.values, **overrides))
                 all_went_well &= await _reply(service, conversation, line, request, force=force, as_json=as_json)
             if conversation.turns:
                 await _announce_branch(conversation)

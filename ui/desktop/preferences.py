@@ -15,7 +15,10 @@ _ABOUT_BACKENDS = (
     "The backend is the code that runs the model. Automatic checks both once on your GPU, and keeps the one that is "
     "right and faster."
 )
-_ABOUT_GUESSING = "This speeds up correcting or rewriting a text with the direct backend, but it can change the reply."
+_ABOUT_THE_CPU = (
+    "These two speed up the direct backend on the CPU, and can change a reply slightly. Guessing helps when the model "
+    "corrects or rewrites a text. Quick prefill helps with long prompts, and needs two to three times the memory."
+)
 
 
 def set_text_size(controller: Controller, percent: int) -> None:
@@ -41,12 +44,13 @@ class Preferences(QDialog):
         self.idle.setSpecialValueText("Never")
         self.idle.setKeyboardTracking(False)
         self.idle.setValue(settings.idle_minutes)
-        self.backend, self.guess_ahead = Dropdown("Backend", 26), QCheckBox("Guess ahead from the chat on the CPU")
+        self.backend = Dropdown("Backend", 26)
+        self.guess_ahead, self.quick_prefill = QCheckBox("Guess ahead from the chat"), QCheckBox("Quick prefill")
         for backend, title in _BACKENDS.items():
             self.backend.addItem(title, backend)
         self.backend.setCurrentIndex(self.backend.findData(settings.backend))
         self.guess_ahead.setChecked(settings.guess_ahead)
-        self.guess_ahead.setAccessibleDescription(_ABOUT_GUESSING)
+        self.quick_prefill.setChecked(settings.quick_prefill)
         form = QFormLayout()
         form.setSpacing(10)
         form.setRowWrapPolicy(QFormLayout.RowWrapPolicy.WrapLongRows)
@@ -59,9 +63,9 @@ class Preferences(QDialog):
         )
         form.addRow(hint)
         form.addRow(caption_for(self.backend), self.backend)
-        for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead:
+        for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead, self.quick_prefill:
             form.addRow(line)
-        form.addRow(Label(_ABOUT_GUESSING, "small", wrap=True))
+        form.addRow(Label(_ABOUT_THE_CPU, "small", wrap=True))
         buttons = row(
             Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"), None, Button("Close", self.accept)
         )
@@ -71,6 +75,7 @@ class Preferences(QDialog):
         self.idle.valueChanged.connect(controller.set_idle_minutes)
         self.backend.activated.connect(lambda: controller.set_backend(self.backend.currentData()))
         self.guess_ahead.toggled.connect(lambda is_on: controller.remember(guess_ahead=is_on))
+        self.quick_prefill.toggled.connect(lambda is_on: controller.remember(quick_prefill=is_on))
         self.finished.connect(lambda: self.idle.interpretText())
 
     def _on_theme_chosen(self) -> None:

@@ -18,11 +18,12 @@ from engine.models.loop.compiled import compiled_graphs, lift_weights
 from engine.models.loop.decoder import Decoder
 from engine.models.loop.editing import dtype_of, set_all, sizes_of
 from engine.models.loop.queued import queued_graphs
+from engine.models.loop.quick_prefill import quick_prefill_graphs
 from engine.models.loop.refusal import UnsupportedGraphError
 from engine.models.lora import graft
 from engine.models.lora.mounting import Mount
 from engine.providers.provider import Provider
-from engine.shared_types import Buffer, Loop, LoopKind, StoredTensor
+from engine.shared_types import Buffer, Loop, LoopKind, RotatedWeight, StoredTensor
 
 _RANK_STEP = 16  # a GPU's buffers for an adapter have room to spare, so that most others fit without a reload
 
@@ -34,14 +35,16 @@ class LoopBuilder:
         self._cache = GraphCache(cache)
         self._last: tuple[object, Loop | UnsupportedGraphError, int | None] | None = None
 
-    def build(self, folder: GenaiFolder, mount: Mount, provider: Provider, context: int) -> Loop:
+    def build(
+        self, folder: GenaiFolder, mount: Mount, provider: Provider, context: int, *, quick_prefill: bool = False
+    ) -> Loop:
         """Return the Loop for a model with its LoRA branches, or raise an UnsupportedGraphError that says why not."""
         rank = math.ceil(max(mount.highest_rank, 1) / _RANK_STEP) * _RANK_STEP
-        key = folder.stamp, mount.graph, provider.name, context, rank
+        key = folder.stamp, mount.graph, provider.name, context, rank, quick_prefill
         if self._last is None or self._last[0] != key or self._last[2] != _size_of(self._last[1]):
             try:
                 made: Loop | UnsupportedGraphError = self._make(
-                    folder, mount.graph, provider.decode_loop, context, rank
+                    folder, mount.graph, provider.decode_loop, context, rank, quick_prefill
                 )
             except UnsupportedGraphError as error:
                 made = error
@@ -54,7 +57,9 @@ class LoopBuilder:
             raise self._last[1]
         return self._last[1]
 
-    def _make(self, folder: GenaiFolder, adapted: Path | None, kind: LoopKind, context: int, rank: int) -> Loop:
+    def _make(
+        self, folder: GenaiFolder, adapted: Path | None, kind: LoopKind, context: int, rank: int, quick_prefill: bool
+    ) -> Loop:
         if not folder.config.model.decoder.filename:
             raise UnsupportedGraphError("its decoder is a pipeline of several graphs")
         try:
@@ -63,10 +68,11 @@ class LoopBuilder:
             raise UnsupportedGraphError("its weights are linked from a folder that holds other files") from error
         model = load_graph(adapted) if adapted else graft.sharing_weights(folder)
         decoder = decoders.rewrite(model, folder, context)
-        lora, stored = list[Buffer](), list[StoredTensor]()
+        lora, stored, rotated = list[Buffer](), list[StoredTensor](), list[RotatedWeight]()
         match kind:
             case "in_memory":
-                graphs = {"model": model}
+                graphs, rotated = quick_prefill_graphs(model) if quick_prefill else ({}, [])
+                graphs["model"] = model
             case "queued":
                 lora = _fix_ranks(model, decoder, rank)
                 graphs = queued_graphs(model, decoder)
@@ -83,6 +89,7 @@ class LoopBuilder:
             caches={c.present: Buffer(c.past, c.dtype, [1, c.heads, 0, c.head_size]) for c in decoder.caches},
             lora=lora,
             weights=stored,
+            rotated=rotated,
         )
 
 

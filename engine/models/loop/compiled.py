@@ -25,6 +25,7 @@ from engine.models.loop.editing import (
     integers,
     new_model,
     set_all,
+    stored_tensor,
 )
 from engine.models.loop.refusal import UnsupportedGraphError
 from engine.models.loop.state import take_state
@@ -53,13 +54,12 @@ def lift_weights(model: onnx.ModelProto) -> list[StoredTensor]:
     """Make each large external tensor an input of the graph, and return where the worker finds its values."""
     graph, lifted = model.graph, []
     for tensor in graph.initializer:
-        if math.prod(tensor.dims) < _SHARED_FROM_VALUES or not (place := weights.place_of(tensor)):
+        if math.prod(tensor.dims) < _SHARED_FROM_VALUES or not weights.place_of(tensor):
             continue
         if tensor.data_type not in _COPIED_TYPES:
             kind = TensorProto.DataType.Name(tensor.data_type).lower()
             raise UnsupportedGraphError(f"DirectML cannot share its weights of the type {kind} between graphs")
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-        lifted.append(StoredTensor(tensor.name, dtype, [*tensor.dims], place["location"], int(place.get("offset", 0))))
+        lifted.append(stored_tensor(tensor))
         graph.input.append(declare(tensor.name, tensor.data_type, *tensor.dims))
     names = {tensor.name for tensor in lifted}
     set_all(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in names])

@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from engine.models import weights
+from engine.shared_types import StoredTensor
 
 INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
 
@@ -79,6 +80,12 @@ def dtype_of(value: onnx.ValueInfoProto) -> str:
 def sizes_of(value: onnx.ValueInfoProto) -> list[int]:
     """Return the shape of a graph's input or output, with 0 for each size that is not fixed."""
     return [dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
+
+
+def stored_tensor(tensor: onnx.TensorProto) -> StoredTensor:
+    """Return where a worker finds the values of an external tensor."""
+    place, dtype = weights.place_of(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type).name
+    return StoredTensor(tensor.name, dtype, [*tensor.dims], place["location"], int(place.get("offset", 0)))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -5,17 +5,22 @@ padded to one width, and see a window of the cache that only doubles. A turn tha
 allocates nothing.
 """
 
-import math
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from engine.shared_types import SLOTS, STATE, Loop, StoredTensor
+from engine.shared_types import SLOTS, STATE, Loop
 from engine.worker import protocol
-from engine.worker.backends.direct.runner import CHUNK_TARGET_S, Runner, next_chunk_tokens, slots_for, state_for
+from engine.worker.backends.direct.runner import (
+    CHUNK_TARGET_S,
+    Runner,
+    next_chunk_tokens,
+    read_stored,
+    slots_for,
+    state_for,
+)
 from engine.worker.backends.interface import Logits
 
 _SHORTEST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 8, 256  # every turn reads one whole chunk, so it is not wider
@@ -35,7 +40,7 @@ class CompiledRunner(Runner):
         self._scratch: dict[tuple[str, int], Any] = {}  # the buffers between the graphs, by name and size
         self._captured: dict[tuple[str, int, int], tuple[Any, Any]] = {}
         self._capacity = loop.context + _LONGEST_CHUNK_TOKENS
-        self._buffers = {weight.name: self._upload(self._values_of(weight)) for weight in loop.weights}
+        self._buffers = {weight.name: self._upload(read_stored(loop, weight)) for weight in loop.weights}
         self._buffers |= {name: self._upload(zeros) for name, zeros in self._padded_lora({})}
         self._buffers["logits"] = self._upload(np.zeros(loop.logits.shape, loop.logits.dtype))
         for present, cache in self._cache_buffers(self._capacity):
@@ -123,10 +128,6 @@ class CompiledRunner(Runner):
         if (key := (name, first_values.size)) not in self._scratch:
             self._scratch[key] = self._upload(first_values)
         return self._scratch[key]
-
-    def _values_of(self, weight: StoredTensor) -> Any:
-        file, count = Path(self.loop.weights_folder, weight.location), math.prod(weight.shape)
-        return np.fromfile(file, weight.dtype, count, offset=weight.offset).reshape(weight.shape)
 
     def _upload(self, array: Any, into: Any = None) -> Any:
         """Copy an array to the GPU through a session. OrtValue's own methods use the first GPU, whichever is named."""

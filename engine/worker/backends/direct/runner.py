@@ -4,11 +4,12 @@ import math
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from engine.shared_types import STATE_HEADER, Buffer, Loop
+from engine.shared_types import STATE_HEADER, Buffer, Loop, StoredTensor
 from engine.worker import protocol, sessions
 from engine.worker.backends.interface import Draw, Logits
 
@@ -67,6 +68,11 @@ class Runner(ABC):
             if (tensor := tensors.get(buffer.name)) is not None:
                 padded[: tensor.shape[0], : tensor.shape[1]] = tensor
             yield buffer.name, padded
+
+
+def read_stored(loop: Loop, tensor: StoredTensor) -> Any:
+    file, count = Path(loop.weights_folder, tensor.location), math.prod(tensor.shape)
+    return np.fromfile(file, tensor.dtype, count, offset=tensor.offset).reshape(tensor.shape)
 
 
 def state_for(tokens: list[int], start: int, width: int) -> Any:
