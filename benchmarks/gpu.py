@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from msgspec.structs import replace
 
 from benchmarks import files, filler, random_model
 from benchmarks.apart import Apart
-from benchmarks.direct import ProfiledLoop
+from benchmarks.direct import LoggedLoop, Loop
 from engine.inference.host import ModelHost
 from engine.inference.plan import Choice, Planner
 from engine.lab.bench import without_shortcuts
@@ -74,19 +73,19 @@ async def speed(service: Service, shape: str) -> None:
 
 
 async def profile(service: Service, shape: str) -> None:
-    """Print how many dispatches a chunk and a token take, and the GPU's time in each kind of kernel."""
+    """Print the dispatches of a token and of a chunk, and their times. The plug-in has no profiler for its kernels."""
     choice = Choice(str(model_of(shape)), "gpu:0", backend="direct")
     load = (await Planner(service.library, service.devices).plan_for(choice)).load
-    for stage, tokens in ("prefill", min(PROMPT_TOKENS, load.binding.longest_chunk_tokens or 512)), ("decode", 1):
-        with tempfile.TemporaryDirectory() as scratch, Apart(ProfiledLoop, load, scratch) as loop:
-            events = loop.call("events", tokens, 0 if tokens > 1 else PROMPT_TOKENS)
-        counts, times_us = Counter[str](), Counter[str]()
-        for event in (event for event in events if event["cat"] == "Api"):
-            counts[kernel := event["name"].rpartition("&")[2]] += 1
-            times_us[kernel] += event["dur"]
-        print(f"{shape} {stage}: {counts.total()} dispatches, {times_us.total() / 1000:.2f} ms in kernels")
-        for kernel, time_us in times_us.most_common(12):
-            print(f"  {kernel}: {counts[kernel]} dispatches, {time_us / 1000:.2f} ms")
+    longest = 16 if load.binding.longest_chunk_tokens else PROMPT_TOKENS
+    with tempfile.TemporaryDirectory() as scratch, Apart(LoggedLoop, load, Path(scratch, "log")) as logged:
+        for stage, tokens in ("a token", 1), ("a chunk", longest):
+            counts = logged.call("dispatches", tokens)
+            print(f"{shape}, {stage}: {counts.total()} dispatches: {dict(counts.most_common(9))}")
+    with Apart(Loop, load) as loop:
+        for tokens in sorted({min(size, longest) for size in (32, 128, 512)}):
+            print(f"{shape}, a chunk of {tokens}: {loop.call('chunk_ms', tokens):.1f} ms")
+        queuing_ms, step_ms = loop.call("step_ms", PROMPT_TOKENS)
+        print(f"{shape}, a step without its choice: {step_ms:.2f} ms, while the CPU takes {queuing_ms:.2f} to queue it")
 
 
 async def main(shape: str, *parts: str) -> None:

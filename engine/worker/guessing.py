@@ -1,6 +1,6 @@
 """Guess a reply's next tokens from the chat itself, which pays when a model copies or corrects a text."""
 
-_MATCH_TOKENS, _MOST_GUESSES = 3, 7
+_MATCH_TOKENS, _MOST_GUESSES = 2, 7  # a guess costs a quarter of a step, which a match of one token does not repay
 
 
 class Guesser:

@@ -80,6 +80,6 @@ def test_the_graphs_that_choose_on_a_gpu_choose_the_samplers_tokens(vocabulary, 
 def test_a_longer_match_earns_more_guesses_and_a_short_one_none():
     text = list(range(100, 120))
 
-    assert Guesser().guess([*text, 1, *text[:2]]) == []
+    assert Guesser().guess([*text, 1, *text[:1]]) == []
     assert Guesser().guess([*text, 1, *text[:3]]) == text[3:6]
     assert Guesser().guess([*text, 1, *text[:9]]) == text[9:16]
