@@ -42,9 +42,9 @@ def llama_speeds(shape: str) -> tuple[float, float]:
         random_model.write_gguf(random_model.SHAPES[shape], file)
 
     def measure(*workload: object) -> float:
-        command = ["llama-bench", "-m", file, "-fa", 1, "-r", 5, "-o", "json", *workload]
+        command = ["llama-bench", "-m", file, "-fa", 1, "-r", 2 * ROUNDS, "-o", "json", *workload]
         done = subprocess.run(list(map(str, command)), capture_output=True, check=True)
-        return float(np.median(json.loads(done.stdout)[0]["samples_ts"]))
+        return float(np.median(json.loads(done.stdout)[0]["samples_ts"][ROUNDS:]))  # the first runs are far slower
 
     return measure("-p", PROMPT_TOKENS, "-n", 0), measure("-p", 0, "-n", OUTPUT_TOKENS, "-d", PROMPT_TOKENS)
 

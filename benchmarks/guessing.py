@@ -26,9 +26,9 @@ TASKS = {
     "spelling": f"Correct the spelling mistakes, and write out the whole corrected text:\n\n{_LETTER}",
     "renaming": f"Rename the variable total to revenue. Show the whole function.\n\n```python\n{_CODE}```",
     "tense": (
-        "Rewrite this text in the past tense:\n\nThe committee meets every second Tuesday in the old library. It reviews "
-        "the applications that arrive during the month, and the secretary writes to each applicant within a week. "
-        "Members who cannot attend send their comments by email, and the chair reads them aloud before the vote."
+        "Rewrite this text in the past tense:\n\nThe committee meets every second Tuesday in the old library. It "
+        "reviews the applications that arrive during the month, and the secretary writes to each applicant within a "
+        "week. Members who cannot attend send their comments by email, and the chair reads them aloud before the vote."
     ),
     "docstring": f"Add a docstring to this function, and show it whole.\n\n```python\n{_CODE}```",
     "story": STORY,

@@ -3,9 +3,10 @@
 import json
 import zipfile
 
+import onnx
 import pytest
 
-from engine.inference.plan import Choice
+from engine.inference.plan import Choice, Planner
 from engine.lab import spot_check
 from engine.lab.spot_check import SpotCheck
 from engine.models.convert import convert
@@ -48,6 +49,19 @@ async def test_the_gpu_draws_the_tokens_that_the_host_would(service, tmp_path):
         ]
 
         assert (on_the_gpu.error, on_the_gpu.output_tokens, on_the_gpu.text) == (None, 24, on_the_host.text)
+
+
+async def test_four_bit_weights_that_are_packed_for_fewer_dispatches_give_the_same_reply(service, checkpoint, tmp_path):
+    convert(checkpoint, folder := tmp_path / "model", "webgpu", "int4")
+    asked = case(folder, "Hi", "gpu:0", max_tokens=12, temperature=0, logprobs=0)
+
+    ours, theirs = [await service.ask(on(backend, asked)) for backend in ("direct", "genai")]
+
+    plan = await Planner(service.library, service.devices).plan_for(Choice(str(folder), "gpu:0", backend="direct"))
+    nodes = onnx.load_from_string(zipfile.ZipFile(plan.load.loop.graphs).read("model")).graph.node
+    assert [node.input[1:3] for node in nodes if node.op_type == "GroupQueryAttention"] == [["", ""]] * 2
+    assert (ours.error, ours.output_tokens, ours.text) == (None, 12, theirs.text)
+    assert [each.logprob for each in ours.logprobs] == pytest.approx([e.logprob for e in theirs.logprobs], abs=0.02)
 
 
 def test_the_first_message_is_not_held_up_and_the_check_after_it_runs_once(folder):

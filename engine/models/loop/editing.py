@@ -77,6 +77,10 @@ def dtype_of(value: onnx.ValueInfoProto) -> str:
     return str(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name)
 
 
+def dtype_of_tensor(tensor: onnx.TensorProto) -> str:
+    return str(helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
+
+
 def sizes_of(value: onnx.ValueInfoProto) -> list[int]:
     """Return the shape of a graph's input or output, with 0 for each size that is not fixed."""
     return [dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
@@ -84,7 +88,7 @@ def sizes_of(value: onnx.ValueInfoProto) -> list[int]:
 
 def stored_tensor(tensor: onnx.TensorProto) -> StoredTensor:
     """Return where a worker finds the values of an external tensor."""
-    place, dtype = weights.place_of(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type).name
+    place, dtype = weights.place_of(tensor), dtype_of_tensor(tensor)
     return StoredTensor(tensor.name, dtype, [*tensor.dims], place["location"], int(place.get("offset", 0)))
 
 

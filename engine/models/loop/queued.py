@@ -13,6 +13,7 @@ from onnx import helper
 
 from engine.models.loop.decoder import Decoder
 from engine.models.loop.editing import FLOAT, INT32, Nodes, declare, floats, integers, new_model, prune
+from engine.models.loop.packing import pack_attention_inputs
 from engine.models.loop.state import take_state
 from engine.shared_types import DRAW_SETTINGS, MOST_DRAWN_FROM, STATE, STATE_HEADER
 
@@ -22,6 +23,7 @@ _LOWEST = -1e30
 
 
 def queued_graphs(model: onnx.ModelProto, decoder: Decoder) -> dict[str, onnx.ModelProto]:
+    pack_attention_inputs(model.graph)
     take_state(model.graph)
     return {"model": model, **choosers(decoder)}
 

@@ -17,7 +17,7 @@ from engine.worker.backends.direct.runner import Runner, next_chunk_tokens, roun
 from engine.worker.backends.interface import Draw, Logits
 
 _SHORTEST_CHUNK_TOKENS, _FIRST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 32, 64, 512
-_BATCH_TARGET_S = 0.04  # text still appears to stream
+_BATCH_TARGET_S = 0.06  # text still appears to stream
 _PROVIDER_OPTIONS = {"enableGraphCapture": "1", "maxNumPendingDispatches": "128"}  # fewer submissions gain 6%
 _NOT_CAPTURED = -1
 
