@@ -11,6 +11,7 @@ from engine.lab import spot_check
 from engine.lab.spot_check import SpotCheck
 from engine.models.convert import convert
 from engine.models.loop import building
+from engine.models.loop.queued import queued_graphs
 from engine.models.tiny import write_tiny_checkpoint
 from tests.support import case, dmlchat, dmlchat_json, on
 from tests.support.models import edit_json
@@ -88,15 +89,15 @@ async def test_of_two_backends_that_are_right_the_faster_is_kept(service, folder
     assert not check.failure and not check.decides_backend()
 
 
-async def test_a_loop_that_computes_wrongly_is_never_used_and_can_be_reported(service, folder, monkeypatch, tmp_path):
-    def forgetful(model, decoder):
-        for node in model.graph.node:
-            for attribute in (each for each in node.attribute if each.name == "scale"):
-                attribute.f = -1
-        return graphs(model, decoder)
+def attending_wrongly(model, decoder):
+    for node in model.graph.node:
+        for attribute in (each for each in node.attribute if each.name == "scale"):
+            attribute.f = -1
+    return queued_graphs(model, decoder)
 
-    graphs = building.queued_graphs
-    monkeypatch.setattr(building, "queued_graphs", forgetful)
+
+async def test_a_loop_that_computes_wrongly_is_never_used_and_can_be_reported(service, folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(building, "queued_graphs", attending_wrongly)
 
     check, outcome = await checked(service, folder)
     service.remember(check.failure)
