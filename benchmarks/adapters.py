@@ -42,7 +42,7 @@ async def main(model: str, adapter_path: str) -> None:
                 for adapter in [name, None] * 5:
                     switched.clear()
                     started_s = time.perf_counter()
-                    ready.host.preload(Choice(folder, "cpu", adapter))
+                    ready.host.preload(Choice(folder, "cpu", adapter, backend="direct"))
                     await switched.wait()
                     switches_s.append(time.perf_counter() - started_s)
                 for _ in range(ROUNDS):
