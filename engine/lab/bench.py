@@ -212,7 +212,7 @@ class _Trial:
 
     async def _rounds(self, workload: Workload) -> None:
         label, result = f"Measuring {self._device.name}", self._result
-        self._report(Progress(label, 0, workload.rounds + 1))
+        self._report(Progress(label, 0, workload.rounds + 2))
         if (warm_up := await self._reply(*_WARM_UP)) is None:
             return
         assert warm_up.context
@@ -220,11 +220,12 @@ class _Trial:
         prompt_tokens = min(workload.prompt_tokens, warm_up.context - output_tokens)
         outcomes: list[Outcome] = []
         started_s = time.monotonic()
-        while len(outcomes) < workload.rounds and time.monotonic() - started_s < _ENOUGH_S:
-            self._report(Progress(label, len(outcomes) + 1, workload.rounds + 1))
+        while len(outcomes) <= workload.rounds and time.monotonic() - started_s < _ENOUGH_S:
+            self._report(Progress(label, len(outcomes) + 1, workload.rounds + 2))
             if (outcome := await self._reply(prompt_tokens, output_tokens)) is None:
                 return
             outcomes.append(outcome)
+        outcomes = outcomes[1:] or outcomes  # a GPU compiles for the first prompt of this length
         result.prompt_tokens, result.output_tokens = outcomes[0].prompt_tokens, outcomes[0].output_tokens
         result.rounds = len(outcomes)
         result.first_token_seconds = statistics.median(outcome.first_token_seconds or 0 for outcome in outcomes)

@@ -120,7 +120,10 @@ class SpotCheck:
 
 
 async def _time_a_turn(worker: WorkerClient, plan: Plan) -> float:
-    """Return how long a usual reply to a later message would take, from the third turn of a short chat."""
+    """Return how long a usual reply to a later message would take, from the quickest later turn of a short chat.
+
+    The first turn warms up, and any other may be slowed by another program.
+    """
     plan, times = dataclasses.replace(plan, safety_checks=True), list[float]()
 
     def on_response(response: protocol.Response) -> None:
@@ -130,10 +133,12 @@ async def _time_a_turn(worker: WorkerClient, plan: Plan) -> float:
     options = Options(context=context, max_tokens=_WRITTEN_TOKENS, temperature=0)
     case = Case(model=ModelRef(plan.model), options=options, prompt_tokens=context // 2)
     request = (await plan.prepare(case)).request
-    for turn in range(3):
+    turns_s = []
+    for turn in range(4):
         times.clear()
         await worker.generate(followed_up(request, _TURN_TOKENS * turn), on_response)
-    return times[0] + (times[-1] - times[0]) / max(1, len(times) - 1) * _USUAL_REPLY_TOKENS
+        turns_s.append(times[0] + (times[-1] - times[0]) / max(1, len(times) - 1) * _USUAL_REPLY_TOKENS)
+    return min(turns_s[1:])
 
 
 def _run_of(choice: Choice, outcome: Outcome) -> Run:

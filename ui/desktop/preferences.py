@@ -17,7 +17,7 @@ _ABOUT_BACKENDS = (
 )
 _ABOUT_THE_CPU = (
     "These two speed up the direct backend on the CPU, and can change a reply slightly. Guessing helps when the model "
-    "corrects or rewrites a text. Quick prefill helps with long prompts, and needs two to three times the memory."
+    "corrects or rewrites a text. Quick prefill helps with long prompts, and needs about twice the memory."
 )
 
 
