@@ -10,6 +10,8 @@ from engine.base.files import read_json
 from engine.base.units import format_bytes
 
 SCHEMA_LIMIT_BYTES = 2**18
+_LARGEST_INTEGER = 2**53 - 1  # which every JSON parser reads exactly
+_OPEN_INTEGER_KEYS = {"type", "title", "description", "default", "examples", "minimum", "maximum"}
 # These override whatever the schema asks of llguidance. With free whitespace, a model can go on in it without end.
 _STRICT: Any = {
     "whitespace_flexible": False,
@@ -44,11 +46,22 @@ def _grammar(schema: str) -> str:
     from llguidance import LLMatcher  # most replies have no schema
 
     try:
-        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_STRICT)
+        grammar = LLMatcher.grammar_from_json_schema(_with_finite_integers(json.loads(schema)), overrides=_STRICT)
         _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         problems = [str(error)]
     if problems:
         reason = " ".join(problems[0].split())[:300].rstrip(".")
         raise UsageError(f"The JSON schema is not supported: {reason}. Change that part of it, and try again.")
     return grammar
+
+
+def _with_finite_integers(part: Any) -> Any:
+    """Give each plain integer the bounds that it lacks, because a small model can go on in zeros without end."""
+    if isinstance(part, list):
+        return [_with_finite_integers(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "integer" and part.keys() <= _OPEN_INTEGER_KEYS:
+        return {"minimum": -_LARGEST_INTEGER, "maximum": _LARGEST_INTEGER} | part
+    return {key: value if key in ("const", "enum") else _with_finite_integers(value) for key, value in part.items()}

@@ -62,6 +62,16 @@ async def test_a_model_that_loves_whitespace_cannot_run_on_in_it(service, tmp_pa
     assert outcome.text == '{"a": [1]}'
 
 
+async def test_a_model_that_loves_digits_cannot_run_on_in_an_integer(service, tmp_path):
+    write_scripted_checkpoint(tmp_path / "source", "[1" + "0" * 40 + "]")
+    convert(tmp_path / "source", tmp_path / "model", "cpu", "fp32")
+    schema = {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 1, "maxItems": 1}
+
+    outcome = await service.ask(on("direct", case(tmp_path / "model", json_schema=schema, max_tokens=100)))
+
+    assert 0 < json.loads(outcome.text)[0] < 2**53
+
+
 def test_ask_and_chat_take_a_schema_file_as_notepad_saves_it(tiny, tmp_path):
     (file := tmp_path / "schema.json").write_text(json.dumps(SCHEMA, ensure_ascii=False), encoding="utf-16")
     options = "--model", tiny, "--json-schema", file, "--min-p", 0.05, "--logprobs", 2, "--presence-penalty", 0.5
