@@ -302,7 +302,7 @@ def _loop(fields: dict[str, Any]) -> Loop:
         RotatedWeight(each["name"], each["bits"], StoredTensor(**each["codes"]), StoredTensor(**each["scales"]))
         for each in fields["rotated"]
     ]
-    parts = {
+    parts: dict[str, Any] = {
         "logits": Buffer(**fields["logits"]),
         "caches": {name: Buffer(**each) for name, each in fields["caches"].items()},
         "lora": [Buffer(**each) for each in fields["lora"]],
