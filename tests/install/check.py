@@ -52,7 +52,7 @@ def use_commands(scripts, folder):
     make = "import pathlib, engine.models.tiny as t; t.write_tiny_checkpoint(pathlib.Path('tiny')); print(t.__file__)"
     assert Path(run(scripts / "python", "-X", "utf8", "-c", make).strip()).resolve().is_relative_to(folder)
     dmlchat("models", "add", "tiny")
-    outcome = dmlchat("ask", "Hello", "--max-tokens", 4)
+    outcome = dmlchat("ask", "Hello", "--max-tokens", 4, "--backend", "direct")
     assert outcome["output_tokens"] == 4 and outcome["device"]["verified"]
     assert dmlchat("models", "catalog")
     assert Path(dmlchat("report", "--out", "report.zip")["path"]).stat().st_size

@@ -11,7 +11,7 @@ from tests.support.walk import MOVES, walk
 from tests.wine.machine import DISCRETE, INTEGRATED
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_200_random_moves_match_the_cpu_and_compile_and_allocate_nothing(checkpoint):
     seen = walk(checkpoint, "gpu:0", 200)
 

@@ -50,7 +50,7 @@ async def test_twenty_turns_on_directml_match_the_cpu_across_a_renewal(service, 
 def test_ask_names_the_luid_of_wines_own_adapter(model):
     gpu = dmlchat_json("devices")["devices"][0]
 
-    outcome = dmlchat_json("ask", "Hello", "--model", model, "--max-tokens", 2, "--context", 64)
+    outcome = dmlchat_json("ask", "Hello", "--model", model, "--max-tokens", 2, "--context", 64, "--backend", "genai")
 
     assert (outcome["device"]["name"], outcome["device"]["provider"]) == (gpu["name"], "dml")
     assert gpu["luid"] in outcome["device"]["evidence"]
