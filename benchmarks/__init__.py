@@ -7,8 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from engine.base import paths
 from engine.case import Case, Message, ModelRef, Options
 from engine.models.entries import Model
@@ -18,8 +16,10 @@ STORY = "Tell me a long story about a lighthouse."
 
 def case(model: str, prompt: str = STORY, adapter: str | None = None, device: str = "cpu", **options: Any) -> Case:
     """Return a Case with one user message. Further keyword arguments are fields of Options."""
-    messages = [Message("user", prompt)]
-    return replace(filler(model, 1, device, **options), adapter=adapter, messages=messages, prompt_tokens=None)
+    messages, given = [Message("user", prompt)], Options(**options)
+    return Case(
+        model=ModelRef(model), backend="direct", device=device, adapter=adapter, messages=messages, options=given
+    )
 
 
 def filler(model: str, prompt_tokens: int, device: str = "cpu", **options: Any) -> Case:

@@ -14,7 +14,7 @@ import numpy as np
 class Bare:
     """A model that is loaded directly in the runtime, and decodes greedily."""
 
-    def __init__(self, folder: Path, threads: int, context: int, provider: str = "cpu", **session: Any) -> None:
+    def __init__(self, folder: Path, threads: int, context: int, **session: Any) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime_genai as og  # only in the process that is measured, and after telemetry is switched off
 
@@ -22,11 +22,6 @@ class Bare:
         config = og.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
         config.clear_providers()
-        if provider == "webgpu":
-            import onnxruntime_ep_webgpu as plugin  # a CPU baseline must not load it
-
-            og.register_execution_provider_library(provider, plugin.get_library_path())
-            config.append_provider(provider)
         self._og, self._model, self._context = og, og.Model(config), context
 
     def speeds(self, prompt: list[int], steps: int) -> tuple[float, float]:

@@ -1,5 +1,7 @@
 """Decide which backend runs a Case. `auto` uses `direct` on a GPU only once it has been seen to work there."""
 
+from collections.abc import Callable
+
 from engine.case import Backend
 from engine.inference.verdicts import BackendPick, Pairing
 from engine.providers.devices import Device
@@ -15,13 +17,13 @@ NEXT_USES_GENAI = (
 )
 
 
-def pick_backend(wanted: Backend, pairing: Pairing, device: Device, runtime: Runtime) -> BackendPick:
-    """Return the backend to try. This reads the stored verdicts, so call it off the event loop."""
+def pick_backend(wanted: Backend, pairing: Callable[[], Pairing], device: Device, runtime: Runtime) -> BackendPick:
+    """Return the backend to try. For `auto` this reads the stored verdicts, so call it off the event loop."""
     if wanted != "auto":
         return BackendPick(wanted, "It was asked for by name.")
     if runtime.site:
         return BackendPick("genai", f"A release of GenAI was named: {runtime.name}.")
-    return pairing.pick() or (UNCHECKED if device.is_gpu else BackendPick("direct", "It is the default on the CPU."))
+    return pairing().pick() or (UNCHECKED if device.is_gpu else BackendPick("direct", "It is the default on the CPU."))
 
 
 def on_named_release(wanted: Backend, release: str | None = None) -> str | None:

@@ -50,8 +50,17 @@ class Choice:
     @classmethod
     def of(cls, case: Case, force: bool = False) -> Choice:
         options = case.options
-        loading = options.optimization, case.backend, bool(options.quick_prefill)
-        return cls(case.model.name, case.device, case.adapter, options.context, force, case.runtime, *loading)
+        return cls(
+            model=case.model.name,
+            device=case.device,
+            adapter=case.adapter,
+            context=options.context,
+            force=force,
+            runtime=case.runtime,
+            optimization=options.optimization,
+            backend=case.backend,
+            quick_prefill=bool(options.quick_prefill),
+        )
 
     def as_case(self) -> Case:
         """Return a short Case that loads the same, so that a failure without a message can be reported and repeated."""
@@ -204,7 +213,7 @@ class Planner:
 
     async def pick(self, target: Target, choice: Choice) -> BackendPick:
         """Choose the backend to try."""
-        return await off_loop(lambda: pick_backend(choice.backend, target.pairing(), target.device, target.runtime))
+        return await off_loop(pick_backend, choice.backend, target.pairing, target.device, target.runtime)
 
     async def check(self, target: Target, choice: Choice, worker_pid: int | None, backend: BackendName) -> Clearance:
         """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""

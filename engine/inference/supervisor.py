@@ -176,15 +176,16 @@ class Supervisor:
             self._listener(ModelUnloaded())
 
     def _on_exit(self, worker: WorkerClient) -> None:
-        if worker is self.worker and worker.killed:
-            if self._placement and not self._in_request:
-                self._end_worker()
-        elif worker is self.worker and self._placement and not self._in_request:
-            worker.stage = "idle"
-            error = worker.crash_error()
+        if worker is not self.worker or not self._placement or self._in_request:
+            return
+        if worker.killed:
             self._end_worker()
-            self._restart_later(error)
-            self._on_idle_crash(error)
+            return
+        worker.stage = "idle"
+        error = worker.crash_error()
+        self._end_worker()
+        self._restart_later(error)
+        self._on_idle_crash(error)
 
     def _restart_later(self, error: WorkerError) -> None:
         self._restarts += 1

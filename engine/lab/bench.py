@@ -19,7 +19,6 @@ from engine.events import Event, GpuMemory, ModelLoaded, Progress, Reporter
 from engine.inference import outcome_text
 from engine.inference.backend_choice import BACKEND_TITLES
 from engine.inference.host import ModelHost
-from engine.inference.verdicts import Pairing
 from engine.models.entries import Model
 from engine.models.library import Library
 from engine.models.loop.refusal import UnsupportedGraphError
@@ -238,7 +237,7 @@ class _Trial:
 
     def _forget_failure(self) -> None:
         """The backend `direct` has just worked, so `auto` may try it again if it once failed here."""
-        pairing = Pairing(self._model.path_for(self._device.layout), self._device, self._runtime)
+        pairing = self._host.pairing()
         if (pick := pairing.pick()) and pick.after_failure:
             pairing.forget()
 

@@ -50,7 +50,7 @@ from engine.shared_types import BackendName
 from engine.worker import protocol
 
 STEPS = 24
-_CONTEXT = 512
+CONTEXT = 512
 Afterwards = Callable[[WorkerClient, Plan], Awaitable[None]]
 PROMPT = "Explain in a few sentences why the sky is blue, and what 12 times 12 is."
 
@@ -112,12 +112,12 @@ class _FailedError(Exception):
         self.outcome = outcome
 
 
-async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS, find_node: bool = True) -> Comparison:
+async def compare_with_cpu(job: Job, choice: Choice, *, steps: int = STEPS) -> Comparison:
     """Generate up to `steps` tokens on the chosen device, and compare each step's logits with the CPU's.
 
-    If they are wrong and `find_node` is set, the graph is also searched for the first node that departs.
+    If they are wrong, the graph is also searched for the first node that departs.
     """
-    return await Comparer(job, steps, find_node=find_node).compare(choice)
+    return await Comparer(job, steps, find_node=True).compare(choice)
 
 
 class Comparer:
@@ -134,7 +134,7 @@ class Comparer:
         choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
         planner = Planner(await job.library_for(choice.model), job.devices)
         await planner.convert(target := await planner.find(choice), job.report)
-        context = min(_CONTEXT, (await in_thread(lambda _: open_folder(target.path))).config.model.context_length)
+        context = min(CONTEXT, (await in_thread(lambda _: open_folder(target.path))).config.model.context_length)
         plan = await planner.plan_for(dataclasses.replace(choice, context=context), job.report)
         graph = await in_thread(lambda _: graph_of(plan.folder))
         case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])

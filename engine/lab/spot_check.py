@@ -18,7 +18,7 @@ from engine.inference.preflight import Preflight
 from engine.inference.verdicts import BackendPick, Pairing, SpotCheckResult
 from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import followed_up
-from engine.lab.compare import Comparer, Comparison
+from engine.lab.compare import CONTEXT, Comparer, Comparison
 from engine.lab.job import Job
 from engine.models.library import Library
 from engine.models.loop.refusal import UnsupportedGraphError
@@ -30,7 +30,7 @@ from engine.shared_types import BackendName
 from engine.worker import protocol
 
 STEPS = 8
-_CONTEXT, _TURN_TOKENS, _WRITTEN_TOKENS, _USUAL_REPLY_TOKENS = 512, 32, 12, 128
+_TURN_TOKENS, _WRITTEN_TOKENS, _USUAL_REPLY_TOKENS = 32, 12, 128
 _FP32_GROWTH = 3  # the CPU's copy holds the fp16 weights and their fp32 form
 _QUANTISED_GROWTH = 1.5  # quantised weights stay as they are
 _SPARE_SHARE = 0.2
@@ -95,7 +95,7 @@ class SpotCheck:
         async def time_it(worker: WorkerClient, plan: Plan) -> None:
             self._turn_s[backend] = await _time_a_turn(worker, plan)
 
-        choice = dataclasses.replace(self._choice, backend=backend, context=_CONTEXT)
+        choice = dataclasses.replace(self._choice, backend=backend, context=CONTEXT)
         result = await comparer.compare(choice, time_it if timed else None)
         verdict = SpotCheckResult(result.status, result.agreed if result.tokens else str(result.error))
         await off_loop(self.pairing.remember_comparison, backend, verdict)
@@ -108,7 +108,7 @@ class SpotCheck:
             known = await off_loop(provider_of(device).budget_bytes, device, None)
             return (known or device.memory_bytes) * (1 - _SPARE_SHARE)
 
-        clearance = await Preflight().check(self._path, self._device, _CONTEXT, asks_genai=False)
+        clearance = await Preflight().check(self._path, self._device, CONTEXT, asks_genai=False)
         if clearance.estimate is None:
             raise UserError("This model has no single graph that the CPU could run for comparison.")
         growth, cpu = _QUANTISED_GROWTH if clearance.is_quantised else _FP32_GROWTH, self._devices.cpu
@@ -129,7 +129,7 @@ async def _time_a_turn(worker: WorkerClient, plan: Plan) -> float:
     def on_response(response: protocol.Response) -> None:
         times.extend([response.seconds] if isinstance(response, protocol.Token) else [])
 
-    context = min(_CONTEXT, plan.folder.config.model.context_length)
+    context = min(CONTEXT, plan.folder.config.model.context_length)
     options = Options(context=context, max_tokens=_WRITTEN_TOKENS, temperature=0)
     case = Case(model=ModelRef(plan.model), options=options, prompt_tokens=context // 2)
     request = (await plan.prepare(case)).request

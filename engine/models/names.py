@@ -11,6 +11,7 @@ Precision = Literal["fp32", "int8", "int4"]
 # A small model loses much at 4 bits: SmolLM2-135M then agrees with fp32 on about three tokens in four.
 DEFAULT_PRECISION: Precision = "int8"
 DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 

@@ -37,13 +37,7 @@ _BRANCHED = (
 @ask.force_option
 @click.option("--json", "as_json", is_flag=True, help="Print the Outcome of each message as one line of JSON.")
 def chat(
-    model: str | None,
-    device: str,
-    adapter: str | None,
-    resume: str | None,
-    force: bool,
-    as_json: bool,
-    **given: Any,
+    model: str | None, device: str, adapter: str | None, resume: str | None, force: bool, as_json: bool, **given: Any
 ) -> int:
     """Talk with a model, one message a line, until standard input ends. The chat is saved in the window's history.
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -181,8 +180,9 @@ class Controller(QObject):
 
     def load(self) -> None:
         if self.model:
-            choice = Choice(self.model, self.device, self.adapter, self.context, self.force, backend=self.backend)
-            self.service.host.preload(replace(choice, quick_prefill=self.service.settings.values.quick_prefill))
+            chosen = self.model, self.device, self.adapter, self.context, self.force
+            quick_prefill = self.service.settings.values.quick_prefill
+            self.service.host.preload(Choice(*chosen, backend=self.backend, quick_prefill=quick_prefill))
 
     def eject(self) -> None:
         self.spawn(self.service.host.unload())

@@ -13,16 +13,7 @@ from PySide6.QtWidgets import QFrame, QWidget
 
 from engine.base import format_bytes
 from engine.case import Outcome
-from engine.events import (
-    AdapterInUse,
-    Event,
-    GpuMemory,
-    ModelLoaded,
-    ModelUnloaded,
-    Progress,
-    ProgressEnded,
-    ReplyGrew,
-)
+from engine.events import AdapterInUse, Event, GpuMemory, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from engine.inference import BACKEND_TITLES
 from engine.providers import memory_bytes, provider_of
 from ui.desktop.controller import Controller

@@ -9,7 +9,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from engine.models.convert.architecture import Architecture
 from engine.models.convert.checkpoint import Checkpoint
-from engine.models.convert.graph import MICROSOFT, GraphWriter, quantize
+from engine.models.convert.graph import GraphWriter, quantize
+from engine.models.names import MICROSOFT
 from engine.providers.layout import Layout
 
 _TRANSPOSE_VALUES = 2**23

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from engine.models.names import MICROSOFT
+
 DATA_NAME = "model.onnx.data"
-MICROSOFT = "com.microsoft"
 _OPSET = 14  # DirectML refuses 21 before onnxruntime-genai 0.5.0, and the lab runs models on every release
 _INLINE_BYTES = 1024
 _ALIGNMENT = 4096  # lets the runtime map the weights instead of copying them

@@ -13,6 +13,7 @@ import onnx
 from engine.models.graph_facts import attributes
 from engine.models.loop.decoder import ATTENTION
 from engine.models.loop.editing import Nodes, dtype_of_tensor, prune, reads, set_all
+from engine.models.names import MICROSOFT
 
 _NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
 _BITS, _BLOCK = 4, 32  # the kernel has no other form
@@ -66,7 +67,7 @@ def _packed(
         "MatMulNBitsQkv",
         [*(node.output[0] for node in products), *filter(None, norm.output[3:])],
         *(*operands, codes, scales, "", no_codes, no_scales, "", no_codes, no_scales),
-        domain="com.microsoft",
+        domain=MICROSOFT,
         K=given["K"],
         Nq=sum(attributes(node)["N"] for node in products),
         Nkv=_PLACEHOLDER_ROWS,

@@ -12,10 +12,10 @@ from onnx import TensorProto, helper
 from engine.models import weights
 from engine.models.graph_facts import attributes
 from engine.models.loop.editing import Nodes, copy_of, declare, floats, new_model, prune, set_all, stored_tensor
+from engine.models.names import MICROSOFT
 from engine.shared_types import ROTATION, ROTATION_SIZE, LoopInput, RotatedWeight
 
 _MIDDLE, _STEP = np.uint8(128), np.float32(1 / 127)
-_MICROSOFT = "com.microsoft"
 
 
 def quick_prefill_graphs(model: onnx.ModelProto) -> tuple[dict[str, onnx.ModelProto], list[RotatedWeight]]:
@@ -38,7 +38,7 @@ def quick_prefill_graphs(model: onnx.ModelProto) -> tuple[dict[str, onnx.ModelPr
         if node.input[0] not in quantised:
             quantised[node.input[0]] = _quantise(op, node.input[0], given["K"], opset)
         codes, largest = quantised[node.input[0]]
-        product = op("MatMulIntegerToFloat", codes, name, _STEP, f"{name}/scales", _MIDDLE, domain=_MICROSOFT)
+        product = op("MatMulIntegerToFloat", codes, name, _STEP, f"{name}/scales", _MIDDLE, domain=MICROSOFT)
         op("Mul", product, largest, output=node.output[0])
     graph.initializer.append(_from_the_worker(ROTATION, TensorProto.FLOAT, ROTATION_SIZE, ROTATION_SIZE))
     set_all(graph.node, op.made)

@@ -133,7 +133,8 @@ class Mounter:
         baseline = self._cache.keep(write_container(zeros), ".onnx_adapter") if (zeros := base.tensors({})) else None
         switchable = base.has_inputs or graph is not None
         highest = max((rank for each in ranks for rank in each.values()), default=0)
-        return Mount(label, None, None, file, baseline, switchable, notices, highest), graph
+        mount = Mount(label, file=file, baseline=baseline, switchable=switchable, notices=notices, highest_rank=highest)
+        return mount, graph
 
 
 def _ranks(lora: Lora) -> dict[Place, int]:

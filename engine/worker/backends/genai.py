@@ -110,9 +110,8 @@ class GenaiBackend(Backend):
         return int(self._generator.get_next_tokens()[0])
 
     def logits(self) -> Logits:
-        if (
-            self._serves_several_prompts
-        ):  # quicker, but old releases lack it, and after `step` it would run the model again
+        # `get_logits` is quicker, but old releases lack it, and after `step` it would run the model again.
+        if self._serves_several_prompts:
             return self._generator.get_logits().ravel()
         logits = self._generator.get_output("logits")
         return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32)
