@@ -9,7 +9,6 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
-
 from engine.models.convert.architecture import read_architecture
 from engine.models.convert.checkpoint import Checkpoint
 

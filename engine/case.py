@@ -15,7 +15,8 @@ from engine.shared_types import BackendName
 from engine.shared_types import FinishReason as FinishReason
 from engine.shared_types import Severity as Severity
 
-CASE_VERSION = 2  # a file of format 1 reads as it is; a new option needs no new number
+CASE_VERSION = 3  # earlier files read as they are; a new option needs no new number
+OWN_DEFAULTS_FROM_VERSION = 3  # an earlier Case keeps the defaults that it had: see engine.models.defaults
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Backend = Literal["auto", "direct", "genai"]
@@ -27,9 +28,30 @@ LayerState = Literal[
 ]
 
 
-class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    role: Literal["system", "user", "assistant"]
+class Image(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The content of an image file, which JSON holds in Base64."""
+
+    name: str
+    data: bytes
+
+    def __repr__(self) -> str:
+        return f"Image({self.name!r}, {len(self.data)} bytes)"
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    """A model's request to run one of the Case's tools. The message with its result names the `id`."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    images: tuple[Image, ...] = ()  # which the model sees before the text
+    tool_calls: tuple[ToolCall, ...] = ()  # the assistant's
+    tool_call_id: str | None = None  # of the call whose result this is
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,6 +74,10 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     json_schema: dict[str, Any] | None = None  # the reply is JSON that follows this schema
     guess_ahead: bool | None = None  # with the backend `direct` on the CPU: see engine.worker.guessing
     quick_prefill: bool | None = None  # likewise: see engine.models.loop.quick_prefill
+    think: bool | None = None  # whether a model that can is to think before it answers; None leaves it to the template
+    tools: list[dict[str, Any]] | None = (
+        None  # those that the model may call, each as OpenAI's API describes a function
+    )
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -195,6 +221,10 @@ class Outcome(msgspec.Struct, kw_only=True):
     backend: BackendName | None = None  # None if the run ended before one was chosen, and in older Outcomes
     backend_reason: str | None = None
     logprobs: list[TokenLogprobs] = []  # if the option asks for them
+    # The parts of `text`, without the markers around them.
+    thinking: str = ""
+    answer: str = ""
+    tool_calls: list[ToolCall] = []
 
     @property
     def can_be_forced(self) -> bool:

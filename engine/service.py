@@ -119,7 +119,9 @@ class Service:
     async def check(self, model: str, device: str, context: int | None, report: Reporter) -> Clearance:
         """Find out from a model's files whether it will load on a device."""
         chosen = self.device(device)
-        path = await in_thread(lambda r: self.library.prepare(self.library.find(model), chosen.layout, r), report)
+        found = await off_loop(self.library.find, model)
+        path = await in_thread(lambda r: self.library.prepare(found, chosen.layout, r), report)
+        context = context or await off_loop(lambda: models.default_context(found, chosen, self.host.worker_pid))
         runtime = await off_loop(self.runtimes.find, self.host.options.runtime)
         return await Preflight().check(path, chosen, context, self.host.worker_pid, runtime)
 

@@ -47,7 +47,15 @@ class LoopInput(StrEnum):
     ROWS = "loop/rows"  # the indices of the tokens whose logits are wanted
 
 
-# On a GPU, those inputs are packed into one vector, the state. Its header holds LAST, TOTAL, one row, and the latest
+class FedInput(StrEnum):
+    """Further inputs that some of our own graphs have. Each has a row for every token, which the host provides."""
+
+    FEATURES = "fed/features"  # the embeddings of an image's tokens, which are negative in TOKENS
+    SHIFTS = "fed/shifts"  # what is added to the position, for each axis of a rotation that follows an image's shape
+    LOOKED_UP = "fed/looked_up"  # the token's row in a table that stays on the host
+
+
+# On a GPU, the loop's inputs are packed into one vector, the state. Its header holds LAST, TOTAL, one row, and the latest
 # tokens that the GPU chose by itself. Each token follows, with its position.
 STATE = "loop/state"
 SLOTS = "loop/slots"  # where in the state the tokens are, which for one number of tokens never changes
@@ -57,6 +65,8 @@ STATE_HEADER = 3 + LATEST_TOKENS
 # random number for each position.
 MOST_DRAWN_FROM = 64
 DRAW_SETTINGS = 2 + MOST_DRAWN_FROM
+COLUMNS = "loop/columns"  # counts from 0: the positions in the cache that attention in standard operators looks at
+LONGEST_IN_MEMORY_CHUNK, LONGEST_COMPILED_CHUNK = 128, 256  # in tokens
 ROTATION, ROTATION_SIZE = "loop/rotation", 64  # the matrix of the CPU's quick prefill
 
 
@@ -101,3 +111,6 @@ class Loop:
     lora: list[Buffer]  # on a GPU, the inputs for an adapter, which is padded with zeros to fit them
     weights: list[StoredTensor]
     rotated: list[RotatedWeight]
+    carried: dict[str, Buffer]  # each recurrent state's input, by the name of its output
+    fed: list[Buffer]  # the graph's FedInputs; the loop fills in the number of tokens
+    host_table: list[StoredTensor]  # floats, or 8-bit codes and their scales

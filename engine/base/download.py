@@ -4,7 +4,6 @@ The data goes to a .part file, which gets its final name only once its hash has 
 """
 
 import hashlib
-import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,6 @@ from engine.base.errors import UserError
 from engine.base.files import publish
 from engine.base.progress import Progress, Reporter
 from engine.base.retrying import Retries
-from engine.base.units import format_bytes
 
 TIMEOUT_S = 60.0
 _MOST_RESTARTS = 3
@@ -46,16 +44,6 @@ class DownloadProgress:
         if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S or done == self._total:
             self._reported_at = time.monotonic()
             self.report(Progress(self._label, done, self._total, "bytes", "download"))
-
-
-def require_space(folder: Path, size: int, what: object) -> None:
-    """Raise a UserError unless `folder` has room to grow to `size` bytes, counting the files that it already holds."""
-    needed, free = size - sum(path.stat().st_size for path in folder.iterdir()), shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"{what} needs {format_bytes(needed)} of disk space, and {format_bytes(free)} is free in {folder}. "
-            "Free some space, or move the library to another drive with 'dmlchat models move'."
-        )
 
 
 def fetch(download: Download, target: Path, meter: DownloadProgress) -> None:

@@ -25,3 +25,7 @@ def describe(error: UserError | OSError) -> str:
         return str(error)
     cause = str(error.strerror or error).rstrip(".") + (f": {error.filename}" if error.filename else "")
     return f"{cause}. Check the path, its permissions and the free disk space, then try again."
+
+
+class NoSpaceError(UserError):
+    """A disk has too little room for what was about to be written."""

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 
-from engine.base.errors import UserError
+from engine.base.errors import NoSpaceError, UserError
 from engine.base.units import format_bytes
 
 T = TypeVar("T")
@@ -142,6 +142,16 @@ def link(source: Path, target: Path) -> bool:
     except (OSError, NotImplementedError):
         return False
     return True
+
+
+def require_space(folder: Path, size: int, what: object) -> None:
+    """Raise a UserError unless `folder` has room to grow to `size` bytes, counting the files that it already holds."""
+    needed, free = size - sum(path.stat().st_size for path in folder.iterdir()), shutil.disk_usage(folder).free
+    if needed > free:
+        raise NoSpaceError(
+            f"{what} needs {format_bytes(needed)} of disk space, and {format_bytes(free)} is free in {folder}. "
+            "Free some space, or move the library to another drive with 'dmlchat models move'."
+        )
 
 
 def disk_bytes(folder: Path) -> int:

@@ -46,6 +46,7 @@ class ChatSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float | None = None
     logprobs: int | None = None
     json_schema: dict[str, Any] | None = None
+    think: bool | None = None
 
     def options(self, usual_context: int | None = None) -> Options:
         """Return the Options for one reply. `usual_context` applies if the chat sets no context of its own."""
@@ -109,7 +110,9 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
         """Return a copy to store. Its Outcome repeats no text and has no log, which is large and names files."""
         copy = msgspec.structs.replace(self, outcome=None)
         if self.outcome:
-            copy.outcome = msgspec.structs.replace(self.outcome, text="", log=[], libraries={}, crash=None)
+            copy.outcome = msgspec.structs.replace(
+                self.outcome, text="", thinking="", answer="", log=[], libraries={}, crash=None
+            )
         return copy
 
 

@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 
 import resources
 from engine.base.errors import UserError
-from engine.base.files import replacing
+from engine.base.files import replacing, require_space
 from engine.case import Layer
 from engine.events import Reporter
 
@@ -93,7 +93,7 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
     """
     import httpx2  # slow to import, and the Diagnostics view opens without it
 
-    from engine.base.download import Download, DownloadProgress, client, fetch, require_space  # likewise
+    from engine.base.download import Download, DownloadProgress, client, fetch  # likewise
 
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)

@@ -81,17 +81,23 @@ def _redacted(report: Report, include_prompts: bool) -> Report:
         outcomes = [outcome for outcome in (report.original, report.rerun) if outcome]
         private = [message.content for message in report.case.messages] + [outcome.text for outcome in outcomes]
         private += report.case.options.stop
-        options = replace(report.case.options, stop=(), json_schema=None)
+        options = replace(report.case.options, stop=(), json_schema=None, tools=None)
         length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), report.case.prompt_tokens)
         report = replace(
             report,
             includes_prompts=False,
             case=replace(report.case, options=options, messages=[], prompt_tokens=length or 1),
-            original=report.original and replace(report.original, text="", logprobs=[]),
-            rerun=report.rerun and replace(report.rerun, text="", logprobs=[]),
+            original=report.original and _without_reply(report.original),
+            rerun=report.rerun and _without_reply(report.rerun),
         )
     redactor = Redactor(private, hide_token_ids=not include_prompts)
-    return msgspec.convert(redactor.document(msgspec.to_builtins(report)), Report)
+    # An image stays bytes, which are not searched: a short name could occur in its Base64 by chance.
+    document = redactor.document(msgspec.to_builtins(report, builtin_types=[bytes]))
+    return msgspec.convert(document, Report, builtin_types=[bytes])
+
+
+def _without_reply(outcome: Outcome) -> Outcome:
+    return replace(outcome, text="", logprobs=[], thinking="", answer="", tool_calls=[])
 
 
 def _template(name: str, *, html: bool) -> jinja2.Template:

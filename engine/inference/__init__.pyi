@@ -9,9 +9,11 @@ from .plan import Choice as Choice
 from .preflight import Clearance as Clearance
 from .preflight import Preflight as Preflight
 from .released_runner import ReleasedRunner as ReleasedRunner
+from .reply import AnswerDelta as AnswerDelta
 from .reply import Delta as Delta
 from .reply import Reply as Reply
 from .reply import TextDelta as TextDelta
+from .reply import ThinkingDelta as ThinkingDelta
 from .verdicts import SpotCheckResult as SpotCheckResult
 from .worker_log import TAIL_LINES as TAIL_LINES
 from .worker_log import WorkerLog as WorkerLog

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from engine.base.errors import UserError
 from engine.case import Backend
 from engine.inference.verdicts import BackendPick, Pairing
 from engine.providers.devices import Device
@@ -17,8 +18,21 @@ NEXT_USES_GENAI = (
 )
 
 
-def pick_backend(wanted: Backend, pairing: Callable[[], Pairing], device: Device, runtime: Runtime) -> BackendPick:
+class DirectOnlyError(UserError):
+    """The backend `genai` was asked for a model that it cannot run."""
+
+
+def pick_backend(
+    wanted: Backend, pairing: Callable[[], Pairing], device: Device, runtime: Runtime, *, is_direct_only: bool
+) -> BackendPick:
     """Return the backend to try. For `auto` this reads the stored verdicts, so call it off the event loop."""
+    if is_direct_only and (wanted == "genai" or (wanted == "auto" and runtime.site)):
+        raise DirectOnlyError(
+            "ONNX Runtime GenAI cannot run this model: only DML Chat's own decode loop knows its kind of layers. "
+            "Choose the backend auto or direct, with the app's own runtime."
+        )
+    if is_direct_only:
+        return GENAI_CANNOT
     if wanted != "auto":
         return BackendPick(wanted, "It was asked for by name.")
     if runtime.site:

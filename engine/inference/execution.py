@@ -19,6 +19,7 @@ from engine.inference.supervisor import Placement, Supervisor
 from engine.inference.verdicts import BackendPick
 from engine.inference.worker_client import WorkerError
 from engine.models.loop.refusal import UnsupportedGraphError
+from engine.prompt.reply_parts import PartDelta, ReplyParts
 from engine.prompt.stops import StopFilter
 from engine.providers.device_list import DeviceList
 from engine.providers.evidence import WrongDeviceError
@@ -59,6 +60,7 @@ class Execution:
         self.choice, self.builder = choice, OutcomeBuilder(choice.model)
         self._parts, self._case, self._safety_checks = parts, case, safety_checks
         self._planner, self._supervisor, self._tell = parts.planner, parts.supervisor, parts.listener
+        self.on_part: Callable[[PartDelta], None] = lambda _: None
 
     async def run(self) -> None:
         try:
@@ -132,16 +134,16 @@ class Execution:
         if supervisor.worker_pid is None:
             self._tell(_LOADING)
         builder.backend = pick = builder.backend or await self._planner.pick(target, self.choice)
-        builder.clearance = clearance = await self._planner.check(target, self.choice, supervisor.worker_pid, pick.name)
+        choice = await self._planner.with_context(target, self.choice, supervisor.worker_pid)
+        builder.context_from_memory = None if self.choice.context else choice.context
+        builder.clearance = clearance = await self._planner.check(target, choice, supervisor.worker_pid, pick.name)
         if self._safety_checks and clearance.blocks(self.choice.force):
             builder.is_blocked = True
             await supervisor.unload()  # otherwise the model in use would no longer be the chosen one
             return None
         try:
             checks, capture = self._safety_checks, self._parts.options.capture
-            plan = await self._planner.plan(
-                target, self.choice, clearance, pick.name, safety_checks=checks, capture=capture
-            )
+            plan = await self._planner.plan(target, choice, clearance, pick.name, safety_checks=checks, capture=capture)
         except UnsupportedGraphError as error:
             if self.choice.backend != "auto" or pick == backend_choice.GENAI_CANNOT:
                 raise
@@ -149,7 +151,7 @@ class Execution:
             return await self._attempt()
         if self._case:
             builder.prompt = await plan.prepare(self._case)
-            builder.framing = await off_loop(plan.prompter.framing, self._case.messages)
+            builder.framing = await off_loop(builder.prompt.prompter.framing, self._case.messages)
         await self._use_worker(plan)
         return plan
 
@@ -183,12 +185,19 @@ class Execution:
     async def _generate(self, request: protocol.Generate, plan: Plan, case: Case) -> None:
         builder, total = self.builder, len(request.tokens)
         is_continued = bool(case.messages) and case.messages[-1].role == "assistant"
-        stream = plan.prompter.text_stream(after=request.tokens[-1:] if is_continued else [])
+        assert builder.prompt and builder.framing
+        stream = builder.prompt.prompter.text_stream(after=request.tokens[-1:] if is_continued else [])
         stops = StopFilter(case.options.stop)
+        builder.parts = parts = ReplyParts(
+            builder.framing.continues_in_thinking, plan.prompter.tool_format, case.options, total
+        )
 
         def grow(text: str) -> None:
             builder.text += text
+            deltas = parts.advance(builder.text, is_growing=True)
             self._tell(ReplyGrew(text, builder.build()))
+            for delta in deltas:
+                self.on_part(delta)
 
         def on_response(response: protocol.Response) -> None:
             match response:
@@ -215,6 +224,8 @@ class Execution:
             # A reply that was cut short drops its incomplete last character.
             if rest := stops.push(stream.finish() if builder.finish_reason == "end" else "") + stops.finish():
                 grow(rest)
+            for delta in parts.advance(builder.text, is_growing=False):
+                self.on_part(delta)
 
 
 async def refresh_devices(devices: DeviceList, listener: Listener, *, force: bool = False) -> None:

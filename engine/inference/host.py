@@ -13,7 +13,7 @@ from engine.case import Case, Finding, Outcome
 from engine.events import BackgroundFailure, Event, Listener, Progress, ProgressEnded, ReplyGrew
 from engine.inference.backend_choice import UNCHECKED
 from engine.inference.execution import Execution, HostOptions, HostParts, refresh_devices
-from engine.inference.outcome_builder import OutcomeBuilder
+from engine.inference.outcome_builder import OutcomeBuilder, as_it_ran
 from engine.inference.plan import Choice, Planner
 from engine.inference.reply import Reply, TextDelta
 from engine.inference.supervisor import Supervisor
@@ -206,7 +206,7 @@ class ModelHost:
 
     async def _review(self, case: Case, builder: OutcomeBuilder, *, safety_checks: bool) -> Outcome:
         outcome = builder.build()
-        case = replace(case, backend=outcome.backend or case.backend)  # so that a report repeats what ran
+        case = as_it_ran(case, builder)
         if outcome.status != "ok":
             _log.warning("A run ended with the status %s at the stage %s", outcome.status, outcome.stage)
             builder.findings = await self._reviewer.explain(case, outcome)

@@ -9,7 +9,9 @@ from __future__ import annotations  # so that naming a type of `prompt` does not
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from engine.case import DeviceInUse, Finding, Outcome, TokenLogprobs
+from msgspec.structs import replace
+
+from engine.case import Case, DeviceInUse, Finding, Outcome, TokenLogprobs
 from engine.inference.plan import PreparedPrompt, Target
 from engine.inference.preflight import Clearance
 from engine.inference.verdicts import BackendPick
@@ -19,6 +21,7 @@ from engine.shared_types import FinishReason
 
 if TYPE_CHECKING:
     from engine.prompt.prompter import Framing
+    from engine.prompt.reply_parts import ReplyParts
 
 
 @dataclass
@@ -29,6 +32,7 @@ class OutcomeBuilder:
     first_notice: str | None = None  # why this is a second attempt
     target: Target | None = None
     backend: BackendPick | None = None
+    context_from_memory: int | None = None
     clearance: Clearance | None = None
     is_blocked: bool = False
     prompt: PreparedPrompt | None = None
@@ -37,6 +41,7 @@ class OutcomeBuilder:
     adapter: str | None = None
     reused_tokens: int = 0
     text: str = ""
+    parts: ReplyParts | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     failure: WorkerError | None = None
@@ -91,12 +96,21 @@ class OutcomeBuilder:
             backend=self.backend.name if self.backend else None,
             backend_reason=self.backend.reason if self.backend else None,
             logprobs=list(self.logprobs),
+            thinking=self.parts.thinking if self.parts else "",
+            answer=self.parts.answer if self.parts else "",
+            tool_calls=list(self.parts.tool_calls) if self.parts else [],
         )
 
     def _notices(self) -> list[str]:
         steps = self.target, None if self.is_blocked else self.clearance, self.prompt, self.framing, self.failure
         during = (notice for step in steps if step for notice in step.notices)
         return [*filter(None, [self.first_notice]), *during, *self.last_notices]
+
+
+def as_it_ran(case: Case, builder: OutcomeBuilder) -> Case:
+    """Return a Case with what was chosen for it on this computer, so that a report or a replay repeats what ran."""
+    options = replace(case.options, context=case.options.context or builder.context_from_memory)
+    return replace(case, backend=builder.backend.name if builder.backend else case.backend, options=options)
 
 
 def refused_outcome(message: str, model: str | None = None) -> Outcome:

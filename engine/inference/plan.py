@@ -8,21 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine import models, prompt
 from engine.base import paths
 from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
 from engine.base.progress import Reporter
-from engine.case import Backend, Case, Message, ModelRef, Optimization
+from engine.case import OWN_DEFAULTS_FROM_VERSION, Backend, Case, Message, ModelRef, Optimization
 from engine.inference.backend_choice import pick_backend
 from engine.inference.preflight import Clearance, Preflight
 from engine.inference.verdicts import BackendPick, Pairing
 from engine.models.entries import Model
-from engine.models.folder import GenaiFolder, open_folder
+from engine.models.folder import GenaiFolder, is_direct_only, open_folder
 from engine.models.library import Library
 from engine.models.lora.store import AdapterStore
-from engine.prompt.options import context_for, make_safe, search_options
+from engine.models.traits import Sampling
+from engine.prompt.options import context_for, make_safe, search_options, with_recommended
 from engine.prompt.schema import grammar_for
+from engine.prompt.seeing import IMAGE_TOKEN, images_in
 from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device
 from engine.providers.table import provider_of
@@ -46,6 +50,7 @@ class Choice:
     optimization: Optimization | None = None
     backend: Backend = "genai"
     quick_prefill: bool = False
+    takes_own_defaults: bool = True  # those that the model has of its own: see engine.models.defaults
 
     @classmethod
     def of(cls, case: Case, force: bool = False) -> Choice:
@@ -60,6 +65,7 @@ class Choice:
             optimization=options.optimization,
             backend=case.backend,
             quick_prefill=bool(options.quick_prefill),
+            takes_own_defaults=case.version >= OWN_DEFAULTS_FROM_VERSION,
         )
 
     def as_case(self) -> Case:
@@ -102,6 +108,7 @@ class PreparedPrompt:
     context: int
     left_out: int  # how many of the oldest messages did not fit
     notices: list[str]
+    prompter: prompt.Prompter  # with the Case's tools, and its choice about thinking
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,8 @@ class Plan:
     load: protocol.Load
     mount: models.Mount
     safety_checks: bool
+    context: int | None  # these two are for a Case that leaves them open
+    sampling: Sampling
 
     @property
     def is_direct(self) -> bool:
@@ -129,14 +138,19 @@ class Plan:
 
     async def prepare(self, case: Case) -> PreparedPrompt:
         """Tokenise a Case's messages and work out its search options."""
-        config = self.folder.config
+        options = with_recommended(replace(case.options, context=case.options.context or self.context), self.sampling)
+        config, case, prompter = self.folder.config, replace(case, options=options), self.prompter.using(options)
         search = search_options(case.options, config, provider_of(self.device).needs_shared_buffer)
         notices = make_safe(search, config) if self.safety_checks else []
         context = search["max_length"]
         limit = context if self.safety_checks else None
         if self.is_direct and case.options.share_buffer is False:
             notices.append("The direct backend always has one buffer for the KV cache, so share_buffer was ignored.")
-        tokens, left_out = await off_loop(lambda: prompt.prompt_for(case, self.prompter, limit))
+        tokens, left_out = await off_loop(lambda: prompt.prompt_for(case, prompter, limit))
+        tiles = await off_loop(prompter.seeing.tiles, tokens, images_in(case.messages))
+        if tiles:
+            image_token = prompter.token_id(prompter.seeing.token) or 0  # the graph never reads its embedding
+            tokens = [image_token if token == IMAGE_TOKEN else token for token in tokens]
         if left_out:
             notices.append(f"The {left_out} oldest messages no longer fit the context, and were left out.")
         request = protocol.Generate(
@@ -148,8 +162,9 @@ class Plan:
             keep=self.is_direct or self._keeps_cache(search),
             repetition_penalty=search.get("repetition_penalty", config.search.repetition_penalty),
             extras=await off_loop(self._extras, case),
+            tiles=[protocol.Tile(start, *tile) for start, tile in tiles],
         )
-        return PreparedPrompt(request, context, left_out, [*self.mount.notices, *notices])
+        return PreparedPrompt(request, context, left_out, [*self.mount.notices, *notices], prompter)
 
     def _extras(self, case: Case) -> protocol.Extras | None:
         """Return the Case's options that GenAI lacks, or None if it sets none of them."""
@@ -198,6 +213,7 @@ class Planner:
         target = await self.find(choice)
         await self.convert(target, report)
         backend = (await self.pick(target, choice)).name
+        choice = await self.with_context(target, choice, None)
         clearance = await self.check(target, choice, None, backend)
         return await self.plan(target, choice, clearance, backend, safety_checks=safety_checks)
 
@@ -213,7 +229,17 @@ class Planner:
 
     async def pick(self, target: Target, choice: Choice) -> BackendPick:
         """Choose the backend to try."""
-        return await off_loop(pick_backend, choice.backend, target.pairing, target.device, target.runtime)
+        only = await off_loop(lambda: is_direct_only(target.path))
+        return await off_loop(
+            pick_backend, choice.backend, target.pairing, target.device, target.runtime, is_direct_only=only
+        )
+
+    async def with_context(self, target: Target, choice: Choice, worker_pid: int | None) -> Choice:
+        """Return the choice with a context that suits the device's memory, unless it has one or keeps the old default."""
+        if choice.context or not choice.takes_own_defaults:
+            return choice
+        context = await off_loop(lambda: models.default_context(target.model, target.device, worker_pid))
+        return dataclasses.replace(choice, context=context)
 
     async def check(self, target: Target, choice: Choice, worker_pid: int | None, backend: BackendName) -> Clearance:
         """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""
@@ -261,8 +287,10 @@ class Planner:
             elif safety_checks and target.runtime.site:
                 # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
                 load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
-            prompter = self._prompter[1]
-            return Plan(target.model.name, target.device, target.runtime, folder, prompter, load, mount, safety_checks)
+            is_own = choice.takes_own_defaults and target.model.entry.has_own_defaults
+            sampling = folder.traits.sampling if is_own else Sampling()
+            names = target.model.name, target.device, target.runtime
+            return Plan(*names, folder, self._prompter[1], load, mount, safety_checks, choice.context, sampling)
 
         return await off_loop(work)
 

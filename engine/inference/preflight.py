@@ -79,13 +79,15 @@ class Preflight:
     ) -> Clearance:
         """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free.
 
-        Without `asks_genai`, it does not matter whether GenAI can parse the configuration. `copies_weights` counts the
+        Without `asks_genai`, it is for the backend `direct`, whatever GenAI would make of it. `copies_weights` counts the
         memory of the CPU's quick prefill.
         """
         inspection = await off_loop(lambda: models.inspect_model(path, device.provider))
         folder, findings = inspection.folder, list(inspection.findings)
         if folder is None:
             return Clearance(findings, None)
+        asks_genai = asks_genai and not folder.is_direct_only
+        folder = folder if asks_genai else folder.for_direct()
         config = folder.config_for_runtime()
         if asks_genai and (unknown := await self._ask_runtime(folder, runtime)):
             config = _without(folder.safe_config(), unknown)

@@ -8,6 +8,10 @@ from typing import Any, Self
 from engine.case import Case, Outcome
 from engine.events import Progress, ProgressEnded
 from engine.inference.execution import Execution
+from engine.inference.outcome_builder import as_it_ran
+from engine.prompt.reply_parts import AnswerDelta as AnswerDelta
+from engine.prompt.reply_parts import PartDelta
+from engine.prompt.reply_parts import ThinkingDelta as ThinkingDelta
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class TextDelta:
     text: str
 
 
-Delta = Progress | ProgressEnded | TextDelta
+Delta = Progress | ProgressEnded | TextDelta | PartDelta  # the text comes as it was written, and once more in its parts
 
 
 class Reply:
@@ -38,6 +42,7 @@ class Reply:
         self._error: Exception | None = None
         self._work: asyncio.Task[None]
         self._ending: asyncio.Task[Outcome]
+        execution.on_part = self.deliver
 
     @property
     def outcome(self) -> Awaitable[Outcome]:
@@ -51,6 +56,10 @@ class Reply:
     def so_far(self) -> Outcome:
         """Return the text and the figures as they stand now."""
         return self.execution.builder.build()
+
+    def case_as_it_ran(self) -> Case:
+        """Return the Case with the backend and the context that were chosen for it."""
+        return as_it_ran(self.case, self.execution.builder)
 
     def cancel(self) -> None:
         """Stop this reply, whether it is waiting or running. Its Outcome keeps the text so far, marked "stopped"."""

@@ -17,7 +17,7 @@ from engine.case import Backend, Case, DeviceInUse, Finding, ModelRef, Options, 
 from engine.diagnostics.diagnoser import Diagnoser
 from engine.events import Event, GpuMemory, ModelLoaded, Progress, Reporter
 from engine.inference import outcome_text
-from engine.inference.backend_choice import BACKEND_TITLES
+from engine.inference.backend_choice import BACKEND_TITLES, DirectOnlyError
 from engine.inference.host import ModelHost
 from engine.models.entries import Model
 from engine.models.library import Library
@@ -204,7 +204,7 @@ class _Trial:
                 await off_loop(self._forget_failure)
         except (UserError, OSError) as error:
             self._result.status, self._result.error = "error", describe(error)
-            self._result.is_unsupported = isinstance(error, UnsupportedGraphError)
+            self._result.is_unsupported = isinstance(error, UnsupportedGraphError | DirectOnlyError)
         finally:
             await self._host.close()
         return self._result

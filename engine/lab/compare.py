@@ -154,7 +154,9 @@ class Comparer:
         first_wrong = _measure(result, seen, expected, plan)
         if plan.is_direct and first_wrong is None and (seen[range(len(tokens)), tokens] < seen.max(-1)).any():
             result.status, result.error = "wrong", "The device chose tokens that its own logits do not favour."
-        if first_wrong is not None and self._finds_node:
+        if first_wrong is not None and plan.folder.is_direct_only:
+            result.error = "No node can be named: the graph runs only inside DML Chat's own decode loop."
+        elif first_wrong is not None and self._finds_node:
             await _find_node(job, result, graph, prompt + tokens[:first_wrong], plan.device)
         return result
 
@@ -189,11 +191,14 @@ class Comparer:
             self._job.report(Progress("Reading the same tokens on the CPU"))
             trace = dataclasses.replace(trace, steps=len(key))
             load = await in_thread(lambda _: _reference_load(plan, graph, scratch / "fp32.onnx"))
+            needs_direct = plan.folder.is_direct_only
             try:
-                await self._trace_on_cpu(load, trace)
+                if not needs_direct:
+                    await self._trace_on_cpu(load, trace)
             except _FailedError as error:
-                if not plan.is_direct or error.outcome.stage not in ("import", "load"):
+                if not (needs_direct := plan.is_direct and error.outcome.stage in ("import", "load")):
                     raise
+            if needs_direct:
                 await self._trace_on_cpu(await in_thread(lambda _: _on_direct(load, plan, scratch)), trace)
             self._references[key] = np.load(trace.file)
         return self._references[key]

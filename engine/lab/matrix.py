@@ -22,7 +22,11 @@ from engine.runtimes.install import InstallError
 from engine.worker import protocol
 
 MOST_CELLS = 500
-KEYS = ("adapter", "backend", *(name for name in Options.__struct_fields__ if name not in ("stop", "json_schema")))
+KEYS = (
+    "adapter",
+    "backend",
+    *(name for name in Options.__struct_fields__ if name not in ("stop", "json_schema", "tools")),
+)
 # Other accepted names for options and values, mostly the runtime's own, which people copy from bug threads.
 _OTHER_KEYS = {
     "graph_optimization_level": "optimization",

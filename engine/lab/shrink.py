@@ -1,5 +1,6 @@
 """Reduce a Case's messages and options for as long as it fails in the same way."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from engine.diagnostics.pinning import pin
 from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
+from engine.inference.backend_choice import DirectOnlyError
 from engine.lab.job import Job
 from engine.lab.repro import free_script_path, write_repro
 from engine.lab.resets import TooManyResetsError
@@ -123,7 +125,12 @@ class Shrinker:
 
     async def _shrink_messages(self) -> None:
         case = self._best.case
-        is_shorter = not case.messages or len(case.messages) > 1 or len(case.messages[0].content) > len("Hi")
+        is_shorter = (
+            not case.messages
+            or len(case.messages) > 1
+            or case.messages[0].images
+            or len(case.messages[0].content) > len("Hi")
+        )
         if is_shorter and await self._try(messages=_SHORTEST, prompt_tokens=None):
             return
         if not case.messages:
@@ -146,7 +153,8 @@ class Shrinker:
 
     async def _shrink_options(self) -> None:
         await self._try(adapter=None)
-        await self._try(backend="genai")  # on which a standalone script can repeat it
+        with contextlib.suppress(DirectOnlyError):
+            await self._try(backend="genai")  # on which a standalone script can repeat it
         for name in reversed(Options.__struct_fields__):
             if name != "max_tokens":
                 await self._try(options=replace(self._best.case.options, **{name: getattr(_PLAIN, name)}))

@@ -20,6 +20,7 @@ from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import followed_up
 from engine.lab.compare import CONTEXT, Comparer, Comparison
 from engine.lab.job import Job
+from engine.models.folder import is_direct_only
 from engine.models.library import Library
 from engine.models.loop.refusal import UnsupportedGraphError
 from engine.providers.device_list import DeviceList
@@ -53,7 +54,7 @@ class SpotCheck:
         """Return whether `auto` waits for this check."""
         if not (self._choice.backend == "auto" and self._device.is_gpu and is_own(self._choice.runtime)):
             return False
-        return (pick := self.pairing.pick()) is None or not pick.is_final
+        return not is_direct_only(self._path) and ((pick := self.pairing.pick()) is None or not pick.is_final)
 
     def give_up(self, reason: str = _TOO_SLOW) -> None:
         """Leave `auto` with GenAI until the window runs the check, which has no limit of time."""

@@ -1,4 +1,4 @@
-"""List the models that the app suggests for download, and estimate whether each fits a device's memory."""
+"""List the models that the app suggests for download, and estimate whether each fits a device, and its speed there."""
 
 import functools
 import tomllib
@@ -7,13 +7,21 @@ import msgspec
 
 import resources
 from engine.models import memory
-from engine.models.names import DEFAULT_CONTEXT
-from engine.providers.devices import CPU
-from engine.providers.table import provider_named
+from engine.models.abilities import Ability
+from engine.models.entries import Model
+from engine.models.names import DEFAULT_CONTEXT, STARTER
+from engine.providers import usage
+from engine.providers.devices import CPU, Device
+from engine.providers.table import provider_of
 
+READING_SPEED = 7  # tokens a second
 _INT8_SHARE = 0.6  # the size of int8 weights and their scales, as a share of a 16-bit checkpoint's
+_FP32_SCALES_GROWTH = 1.08
 _ROOM_TO_RECOMMEND = 0.9  # the share of the memory budget that a recommended model may fill
-_LARGEST_FOR_A_CPU_BYTES = 3 * 2**30  # a larger one may fit, but answers too slowly to recommend
+# Each token reads all the weights that it uses, so a reply's speed follows the memory's. These are cautious figures,
+# in bytes a second.
+_BANDWIDTHS = {"discrete": 100e9, "integrated": 25e9, "software": 1e9, "cpu": 25e9}
+_BANDWIDTH_OF_A_CORE = 5e9
 
 
 class _Listed(msgspec.Struct, forbid_unknown_fields=True):
@@ -24,8 +32,14 @@ class _Listed(msgspec.Struct, forbid_unknown_fields=True):
     licence: str
     shape: tuple[int, int, int, int, int]
     context: int
+    abilities: list[Ability] = []
     variants: dict[str, tuple[str, int]] = {}
     checkpoint: tuple[str, int] | None = None
+    gguf: tuple[str, int] | None = None
+    growth: float = 1.15  # the size of a GGUF file's weights on a GPU, as a multiple of the file's
+    active_share: float = 1.0  # of the weights that a token uses; below 1, the model is a mixture of experts
+    is_direct_only: bool = False
+    is_older: bool = False
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -38,6 +52,15 @@ class Offer(msgspec.Struct, frozen=True):
     download_bytes: int
     needs_bytes: int
     fits: bool | None  # None where the budget is not known
+    abilities: list[Ability]
+    is_fast_enough: bool  # it is expected to answer at READING_SPEED or more
+    is_older: bool  # newer models of its size do better, so it is never recommended
+
+    def is_among(self, models: list[Model]) -> bool:
+        """Return whether one of these models was downloaded from this offer's address."""
+        repository, _, quantisation = self.address.partition(":")
+        entries = (model.entry for model in models if model.repository == repository or not quantisation)
+        return any(entry.quantisation == quantisation or entry.source == self.address for entry in entries)
 
 
 @functools.cache
@@ -45,24 +68,36 @@ def _listed() -> list[_Listed]:
     return msgspec.convert(tomllib.loads(resources.read_text("catalog.toml"))["model"], list[_Listed])
 
 
-def offers(provider: str, context: int | None, budget_bytes: int | None) -> list[Offer]:
-    """Return the catalog's models that `provider` can run, the most capable first."""
-    found = []
+def offers(device: Device, context: int | None, budget_bytes: int | None) -> list[Offer]:
+    """Return the catalog's models that a device's provider can run, the most capable first."""
+    provider, found = provider_of(device), []
+    bandwidth = _BANDWIDTHS[device.kind]
+    bandwidth = bandwidth if device.is_gpu else min(bandwidth, _BANDWIDTH_OF_A_CORE * usage.inference_threads())
     for model in _listed():
-        if source := model.checkpoint or model.variants.get(
-            CPU if provider_named(provider).runs_cpu_graphs else provider
-        ):
+        source = (
+            model.gguf or model.checkpoint or model.variants.get(CPU if provider.runs_cpu_graphs else provider.name)
+        )
+        if source and (provider.runs_experts or model.active_share == 1):
             address, size = source
-            weights_bytes = int(size * _INT8_SHARE) if model.checkpoint else size
+            growth = model.growth * (1 if provider.layout.half else _FP32_SCALES_GROWTH)
+            weights_bytes = int(size * (growth if model.gguf else _INT8_SHARE if model.checkpoint else 1))
+            shape = memory.Shape(*model.shape, is_direct_only=model.is_direct_only)
             length = min(context or DEFAULT_CONTEXT, model.context)
-            needs = memory.estimate(weights_bytes, memory.Shape(*model.shape), length, provider).total_bytes
+            needs = memory.estimate(weights_bytes, shape, length, provider.name).total_bytes
             fits = needs <= budget_bytes if budget_bytes else None
-            found.append(Offer(model.name, model.about, model.licence, address, size, needs, fits))
+            is_fast = bandwidth / (weights_bytes * model.active_share) >= READING_SPEED
+            about = model.name, model.about, model.licence, address, size
+            found.append(Offer(*about, needs, fits, model.abilities, is_fast, model.is_older))
     return found
 
 
-def recommended(provider: str, budget_bytes: int | None) -> Offer | None:
-    """Return the most capable model that fits with room to spare and, on a CPU, is fast enough. There may be none."""
-    roomy = (offer for offer in offers(provider, None, int((budget_bytes or 0) * _ROOM_TO_RECOMMEND)) if offer.fits)
-    is_gpu = provider_named(provider).is_gpu
-    return next((o for o in roomy if is_gpu or o.download_bytes <= _LARGEST_FOR_A_CPU_BYTES), None)
+def recommended(device: Device, budget_bytes: int | None) -> Offer | None:
+    """Return the most capable model that fits with room to spare, and answers at reading speed. There may be none."""
+    roomy = offers(device, None, int((budget_bytes or 0) * _ROOM_TO_RECOMMEND))
+    return next((offer for offer in roomy if offer.fits and offer.is_fast_enough and not offer.is_older), None)
+
+
+def step_up(device: Device, budget_bytes: int | None, library: list[Model]) -> Offer | None:
+    """Return the model to offer to a user who has only the starter, if a stronger one suits the device."""
+    best = recommended(device, budget_bytes) if [model.entry.source for model in library] == [STARTER] else None
+    return best if best and best.address != STARTER else None

@@ -3,13 +3,11 @@
 import functools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from engine import known_issues
 from engine.base.errors import UserError
-from engine.base.files import read_json
 from engine.base.units import format_bytes
 from engine.case import Finding
 from engine.models import memory
@@ -17,7 +15,7 @@ from engine.models.damage import check_finding, damage_of, not_a_model
 from engine.models.folder import CONFIG_NAME, GenaiFolder, file_stamp, open_folder
 from engine.models.graph_facts import GraphFacts, graph_files, read_graph_facts
 from engine.models.hazards import hazards_of
-from engine.models.template import template_source
+from engine.models.template import read_template
 from engine.providers.provider import Provider
 from engine.providers.table import provider_named
 
@@ -36,8 +34,12 @@ class Inspection:
         if self.folder is None or self.graph is None:
             return None
         barely_read_bytes = self.graph.lookup_bytes if provider_named(provider).maps_weights else 0
+        barely_read_bytes = max(barely_read_bytes, self.graph.idle_bytes * self.folder.is_direct_only)
         weights_bytes = self.weights_bytes - barely_read_bytes + self.graph.quantised_weights * copies_weights
-        return memory.estimate(weights_bytes, memory.shape_of(self.folder), context, provider, self.graph.value_bytes)
+        shape = memory.shape_of(self.folder)
+        if self.folder.is_direct_only:  # whose layers differ
+            shape = replace(shape, cache_width=self.graph.cache_width, is_direct_only=True)
+        return memory.estimate(weights_bytes, shape, context, provider, self.graph.value_bytes)
 
 
 def inspect_model(path: Path, provider: str) -> Inspection:
@@ -95,5 +97,4 @@ def _graph_facts(folder: GenaiFolder, _graph_stamp: object) -> GraphFacts:
 
 @functools.lru_cache(maxsize=8)
 def _has_template(folder: GenaiFolder) -> bool:
-    config = folder.path / "tokenizer_config.json"
-    return template_source(folder.path, read_json(config, dict[str, Any]) if config.is_file() else {}) is not None
+    return read_template(folder.path) is not None

@@ -13,6 +13,7 @@ from engine.base.progress import Reporter
 from engine.base.staging import Job, Staging
 from engine.models import conversions
 from engine.models.entries import Model, ModelEntry, read_model
+from engine.models.gguf.files import parts_of
 from engine.models.manifest import write_manifest
 from engine.models.names import DEFAULT_PRECISION
 
@@ -50,14 +51,14 @@ def working_on(staging: Staging, model: Model, report: Reporter) -> Iterator[tup
 def reconvert(staging: Staging, job: Job, model: Model, provider: str, report: Reporter) -> bool:
     """Convert a model for `provider`, and return whether the result could take its place at once."""
     checkpoint, entry = model.checkpoint, model.entry
-    if not checkpoint or not checkpoint.is_dir():
+    if not checkpoint or not checkpoint.exists():
         fetch = f'Download it again with Repair in Models → Library, or with: dmlchat models repair "{model.name}"'
         step = fetch if entry.source else "Put it back."
         raise UserError(f"{model.name} needs a new conversion, but its checkpoint {checkpoint} is gone. {step}")
     if entry.fingerprint not in (None, fingerprint(checkpoint)):
         raise UserError(
             f"{model.name} needs a new conversion, but the checkpoint {checkpoint} has changed since it was added. "
-            "Put the same weights back, or add that folder again, as a new model."
+            "Put the same weights back, or add it again, as a new model."
         )
     convert_into(job.work / provider, checkpoint, entry, report)
     return put_in_place(staging, job, model, job.work / provider, provider)
@@ -79,16 +80,15 @@ def convert_into(out: Path, checkpoint: Path, entry: ModelEntry, report: Reporte
     """Convert a checkpoint into the new folder `out`, whose name is that of the provider."""
     from engine.models.convert import convert  # imports numpy and onnx, which the window starts without
 
-    if not (checkpoint / "tokenizer.json").is_file():
-        raise UserError(f"{checkpoint} has no tokenizer.json. Copy it there from the model's repository.")
-    convert(checkpoint, out, out.name, entry.precision or DEFAULT_PRECISION, report)
+    convert(checkpoint, out, out.name, entry.precision or (None if entry.quantisation else DEFAULT_PRECISION), report)
     write_manifest(out)
 
 
 def fingerprint(checkpoint: Path) -> str:
     """Return a hash of samples from all over a checkpoint's weights, which tells it from a retrained one at once."""
     digest = hashlib.sha256()
-    for shard in filter(Path.is_file, sorted(checkpoint.glob("model*.safetensors"))):
+    shards = parts_of(checkpoint) if checkpoint.is_file() else sorted(checkpoint.glob("model*.safetensors"))
+    for shard in filter(Path.is_file, shards):
         digest.update(b"%d" % (size := shard.stat().st_size))
         with shard.open("rb") as file:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -111,7 +111,7 @@ def _own(model: Model, provider: str) -> Path:
 
 def _is_due(model: Model, provider: str) -> bool:
     checkpoint = model.checkpoint
-    return bool(checkpoint and conversions.is_due_for_redo(model.home / provider) and checkpoint.is_dir())
+    return bool(checkpoint and conversions.is_due_for_redo(model.home / provider) and checkpoint.exists())
 
 
 def _update(staging: Staging, job: Job, model: Model, provider: str, report: Reporter) -> None:

@@ -15,6 +15,7 @@ from engine.base.files import decode_json
 from engine.case import Finding, Level
 from engine.models.confinement import way_out
 from engine.models.folder import CONFIG_NAME, GenaiFolder, file_stamp, open_folder
+from engine.models.gguf.files import is_gguf
 from engine.models.graph_facts import graph_files
 from engine.models.manifest import listed_files
 from engine.models.named_files import named_files
@@ -52,7 +53,7 @@ def not_a_model(path: Path, why: str) -> Finding:
     with contextlib.suppress(OSError):  # such as a folder that may not be read, which `why` says already
         if (config := path / CONFIG_NAME).is_file():
             return _file_problem(config, 1) or replace(check_finding("config-parse", "problem", why), actions=[REPAIR])
-        if path.suffix == ".gguf" or any(path.glob("*.gguf")) or (path / "config.json").exists():
+        if is_gguf(path) or any(path.glob("*.gguf")) or (path / "config.json").exists():
             return check_finding("model-file-missing", "problem", why, "This is not an ONNX Runtime GenAI model")
     return replace(check_finding("model-file-missing", "problem", why), actions=[REPAIR])
 

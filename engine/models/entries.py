@@ -2,7 +2,7 @@
 
     NAME/model.json    the entry, which says where the files are and where they came from
     NAME/.model.json   a spare copy of the entry
-    NAME/source/       a downloaded checkpoint, kept so that it can be converted for another provider
+    NAME/source/       a downloaded checkpoint or GGUF file, kept so that it can be converted for another provider
     NAME/cpu/          a conversion, which is a whole GenAI folder; likewise dml/ and webgpu/
     NAME/ready/        a downloaded GenAI folder
 
@@ -38,11 +38,13 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
 
     version: int = LIBRARY_VERSION
     folder: str  # the GenAI folder; for a converted model, the first one made
-    checkpoint: str | None = None  # set only for a model that we convert
-    precision: Precision | None = None
+    checkpoint: str | None = None  # set only for a model that we convert: a folder, or a GGUF file of the user's
+    precision: Precision | None = None  # None for a GGUF file that keeps its own
     source: str | None = None  # its address on the hub, if it was downloaded
     revision: str | None = None  # the commit that was downloaded
     fingerprint: str | None = None  # of a checkpoint of the user's, who may put other weights in its place
+    quantisation: str | None = None  # of a GGUF file, such as Q4_K_M
+    has_own_defaults: bool = False  # see engine.models.defaults; an entry of an earlier release lacks this
 
     def is_same_model(self, other: "ModelEntry") -> bool:
         """Return whether two entries have the same origin. A revision or fingerprint that is unknown matches any."""
@@ -118,7 +120,7 @@ class Model:
         if not self.checkpoint:
             return self.path
         own = conversions.folder_in_use(self.home / provider)
-        can_have = own.exists() or self.checkpoint.is_dir()
+        can_have = own.exists() or self.checkpoint.exists()
         can_borrow = provider_named(provider).is_gpu and provider_named(provider).runs_cpu_graphs
         return self.path if can_borrow and not can_have else own
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
@@ -10,12 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.base.errors import UserError
 from engine.base.files import JSON_LIMIT_BYTES, convert_json, read_limited
 from engine.models.allowed_options import VettedConfig, plain_provider_name, vet
 from engine.models.config_json import parse_config
 from engine.models.confinement import require_inside
+from engine.models.gguf.files import is_gguf
+from engine.models.names import DIRECT_ONLY_TYPE
+from engine.models.traits import TRAITS_NAME, Traits, read_traits
 from engine.providers.devices import CPU
 from engine.providers.table import provider_named
 
@@ -85,6 +90,19 @@ class GenaiFolder:
     vetted: VettedConfig = field(compare=False)  # likewise, with only the options that are allowed
     is_plain_utf8: bool  # Notepad can add a byte-order mark, or save the file as UTF-16
     is_unambiguous: bool  # the runtime, given the folder, would read exactly `document`
+    traits: Traits = field(compare=False)
+
+    @property
+    def is_direct_only(self) -> bool:
+        """Whether it is one of our conversions that GenAI cannot run."""
+        return self.config.model.type == DIRECT_ONLY_TYPE
+
+    def for_direct(self) -> "GenaiFolder":
+        """Return the folder as the backend `direct` sees it, which may allow a longer context than GenAI does."""
+        model = replace(
+            self.config.model, context_length=self.traits.direct_context_length or self.config.model.context_length
+        )
+        return dataclasses.replace(self, config=replace(self.config, model=model))
 
     @property
     def graph_path(self) -> Path:
@@ -125,7 +143,16 @@ def open_folder(path: Path) -> GenaiFolder:
     # GenAI reads escapes in its own way, and takes a manifest.json as an order to load another folder's configuration.
     is_unambiguous = not repeats_keys and b"\\" not in data and not os.path.lexists(path / "manifest.json")
     digest = hashlib.sha256(data).hexdigest()
-    return GenaiFolder(path, config, stamp_of(path), digest, document, vet(document), is_plain_utf8, is_unambiguous)
+    require_inside(path, [TRAITS_NAME])
+    vetted, traits = vet(document), read_traits(path)
+    return GenaiFolder(path, config, stamp_of(path), digest, document, vetted, is_plain_utf8, is_unambiguous, traits)
+
+
+def is_direct_only(path: Path) -> bool:
+    """Return whether GenAI cannot run the model in a folder. For one that cannot be read, that is not known."""
+    with contextlib.suppress(UserError, OSError):
+        return open_folder(path).is_direct_only
+    return False
 
 
 def stamp_of(path: Path) -> object:
@@ -210,8 +237,8 @@ def sha256(path: Path) -> str:
 def _why_not_a_model(path: Path) -> str:
     if not path.exists():
         return f"The model folder {path} is gone. Reconnect its drive, or remove the model and add it again."
-    if path.suffix == ".gguf" or any(path.glob("*.gguf")):
-        return f"{path} is a GGUF model, which ONNX Runtime cannot run. Get the ONNX or the safetensors version."
+    if is_gguf(path) or any(path.glob("*.gguf")):
+        return f'{path} is a GGUF model. Convert it first, with: dmlchat models add "{path}"'
     if not path.is_dir():
         return f"{path} is a file. Choose the folder that holds {CONFIG_NAME}."
     if is_checkpoint(path):
@@ -220,4 +247,4 @@ def _why_not_a_model(path: Path) -> str:
         return f"{path} is a PyTorch checkpoint in .bin files. Get its safetensors version, which we can convert."
     if variants := variants_in(path):
         return f"{path} holds models in subfolders. Choose one of them: {', '.join(map(str, variants[:8]))}"
-    return f"{path} has no {CONFIG_NAME}. Choose a GenAI model folder, or a checkpoint with .safetensors weights."
+    return f"{path} has no {CONFIG_NAME}. Choose a GenAI model folder, a GGUF file, or a checkpoint in safetensors."

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from onnx import helper
 from engine.base.errors import UserError
 from engine.models import weights
 from engine.models.folder import GenaiFolder, file_stamp
+from engine.models.names import CARRIED_OUT, HOST_TABLE, ROTARY_TABLES
 from engine.providers.devices import CPU
 from engine.providers.directml import HIGHEST_MATMUL_RANK
 from engine.providers.provider import Provider
@@ -41,6 +43,8 @@ class GraphFacts:
     high_rank_matmuls: list[str]  # the names of the MatMul nodes with more dimensions than DirectML allows
     value_bytes: int  # the size of one activation
     lookup_bytes: int  # the size of the embedding tables, of which a run reads only a few rows
+    idle_bytes: int  # see the function of that name
+    cache_width: int  # how many values the KV caches hold for each token, if the graph states their shapes
     quantised_weights: int  # how many there are, which is also their size at 8 bits
 
     @property
@@ -133,7 +137,8 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
     decoder = folder.config.model.decoder
     model = outline(folder.graph_path)
     graph = model.graph
-    float_type = helper.tensor_dtype_to_np_dtype(graph.output[-1].type.tensor_type.elem_type)
+    activation = [value for value in graph.output if not value.name.startswith(CARRIED_OUT)][-1]
+    float_type = helper.tensor_dtype_to_np_dtype(activation.type.tensor_type.elem_type)
     blocks = Counter(
         f"{attributes(node).get('bits', 4)}-bit in blocks of {attributes(node).get('block_size')}"
         for node in graph.node
@@ -160,7 +165,9 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
         built_for=built_for,
         has_fused_attention=has_fused_attention,
         value_bytes=float_type.itemsize,
-        lookup_bytes=sum(math.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in tables),
+        lookup_bytes=sum(map(_size_bytes, tables)),
+        idle_bytes=idle_bytes(graph.initializer),
+        cache_width=cache_width(graph.input),
         quantised_weights=sum(
             attributes(node).get("K", 0) * attributes(node).get("N", 0)
             for node in graph.node
@@ -173,6 +180,21 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
             and any(ranks.get(name, 0) > HIGHEST_MATMUL_RANK for name in node.input)
         ],
     )
+
+
+def cache_width(inputs: Iterable[onnx.ValueInfoProto]) -> int:
+    """Return how many values the KV caches among a decoder's inputs hold for each token."""
+    caches = (value.type.tensor_type.shape.dim for value in inputs if value.name.startswith("past"))
+    return sum(sizes[1].dim_value * sizes[3].dim_value for sizes in caches if len(sizes) == 4)
+
+
+def idle_bytes(tensors: Iterable[onnx.TensorProto]) -> int:
+    """Return the size of the tables in a graph for our own loop of which little or nothing goes to the device."""
+    return sum(_size_bytes(tensor) for tensor in tensors if tensor.name.startswith((HOST_TABLE, *ROTARY_TABLES)))
+
+
+def _size_bytes(tensor: onnx.TensorProto) -> int:
+    return int(math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

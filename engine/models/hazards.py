@@ -14,8 +14,8 @@ from engine.models.confinement import shown, way_out
 from engine.models.consent import ALLOW_CODE, consent_for, native_code
 from engine.models.folder import CONFIG_NAME, GenaiFolder
 from engine.models.graph_facts import graph_files
-from engine.models.named_files import named_files
-from engine.models.names import TOKENIZER_FILES
+from engine.models.named_files import NamedFile, named_files
+from engine.models.names import TOKENIZER_FILES, TOWER_NAME
 
 _NATIVE_CODE = Finding(
     "model-native-code",
@@ -118,7 +118,10 @@ def _file_hazards(folder: GenaiFolder) -> Iterator[Finding]:
     for name in CONFIG_NAME, *TOKENIZER_FILES:
         if how := way_out(folder.path, name):
             yield replace(_OUTSIDE_FILE, evidence=f"{folder.path / name} {how}.")
-    for file in named_files(folder.vetted.config):
+    files = named_files(folder.vetted.config)
+    if folder.traits.images:  # our own loop loads this graph, whatever the configuration names
+        files.append(NamedFile(("model", "vision", "filename"), TOWER_NAME))
+    for file in files:
         if how := way_out(folder.path, file.name):
             evidence = f"{folder.path / CONFIG_NAME} names the file {shown(file.name)}, which {how}."
             yield replace(_OUTSIDE_FILE, evidence=evidence)

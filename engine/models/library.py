@@ -6,6 +6,8 @@ Every change is a job of engine.base.staging, so a model appears or goes in one 
 import contextlib
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from engine.base.errors import TooNewError, UserError
 from engine.base.files import delete, flush_all, publish
 from engine.base.progress import Reporter
@@ -13,6 +15,8 @@ from engine.base.staging import Staging, set_aside
 from engine.models import converting
 from engine.models.entries import LostEntryError, Model, ModelEntry, homes_in, read_model, write_entry
 from engine.models.folder import CONFIG_NAME, choose_variant, is_checkpoint, open_folder, variant_configs
+from engine.models.gguf import files
+from engine.models.gguf.header import read_file_header
 from engine.models.names import DEFAULT_PRECISION, Precision, legal_name, natural_name, require_name
 from engine.models.place import Place
 
@@ -64,32 +68,35 @@ class Library:
         return converting.prepare(self.staging, model, provider, report)
 
     def add(self, path: Path, name: str | None, precision: Precision | None, provider: str, report: Reporter) -> Model:
-        """Add a model from the disk. A GenAI folder is used where it is, and a checkpoint is converted.
+        """Add a model from the disk. A GenAI folder is used where it is, and a checkpoint or GGUF file is converted.
 
         If `path` holds several variants in subfolders, the one for `provider` is taken. Adding the same model again
         returns the existing one.
         """
         path = _as_folder(path)
         if not path.exists():
-            raise UserError(f"There is no folder {path}. Check the path.")
+            raise UserError(f"There is no file or folder {path}. Check the path.")
         natural = natural_name(path)
         if not is_checkpoint(path) and not (path / CONFIG_NAME).exists():
             variants = variant_configs(path)
             if chosen := next(iter(variants)) if len(variants) == 1 else choose_variant(variants, provider):
                 path = path / chosen
                 natural = f"{natural}-{path.name}"
-        if is_checkpoint(path):
+        if gguf := None if (path / CONFIG_NAME).exists() else files.gguf_at(path):
+            natural, entry = files.name_of(gguf), _gguf_entry(gguf, precision, provider)
+        elif is_checkpoint(path):
             precision, mark = precision or DEFAULT_PRECISION, converting.fingerprint(path)
             entry = ModelEntry(folder=provider, checkpoint=str(path), precision=precision, fingerprint=mark)
         else:
             open_folder(path)
             entry = ModelEntry(folder=str(path))
+        entry = replace(entry, has_own_defaults=True)
         with self.staging.job(entry.origin, report) as job:
             if existing := self.existing(name, natural, entry):
                 return existing
             (home := job.work / "home").mkdir()
             if entry.checkpoint:
-                converting.convert_into(home / entry.folder, path, entry, report)
+                converting.convert_into(home / entry.folder, Path(entry.checkpoint), entry, report)
             return self.install(home, name, natural, entry, report)
 
     def remove(self, name: str) -> Path:
@@ -122,6 +129,17 @@ class Library:
         names = ", ".join(model.name for model in self.models())
         empty = self.place.problem or "The library is empty: get one with 'dmlchat models pull'."
         return f"The library has: {names}." if names else empty
+
+
+def _gguf_entry(file: Path, precision: Precision | None, provider: str) -> ModelEntry:
+    headers = [read_file_header(part) for part in files.parts_of(file)]
+    return ModelEntry(
+        folder=provider,
+        checkpoint=str(file),
+        precision=files.precision_for(headers, precision),
+        fingerprint=converting.fingerprint(file),
+        quantisation=files.quantisation_of(headers[0]),
+    )
 
 
 def _set_aside(home: Path) -> Path:
@@ -168,6 +186,10 @@ def _choose_name(root: Path, wanted: str | None, natural: str, entry: ModelEntry
 
 
 def _as_folder(path: Path) -> Path:
-    """Return the absolute form of `path`. A file inside a GenAI folder stands for that folder."""
-    path = path.expanduser()
+    """Return the absolute form of `path`. A file inside a GenAI folder stands for that folder.
+
+    A GGUF file stands for itself. If it is a link, as in Hugging Face's cache, only the link has its name and its parts.
+    """
+    if files.is_gguf(path := path.expanduser()):
+        return path.parent.resolve() / path.name
     return (path.parent if path.is_file() and (path.parent / CONFIG_NAME).is_file() else path).resolve()

@@ -5,6 +5,7 @@ import msgspec
 from engine.base.units import format_bytes
 from engine.models.folder import GenaiFolder
 from engine.providers.table import provider_named
+from engine.shared_types import LONGEST_COMPILED_CHUNK
 
 _RUNTIME_BYTES = 75 * 2**20  # Python, the runtime and the session
 _REPACKING_SHARE = 0.08  # the share of the weights' size that is left over from laying them out for the device
@@ -18,6 +19,8 @@ class Shape(msgspec.Struct, frozen=True):
     kv_heads: int
     head_size: int
     vocabulary: int
+    cache_width: int | None = None  # the values in the KV caches for each token, if the layers are not all alike
+    is_direct_only: bool = False  # it then reads every prompt in chunks, and computes one row of logits
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -41,10 +44,11 @@ class Estimate(msgspec.Struct, frozen=True):
 def estimate(weights_bytes: int, shape: Shape, context: int, provider: str, value_bytes: int | None = None) -> Estimate:
     """Estimate a model's peak memory. `value_bytes` is the size of one activation, by default the provider's."""
     value_bytes = value_bytes or provider_named(provider).value_bytes
-    cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * context * value_bytes
+    cache_bytes = (shape.cache_width or 2 * shape.layers * shape.kv_heads * shape.head_size) * context * value_bytes
     # Where a prompt is read in one go and not in chunks, we assume that it fills a quarter of the context.
-    tokens = min(context, provider_named(provider).prefill_chunk_tokens or context // 4)
-    logits_and_scores = tokens * (shape.vocabulary + shape.heads * context) * value_bytes
+    unchunked = LONGEST_COMPILED_CHUNK if shape.is_direct_only else context // 4
+    tokens = min(context, provider_named(provider).prefill_chunk_tokens or unchunked)
+    logits_and_scores = tokens * (shape.vocabulary * (not shape.is_direct_only) + shape.heads * context) * value_bytes
     return Estimate(
         weights_bytes, cache_bytes, _RUNTIME_BYTES + int(weights_bytes * _REPACKING_SHARE) + logits_and_scores
     )

@@ -14,6 +14,22 @@ DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+CHECKPOINT_FILES = (  # what a conversion reads besides the weights
+    *TOKENIZER_FILES, "config.json", "generation_config.json", "chat_template.json", "preprocessor_config.json",
+    "processor_config.json", "modules.json",
+)  # fmt: skip
+# The converter's marks in a folder and in its graph.
+DIRECT_ONLY_TYPE = "dmlchat_direct"  # the model's type, if only our own decode loop can run it
+WITH_MEANS = (
+    "/with_means/"  # a product's input is named INPUT, this, and INPUT's width, if it has more columns than that
+)
+SEES_WHOLE_IMAGE = "sees a whole image"  # the description of an attention node
+ROTARY_TABLES = ("cos_cache", "sin_cache")  # begin their names
+SHORT_TABLE = ".short"  # ends the name of a rotary table that replaces another if the context is no longer than trained
+TABLE_PADDING = 512  # the rows that a rotary table needs beyond the context, for the padding of a chunk
+CARRIED_IN, CARRIED_OUT = "state_in.", "state_out."  # begin the names of a recurrent state
+TOWER_NAME = "vision.onnx"
+HOST_TABLE = "host_table"  # begins the names of the weights that the worker looks up by itself
 
 _NAME = re.compile(r"(?!(?i:con|prn|aux|nul|com\d|lpt\d)(\.|$))\w([\w.+ ()-]{0,98}[\w)])?")  # legal on Windows too
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+(/.*)?$")

@@ -1,28 +1,42 @@
-"""Download a model from the hub into the library. A GenAI folder is kept as it is, and a checkpoint is converted."""
+"""Download a model from the hub into the library. A GenAI folder is kept as it is, and anything else is converted."""
 
 import contextlib
 import shutil
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from msgspec.structs import replace
 
 from engine.base.download import Download, matches
-from engine.base.errors import UserError
-from engine.base.files import delete, link
+from engine.base.errors import NoSpaceError, UserError
+from engine.base.files import delete, link, read_json
 from engine.base.progress import Reporter
 from engine.base.staging import Job
-from engine.models import converting
-from engine.models.convert.architecture import UnsupportedModelError, read_architecture
+from engine.models import converting, remote_gguf
+from engine.models.convert import plan_conversion, require_experts
+from engine.models.convert.sources.checkpoint import read_config
+from engine.models.convert.sources.source import UnsupportedModelError
 from engine.models.entries import CHECKPOINT, READY, Model, ModelEntry, homes_in
 from engine.models.folder import CONFIG_NAME, choose_variant, open_folder
+from engine.models.gguf import files as gguf_files
 from engine.models.hub import Address, RemoteFile, Repository, parse_address
 from engine.models.library import Library
 from engine.models.manifest import write_manifest
-from engine.models.names import DEFAULT_PRECISION, TOKENIZER_FILES, Precision
+from engine.models.names import CHECKPOINT_FILES, DEFAULT_PRECISION, Precision
 
-_CHECKPOINT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 # The most disk space that a conversion takes, as a multiple of a 16-bit checkpoint's size.
 _CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """What an address means: the model's entry and default name, its files, and the room that its conversion takes."""
+
+    entry: ModelEntry
+    name: str
+    files: list[RemoteFile]
+    converted_bytes: int
 
 
 def pull_model(
@@ -30,39 +44,38 @@ def pull_model(
 ) -> Model:
     """Download the model at the address `text` and return it. One that is in the library is not fetched again.
 
-    The same repository at a revision that the address names counts as another model.
+    The same repository at a revision that the address names counts as another model. A model that cannot be converted
+    is refused before the long download.
     """
     asked = parse_address(text)
     library.place.require()
     repository = Repository(asked, report)
-    repository.address = address = Address(asked.repository, _choose_subfolder(repository, provider), asked.revision)
-    natural = address.repository.split("/")[1]
-    if address.subfolder:
-        natural += f"-{PurePosixPath(address.subfolder).name}"
-    entry = ModelEntry(folder=READY, source=str(address), revision=repository.revision)
-    if not any(file.path.name == CONFIG_NAME for file in repository.files_in(address.subfolder)):
-        entry = replace(entry, folder=provider, checkpoint=CHECKPOINT, precision=precision or DEFAULT_PRECISION)
-    files = _files_for(entry, repository)
-    with library.staging.job(str(address), report) as job:
+    wanted = (_want_gguf if _means_gguf(repository) else _want_folder)(repository, precision, provider)
+    entry = replace(wanted.entry, revision=repository.revision, has_own_defaults=True)
+    with library.staging.job(entry.origin, report) as job:
         is_pinned = asked.revision not in (None, "main")  # a browser's address has "main" in it
-        if existing := library.existing(name, natural, entry if is_pinned else replace(entry, revision=None)):
+        if existing := library.existing(name, wanted.name, entry if is_pinned else replace(entry, revision=None)):
             return existing
-        if entry.checkpoint:  # an unsupported model is refused before the long download
-            repository.download([file for file in files if file.path.name == "config.json"], job.work, lambda _: None)
-            read_architecture(job.work / "config.json", address.repository)
-        download = job.download_folder(str(address), sum(file.size for file in files))
-        _fetch(repository, files, entry, job, download, report)
+        if entry.checkpoint and not entry.quantisation:
+            repository.download(
+                [file for file in wanted.files if file.path.name == "config.json"], job.work, lambda _: None
+            )
+            family, config = read_config(read_json(job.work / "config.json", dict[str, Any]), asked.repository)
+            require_experts(family.describe(config, {}), asked.repository, provider)
+        download = _fetch(repository, wanted, job, report)
         (home := job.work / "home").mkdir()
         try:
             if entry.checkpoint:
                 converting.convert_into(home / entry.folder, download, entry, report)
             else:
                 open_folder(download)
+        except NoSpaceError:
+            raise
         except UserError:
             delete(download)  # these very files would fail again
             raise
         download.rename(home / (entry.checkpoint or READY))
-        return library.install(home, name, natural, entry, report)
+        return library.install(home, name, wanted.name, entry, report)
 
 
 def download_again(library: Library, job: Job, model: Model, report: Reporter) -> bool:
@@ -70,23 +83,52 @@ def download_again(library: Library, job: Job, model: Model, report: Reporter) -
 
     Return False if the new files have to wait, because the model is loaded.
     """
-    address = parse_address(model.entry.origin)
-    repository = Repository(Address(address.repository, address.subfolder, model.entry.revision), report)
-    files = _files_for(model.entry, repository)
-    download = job.download_folder(str(address), sum(file.size for file in files))
-    _fetch(repository, files, model.entry, job, download, report)
-    return converting.put_in_place(library.staging, job, model, download, model.entry.checkpoint or READY)
+    address, entry = parse_address(model.entry.origin), model.entry
+    repository = Repository(Address(address.repository, address.subfolder, entry.revision), report)
+    wanted = (_want_gguf if entry.quantisation else _want_folder)(repository, entry.precision, entry.folder)
+    download = _fetch(repository, wanted, job, report)
+    return converting.put_in_place(library.staging, job, model, download, entry.checkpoint or READY)
 
 
-def _files_for(entry: ModelEntry, repository: Repository) -> list[RemoteFile]:
-    files = repository.files_in(repository.address.subfolder)
-    return _checkpoint_files(repository.address, files) if entry.checkpoint else files
+def _means_gguf(repository: Repository) -> bool:
+    """Return whether the address names a GGUF file or a quantisation, or a place that has no other kind of model."""
+    address = repository.address
+    if address.quantisation or gguf_files.has_gguf_name(address.subfolder):
+        return True
+    below = (file.path for file in repository.files if file.path.is_relative_to(address.subfolder))
+    has_other = any(path.name == CONFIG_NAME or path.match("model*.safetensors") for path in below)
+    return not has_other and bool(remote_gguf.models_in(repository))
 
 
-def _fetch(
-    repository: Repository, files: list[RemoteFile], entry: ModelEntry, job: Job, folder: Path, report: Reporter
-) -> None:
-    """Make `folder` hold exactly `files`. A checkpoint that the library has already is shared through hard links."""
+def _want_gguf(repository: Repository, precision: Precision | None, provider: str) -> _Wanted:
+    model = remote_gguf.choose_model(repository)
+    opened = remote_gguf.HeaderReader(repository).open(model)
+    entry = ModelEntry(
+        folder=provider,
+        checkpoint=CHECKPOINT,
+        precision=gguf_files.precision_for(opened.headers, precision),
+        source=f"{repository.address.repository}/{model.path}",
+        quantisation=gguf_files.quantisation_of(opened.headers[0]),
+    )
+    size_bytes = plan_conversion(opened.source, provider, entry.precision).size_bytes
+    return _Wanted(entry, gguf_files.stem_of(model.path.name), opened.files, size_bytes)
+
+
+def _want_folder(repository: Repository, precision: Precision | None, provider: str) -> _Wanted:
+    repository.address = address = Address(repository.address.repository, _choose_subfolder(repository, provider))
+    name = "-".join(filter(None, [address.repository.split("/")[1], PurePosixPath(address.subfolder).name]))
+    files = repository.files_in(address.subfolder)
+    if any(file.path.name == CONFIG_NAME for file in files):
+        return _Wanted(ModelEntry(folder=READY, source=str(address)), name, files, 0)
+    files, precision = _checkpoint_files(address, files), precision or DEFAULT_PRECISION
+    entry = ModelEntry(folder=provider, checkpoint=CHECKPOINT, precision=precision, source=str(address))
+    return _Wanted(entry, name, files, int(sum(file.size for file in files) * _CONVERTED_SHARE[precision]))
+
+
+def _fetch(repository: Repository, wanted: _Wanted, job: Job, report: Reporter) -> Path:
+    """Return a folder with exactly the wanted files. Those that the library has already are shared through hard links."""
+    entry, files = wanted.entry, wanted.files
+    folder = job.download_folder(entry.origin, sum(file.size for file in files))
     names = {file.path.name for file in files}
     for path in folder.iterdir():
         if path.name not in names and path.name.removesuffix(".part") not in names:
@@ -97,12 +139,12 @@ def _fetch(
             with contextlib.suppress(OSError):
                 if matches(candidate, Download("", file.size, file.sha256, file.git_hash)):
                     _share(candidate, folder / file.path.name)
-    share = _CONVERTED_SHARE[entry.precision] if entry.precision else 0
-    repository.download(files, folder, report, int(sum(file.size for file in files) * share))
+    repository.download(files, folder, report, wanted.converted_bytes)
     for name in names:
         if f"{name}.part" not in names:
             delete(folder / f"{name}.part")
     write_manifest(folder)
+    return folder
 
 
 def _share(source: Path, target: Path) -> None:
@@ -132,9 +174,7 @@ def _checkpoint_files(address: Address, files: list[RemoteFile]) -> list[RemoteF
     """Return those of `files` that the converter needs, or raise a UserError if they do not make a checkpoint."""
     names = {file.path.name for file in files}
     weights = [file for file in files if file.path.match("model*.safetensors")]
-    if any(name.endswith(".gguf") for name in names) and not weights:
-        raise UserError(f"{address} holds GGUF files, which ONNX Runtime cannot run. Pull the original repository.")
     missing = [name for name in ("config.json", "tokenizer.json") if name not in names]
     if missing or not weights:
         raise UnsupportedModelError(f"it has no {(missing or ['model.safetensors'])[0]}", address.repository)
-    return [file for file in files if file.path.name in _CHECKPOINT_FILES] + weights
+    return [file for file in files if file.path.name in CHECKPOINT_FILES] + weights

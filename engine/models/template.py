@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from engine.base.files import JSON_LIMIT_BYTES, read_text
+from engine.base.files import JSON_LIMIT_BYTES, read_json, read_text
+
+
+def read_template(folder: Path) -> str | None:
+    """Return the source of the chat template in a model's folder, or None if it has none."""
+    config = folder / "tokenizer_config.json"
+    needs_config = config.is_file() and not (folder / "chat_template.jinja").is_file()
+    return template_source(folder, read_json(config, dict[str, Any]) if needs_config else {})
 
 
 def template_source(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from engine.base.files import delete, disk_bytes
 from engine.base.progress import Progress, Reporter
 from engine.base.staging import Job, Unfinished
 from engine.models import conversions, converting
+from engine.models.abilities import Ability, abilities_of
 from engine.models.damage import damage_in, unlike_manifest
 from engine.models.entries import CHECKPOINT, LostEntryError, Model, homes_in, read_model, write_entry
 from engine.models.library import Library
@@ -24,6 +25,7 @@ class Condition:
     disk_bytes: int
     checkpoint_bytes: int  # the part of `disk_bytes` that `free_checkpoint` would delete
     damage: list[str]
+    abilities: list[Ability]
 
 
 def inventory(library: Library) -> tuple[list[Condition], list[Unfinished]]:
@@ -33,7 +35,7 @@ def inventory(library: Library) -> tuple[list[Condition], list[Unfinished]]:
         try:
             found.append(condition_of(read_model(home)))
         except LostEntryError as error:
-            found.append(Condition(home.name, home, None, disk_bytes(home), 0, [str(error)]))
+            found.append(Condition(home.name, home, None, disk_bytes(home), 0, [str(error)], []))
         except UserError:
             continue  # a newer release's, which Library.scan reports
     unfinished = [] if library.place.problem else library.staging.unfinished()
@@ -42,7 +44,9 @@ def inventory(library: Library) -> tuple[list[Condition], list[Unfinished]]:
 
 def condition_of(model: Model) -> Condition:
     kept = disk_bytes(model.checkpoint) if model.entry.source and model.checkpoint else 0
-    return Condition(model.name, model.home, model, model.disk_bytes, kept, damage_of_model(model))
+    return Condition(
+        model.name, model.home, model, model.disk_bytes, kept, damage_of_model(model), abilities_of(model.path)
+    )
 
 
 def damage_of_model(model: Model) -> list[str]:

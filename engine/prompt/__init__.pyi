@@ -1,8 +1,10 @@
 from .attachments import Attachment as Attachment
+from .attachments import is_image as is_image
 from .attachments import read_attachment as read_attachment
 from .attachments import require_few as require_few
 from .attachments import with_attachments as with_attachments
 from .budget import prompt_for as prompt_for
+from .image_files import read_image as read_image
 from .limits import require_short as require_short
 from .meter import ContextUsage as ContextUsage
 from .meter import TokenMeter as TokenMeter

@@ -1,6 +1,7 @@
 """Read a text, code or PDF file into a message. The text is copied, so the chat does not depend on the file."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,10 @@ FILE_LIMIT_BYTES = 32 * 2**20
 TEXT_LIMIT_CHARACTERS = 1_000_000
 MOST_PAGES = 500
 MOST_ATTACHMENTS = 20
+_IMAGE_START = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|hei|mif)", re.DOTALL
+)
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 
 
 class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -36,7 +41,7 @@ def read_attachment(path: Path) -> Attachment:
     if not path.is_file():
         cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
         raise UserError(f"{path} {cause}.")
-    name = _encodable(path.name)
+    name = name_of(path)
     with path.open("rb") as stream:
         data = read_limited(stream, FILE_LIMIT_BYTES, name)
     is_pdf = data.startswith(b"%PDF-") or path.suffix.lower() == ".pdf"
@@ -46,6 +51,18 @@ def read_attachment(path: Path) -> Attachment:
     if len(text) > TEXT_LIMIT_CHARACTERS:
         raise UserError(f"{name} has over {TEXT_LIMIT_CHARACTERS:,} characters, the limit. Attach a part of it.")
     return Attachment(name, text.strip("\n").rstrip(), code_page)
+
+
+def is_image(path: Path) -> bool:
+    """Return whether a file is meant as an image, by its first bytes or else by its name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return bool(_IMAGE_START.match(stream.read(16))) or path.suffix.lower() in _IMAGE_SUFFIXES
+
+
+def name_of(path: Path) -> str:
+    return _encodable(path.name)
 
 
 def require_few(count: int) -> None:
@@ -66,8 +83,8 @@ def _plain_text(data: bytes, name: str) -> Decoded:
         if "\0\0" not in (decoded := decode_text(data, name)).text:
             return decoded
     raise UserError(
-        f"{name} is neither a PDF nor text. Images and Office files cannot be read; "
-        "save a document as a PDF or as UTF-8 text, and attach that."
+        f"{name} is neither a PDF nor text. Save a document as a PDF or as UTF-8 text, and attach that. "
+        "To ask about an image, use: dmlchat ask --file IMAGE"
     )
 
 

@@ -37,7 +37,7 @@ class TokenMeter:
     def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> ContextUsage:
         """Return the usage of `messages`, which already include the `attachments`, and each attachment's share."""
         context = min(context_for(options.context, self._config), self._config.model.context_length)
-        _, needed, left_out = trim(self._prompter, messages, context, options.max_tokens)
+        _, needed, left_out = trim(self._prompter.using(options), messages, context, options.max_tokens)
         self._costs = {
             file: self._costs.get(file) or self._prompter.count(with_attachments("", [file])) for file in attachments
         }

@@ -1,19 +1,22 @@
 """Turn a Case's options into the runtime's search options, and refuse or correct values that would crash it."""
 
+import json
 import math
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from engine.base.errors import UsageError
 from engine.base.settings import Settings
 from engine.case import SEED_LIMIT, Options
 from engine.models.folder import Config
 from engine.models.names import DEFAULT_CONTEXT
+from engine.models.traits import Sampling
 from engine.prompt.schema import grammar_for
 
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
 MOST_STOPS, LONGEST_STOP = 16, 200
+TOOLS_LIMIT_CHARACTERS = 1_000_000
 _COLDEST = 1e-4  # dividing the logits by a lower temperature overflows, so that counts as greedy
 
 
@@ -47,6 +50,26 @@ def validate(options: Options) -> None:
         raise UsageError(f"Give at most {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
     if options.json_schema is not None:
         grammar_for(options.json_schema)
+    if options.tools:
+        _validate_tools(options.tools)
+
+
+def _validate_tools(tools: list[dict[str, Any]]) -> None:
+    try:
+        size = len(json.dumps(tools))
+    except RecursionError:
+        size = TOOLS_LIMIT_CHARACTERS + 1
+    if size > TOOLS_LIMIT_CHARACTERS:
+        raise OptionError("tools", f"take more than {TOOLS_LIMIT_CHARACTERS:,} characters, the limit. Offer fewer.")
+    functions = (tool.get("function", tool) for tool in tools)
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise OptionError("tools", 'must each be like {"type": "function", "function": {"name": …}}. Correct them.')
+
+
+def with_recommended(options: Options, sampling: Sampling) -> Options:
+    """Return the options with a model's recommended settings in place of those that the user left open."""
+    recommended = {name: value for name, value in asdict(sampling).items() if getattr(options, name) is None}
+    return replace(options, **recommended)
 
 
 def with_speed_settings(options: Options, settings: Settings) -> Options:

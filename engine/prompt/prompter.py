@@ -1,5 +1,6 @@
 """Render a model's chat template and tokenise the result, in such a way that a message cannot inject control tokens."""
 
+import copy
 import os
 import re
 import uuid
@@ -12,16 +13,20 @@ from tokenizers.decoders import DecodeStream
 
 from engine.base.errors import UserError
 from engine.base.files import read_json
-from engine.case import Message
+from engine.case import Message, Options
+from engine.models.abilities import tool_format
 from engine.models.template import template_source
-from engine.prompt import thinking
+from engine.models.traits import read_traits
+from engine.prompt import thinking, tool_calls
 from engine.prompt.limits import require_short
+from engine.prompt.seeing import IMAGE_TOKEN, Seeing, images_in
 from engine.prompt.template import ModelTemplate
 
 # The tokenizer needs about 500 bytes for each character, so a longer text than this is counted in parts.
 _PART_CHARACTERS = 50_000
 _TOKENS_PER_CUT = 16  # the most that cutting a text in two is taken to add
 _SYSTEM_PROMPT_MOVED = "This model has no place for a system prompt, so yours was put before the first message."
+_NO_THINKING_SWITCH = "This model's chat template has no switch for thinking, so that choice had no effect."
 
 
 class TooManyTokensError(Exception):
@@ -35,6 +40,7 @@ class Framing(NamedTuple):
     """What a chat template makes of a conversation, apart from its tokens."""
 
     begins_in_thinking: bool
+    continues_in_thinking: bool  # the same, for the text that is added to a reply which has begun already
     notices: list[str]
 
 
@@ -58,11 +64,13 @@ class Prompter:
             for name in ("bos_token", "eos_token", "unk_token", "pad_token")
             if (value := config.get(name))
         }
-        self._template = ModelTemplate(source, variables, folder)
+        self.seeing, self.tool_format = Seeing(read_traits(folder).images), tool_format(source)
+        self._template = ModelTemplate(source, variables, folder, self.seeing.placeholder)
+        self._choices: dict[str, object] = {}
         end = self._tokenizer.token_to_id(str(variables.get("eos_token", "")))
         self.end_tokens: list[int] = [] if end is None else [end]
         self._mark = uuid.uuid4().hex
-        self._split_mark = f"-{self._mark}-"
+        self._split_mark, self._image_alias = f"-{self._mark}-", f"<{self._mark}:image>"
         self._aliases: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
         self._add_aliases()
@@ -71,18 +79,32 @@ class Prompter:
         self._hidden = {*self._real_ids, *self._real_ids.values()} - markers
         longest_first = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(longest_first)
-        self._control_start = re.compile(f"(?=(?:{longest_first}))(.)", re.DOTALL)
+        image_mark = re.escape(self.seeing.placeholder) or "(?!)"
+        self._control_start = re.compile(f"(?=(?:{longest_first}|{image_mark}))(.)", re.DOTALL)
+
+    def using(self, options: Options) -> "Prompter":
+        """Return a Prompter whose template gets the options' tools, and their choice about thinking."""
+        own, choices = copy.copy(self), _thinking_choices(options.think)
+        if options.tools:
+            if not self.tool_format:
+                raise UserError(
+                    "This model's chat template has no place for tools. Choose a model that is marked for them."
+                )
+            choices["tools"] = self._masked_data(options.tools)
+            own._hidden = self._hidden - {*map(self._tokenizer.token_to_id, tool_calls.marker_tokens(self.tool_format))}
+        own._choices = choices
+        return own
 
     def encode(self, messages: list[Message], most_tokens: int | None = None) -> list[int]:
         """Return the prompt that asks the model for its next reply.
 
         If the last message is the assistant's, the model is to continue it, so its text follows the prompt that it
-        began from. A long prompt that is far beyond `most_tokens` raises a TooManyTokensError, before most of the work.
+        began from. An image's tokens are IMAGE_TOKEN. A long prompt that is far beyond `most_tokens` raises a TooManyTokensError, before most of the work.
         """
         for message in messages:
             require_short(message.content)
         earlier, begun = _split_off_begun(messages)
-        prompt = self._render(earlier)
+        prompt = self.seeing.expand(self._render(earlier), images_in(earlier), self._image_alias)
         begun_text = self._masked_reply(begun)
         if (tag := thinking.opening_tag(begun)) and thinking.opens_thinking(prompt):  # one opening tag is enough
             begun_text = begun_text.partition(tag)[2].removeprefix("\n")
@@ -98,10 +120,17 @@ class Prompter:
     def framing(self, messages: list[Message]) -> Framing:
         """Return how the template frames the reply to these messages. Only the system prompt and last turn matter."""
         earlier, begun = _split_off_begun(messages)
-        last_turn = [message for message in earlier[:-1] if message.role == "system"] + earlier[-1:]
+        start = max((at for at, message in enumerate(earlier) if message.role == "user"), default=len(earlier) - 1)
+        last_turn = [message for message in earlier[: max(start, 0)] if message.role == "system"] + earlier[start:]
         is_open = bool(last_turn) and thinking.opens_thinking(self._render(last_turn))
         is_moved = any(message.role == "system" for message in earlier) and not self._template.takes_system_prompt
-        return Framing(is_open or bool(thinking.opening_tag(begun)), [_SYSTEM_PROMPT_MOVED] if is_moved else [])
+        notices = [_SYSTEM_PROMPT_MOVED] if is_moved else []
+        if "enable_thinking" in self._choices and last_turn:
+            listed = [self._for_template(message) for message in last_turn]
+            if len({self._template.render(listed, **_thinking_choices(think)) for think in (True, False)}) == 1:
+                notices.append(_NO_THINKING_SWITCH)
+        begins = is_open or bool(thinking.opening_tag(begun))
+        return Framing(begins, thinking.split_thinking(begun, begins).is_thinking, notices)
 
     def count(self, text: str) -> int:
         """Return how many tokens a text has by itself, without the chat template."""
@@ -112,6 +141,10 @@ class Prompter:
         shown = [token for token in tokens if token not in self._hidden]
         text: str = self._tokenizer.decode(shown, skip_special_tokens=False)
         return text
+
+    def token_id(self, text: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(text)
+        return found
 
     def token_text(self, token: int) -> str:
         """Return the text of one token, even if it is a control token. Part of a character comes out as U+FFFD."""
@@ -156,6 +189,9 @@ class Prompter:
         )
         for token, added in controls.items():
             self._real_ids[self._tokenizer.token_to_id(self._aliases[added.content])] = token
+        if self.seeing.placeholder:
+            self._tokenizer.add_tokens([AddedToken(self._image_alias, normalized=False)])
+            self._real_ids[self._tokenizer.token_to_id(self._image_alias)] = IMAGE_TOKEN
         self._tokenizer.encode_special_tokens = True
 
     def _masked(self, text: str) -> str:
@@ -174,13 +210,25 @@ class Prompter:
         spans = ((kind, self._masked(text)) for kind, text in thinking.spans_of(reply))
         return "".join(unmasked(text) if kind == "marker" else text for kind, text in spans)
 
-    def _for_template(self, message: Message) -> dict[str, str]:
-        if message.role == "assistant":
-            return {"role": message.role, "content": self._masked_reply(thinking.as_earlier_reply(message.content))}
-        return {"role": message.role, "content": self._masked(message.content)}
+    def _masked_data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._masked_data(key): self._masked_data(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._masked_data(item) for item in value]
+        return self._masked(value) if isinstance(value, str) else value
+
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        is_reply, text = message.role == "assistant", message.content
+        content = self._masked_reply(thinking.as_earlier_reply(text)) if is_reply else self._masked(text)
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+        extras = {"images": len(message.images), "tool_calls": calls, "tool_call_id": message.tool_call_id}
+        return {"role": message.role, "content": content} | self._masked_data({k: v for k, v in extras.items() if v})
 
     def _render(self, conversation: list[Message]) -> str:
-        return self._template.render([self._for_template(message) for message in conversation])
+        return self._template.render([self._for_template(message) for message in conversation], **self._choices)
 
 
 class TextStream:
@@ -210,9 +258,16 @@ class TextStream:
         return str(self._tokenizer.decode(held, skip_special_tokens=False))
 
 
+def _thinking_choices(think: bool | None) -> dict[str, object]:
+    """Return the variables under which templates know this switch. gpt-oss always thinks, but can do so briefly."""
+    if think is None:
+        return {}
+    return {"enable_thinking": think, "thinking": think, "reasoning_effort": "medium" if think else "low"}
+
+
 def _split_off_begun(messages: list[Message]) -> tuple[list[Message], str]:
     """Return the messages that the template gets, and the start of the reply if the last message is one to continue."""
-    if messages and messages[-1].role == "assistant":
+    if messages and messages[-1].role == "assistant" and not messages[-1].tool_calls:
         return messages[:-1], messages[-1].content
     return messages, ""
 

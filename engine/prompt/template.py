@@ -3,22 +3,36 @@
 import functools
 import uuid
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from engine.base.errors import UserError
 from engine.prompt.sandbox import ChatTemplate, LimitError
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]  # a content is a string, and a message with images has their number as "images"
 _PLAIN = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 _QUOTED_CHARACTERS = 300
 
 
 class ModelTemplate:
-    """The chat template of the model in `folder`. Without a `source`, the prompt is a plain transcript."""
+    """The chat template of the model in `folder`. Without a `source`, the prompt is a plain transcript.
 
-    def __init__(self, source: str | None, variables: dict[str, object], folder: Path) -> None:
+    `image_mark` is what the template writes for an image, if the model can see.
+    """
+
+    def __init__(self, source: str | None, variables: dict[str, object], folder: Path, image_mark: str = "") -> None:
         self._template, self._variables, self._folder = ChatTemplate(source or _PLAIN), variables, folder
+        self._image_mark = image_mark
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """Whether a message's content can be a list of images and texts. Some templates take nothing else."""
+        question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}
+        try:
+            return bool(self._image_mark) and self._image_mark in self._run([question], {})
+        except Exception:
+            return False
 
     @functools.cached_property
     def takes_system_prompt(self) -> bool:
@@ -31,22 +45,35 @@ class ModelTemplate:
         except Exception:  # the template is a program from outside, and can raise anything
             return False
 
-    def render(self, messages: Messages) -> str:
-        """Return the prompt's text. A system prompt that the template has no place for precedes the first message."""
+    def render(self, messages: Messages, **choices: object) -> str:
+        """Return the prompt's text. A system prompt that the template has no place for precedes the first message.
+
+        `choices` are further variables for the template, such as the tools.
+        """
         system = [message["content"] for message in messages if message["role"] == "system"]
         if system and not self.takes_system_prompt:
             messages = [message for message in messages if message["role"] != "system"]
-            first = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "user" else []
-            messages.insert(0, {"role": "user", "content": "\n\n".join(system + first)})
+            first = messages.pop(0) if messages and messages[0]["role"] == "user" else {}
+            texts = [*system, *([first["content"]] if first else [])]
+            messages.insert(0, first | {"role": "user", "content": "\n\n".join(texts)})
         try:
-            return self._render(messages)
+            return self._render(messages, choices)
         except Exception as error:
             raise self._failure(error, messages) from None
 
-    def _render(self, messages: Messages) -> str:
-        return self._template.render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._variables
-        )
+    def _render(self, messages: Messages, choices: dict[str, object] | None = None) -> str:
+        def with_images(message: dict[str, Any]) -> dict[str, Any]:
+            own, text = dict(message), message["content"]
+            count = own.pop("images", 0)
+            if self._takes_parts and message["role"] != "tool":
+                return own | {"content": [*[{"type": "image"}] * count, {"type": "text", "text": text}]}
+            return own | {"content": self._image_mark * count + text}
+
+        return self._run([with_images(message) for message in messages], choices or {})
+
+    def _run(self, messages: Messages, choices: dict[str, object]) -> str:
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        return self._template.render(messages=messages, **usual | self._variables | choices)
 
     def _failure(self, error: Exception, messages: Messages) -> UserError:
         step = f"Use another model, or correct the template in {self._folder}."

@@ -115,7 +115,7 @@ def spans_of(reply: str, *, is_growing: bool = False) -> list[Span]:
     start = reply.index(tag) + len(tag)
     thinking, closing, answer = reply[start:].partition(_CLOSING_TAGS[tag])
     if not closing and is_growing:
-        thinking = _without_start_of(thinking, _CLOSING_TAGS[tag])
+        thinking = without_start_of(thinking, _CLOSING_TAGS[tag])
     spans = [Span("marker", reply[:start]), Span("thinking", thinking)]
     return [*spans, Span("marker", closing), Span("answer", answer)] if closing else spans
 
@@ -128,7 +128,7 @@ def _channel_spans(reply: str, is_growing: bool) -> Iterator[Span]:
         yield Span("marker", header := reply[at:start])
         end = _CHANNEL_END.search(reply, start)
         at = end.start() if end else len(reply)
-        text = _without_start_of(reply[start:], *_CHANNEL_ENDS) if is_growing and not end else reply[start:at]
+        text = without_start_of(reply[start:], *_CHANNEL_ENDS) if is_growing and not end else reply[start:at]
         yield Span("thinking" if re.search(r"<\|channel\|>\s*(analysis|commentary)", header) else "answer", text)
     # What is left is normally the start of a header. If it has more words than that, the model has left the format.
     begun = re.match(r"(?:\s*<\|\w+\|>(?:assistant|analysis|commentary|final)?)*", reply[at:])
@@ -139,6 +139,7 @@ def _channel_spans(reply: str, is_growing: bool) -> Iterator[Span]:
         yield Span("answer", reply[rest:])
 
 
-def _without_start_of(text: str, *markers: str) -> str:
+def without_start_of(text: str, *markers: str) -> str:
+    """Return a text without an ending that may be the first characters of one of the markers."""
     starts = (marker[:size] for marker in markers for size in range(1, len(marker)))
     return text.removesuffix(max((start for start in starts if text.endswith(start)), key=len, default=""))

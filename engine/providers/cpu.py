@@ -32,6 +32,7 @@ class Cpu(Provider):
     layout = Layout(half=False, fused=True, int8_arithmetic=True)
     variant_words = ("acc-level-4", "cpu")
     runs_cpu_graphs = True
+    runs_delta_rule = sys.platform != "win32"  # the runtime that comes with DirectML is older than that operator
     takes_empty_tensors = True
     maps_weights = True
 

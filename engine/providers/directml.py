@@ -27,6 +27,8 @@ class DirectML(Provider):
     layout = Layout(half=True, fused=False)
     variant_words = ("directml", "dml", "gpu")  # a "gpu" build is for DirectML and CUDA alike
     runs_fused_attention = False
+    obeys_windows = False  # it ignores them without an error
+    runs_experts = False
     highest_matmul_rank = HIGHEST_MATMUL_RANK
 
     decode_loop = "compiled"

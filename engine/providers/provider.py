@@ -50,6 +50,9 @@ class Provider:
     runs_cpu_graphs = False  # so a model made for the CPU will do
     runs_fused_attention = True  # attention that takes q, k and v packed, and rotates them itself
     highest_matmul_rank: int | None = None
+    obeys_windows = True  # GroupQueryAttention's sliding window
+    runs_experts = True
+    runs_delta_rule = False  # as the one operator LinearAttention
     takes_empty_tensors = False
     maps_weights = False  # weights that a run never reads then take no memory
 

@@ -25,6 +25,7 @@ class WebGpu(Provider):
     layout = Layout(half=True, fused=True, capturable=True, fuses_4_bit_qkv=True)
     variant_words = ("webgpu", "acc-level-4", "cpu")
     runs_cpu_graphs = True
+    runs_delta_rule = True
 
     decode_loop = "queued"
 

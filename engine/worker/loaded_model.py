@@ -56,6 +56,7 @@ class LoadedModel:
         search = greedy(request.search) if sampler else request.search
         sequence = self._kept_sequence(request) if request.keep else self._new_sequence(search, request.tokens)
         try:
+            self._backend.expect(len(request.tokens), request.tiles)
             self._prefill(sequence, request)
             return self._decode(sequence, sampler, request, started_s)
         finally:

@@ -21,7 +21,7 @@ from engine.shared_types import (
     StoredTensor,
 )
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 ADAPTER_TEST_CONTEXT = 16  # the room in which a worker confirms that an adapter has an effect
 
 Logprobs = list[tuple[int, float]]  # a token and then its likeliest alternatives, each with its log-probability
@@ -96,6 +96,21 @@ class Extras:
 
 
 @dataclass(frozen=True)
+class Tile:
+    """An image, or a part of one, that the vision tower turns into the embeddings of a run of the prompt's tokens."""
+
+    start: int
+    rows: int
+    columns: int
+    key: str  # a hash of `inputs`
+    inputs: str = field(repr=False)  # those of the tower, as an .npz file in Base64
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True)
 class Generate:
     """Read a prompt and write a reply, sending each token as it comes."""
 
@@ -108,6 +123,7 @@ class Generate:
     reuse: bool = True  # with `keep`, skip the part of the prompt that the cache holds already
     repetition_penalty: float = 1.0  # the one in effect, which is the model's own unless `search` sets one
     extras: Extras | None = None
+    tiles: list[Tile] = field(default_factory=list)
     id: int = 0
 
 
@@ -292,6 +308,8 @@ def decode(line: bytes) -> Any:
         fields["binding"] = Binding(**fields["binding"])
     if fields.get("extras"):
         fields["extras"] = Extras(**fields["extras"])
+    if "tiles" in fields:
+        fields["tiles"] = [Tile(**each) for each in fields["tiles"]]
     if fields.get("loop"):
         fields["loop"] = _loop(fields["loop"])
     return _KINDS[fields.pop("type")](**fields)
@@ -304,9 +322,9 @@ def _loop(fields: dict[str, Any]) -> Loop:
     ]
     parts: dict[str, Any] = {
         "logits": Buffer(**fields["logits"]),
-        "caches": {name: Buffer(**each) for name, each in fields["caches"].items()},
-        "lora": [Buffer(**each) for each in fields["lora"]],
-        "weights": [StoredTensor(**each) for each in fields["weights"]],
+        **{key: {name: Buffer(**each) for name, each in fields[key].items()} for key in ("caches", "carried")},
+        **{key: [Buffer(**each) for each in fields[key]] for key in ("lora", "fed")},
+        **{key: [StoredTensor(**each) for each in fields[key]] for key in ("weights", "host_table")},
         "rotated": rotated,
     }
     return Loop(**fields | parts)

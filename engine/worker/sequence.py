@@ -40,13 +40,14 @@ class KeptSequence(Sequence):
     def __init__(self, backend: Backend, search: dict[str, Any]) -> None:
         self._fixed_options = _fixed_options(backend, search)
         super().__init__(backend, self._fixed_options, None)
-        self._prompt_tokens = 0
+        self._prompt_tokens, self._images = 0, set[tuple[int, str]]()
         self._reads_reply = self._holds_written_tokens = False
 
     def rewind_for(self, request: protocol.Generate) -> bool:
         """Keep the start that the request's prompt shares with the cache. Return False if a new cache is needed."""
         prompt = request.tokens if request.reuse else []
         shared = len(list(itertools.takewhile(bool, map(operator.eq, self.tokens, prompt))))
+        shared = min([shared, *(start for start, _ in self._images ^ _images_in(request))])
         if _fixed_options(self._backend, request.search) != self._fixed_options:
             return False
         return self._rewind(min(shared, len(prompt) - self._backend.shortest_chunk_tokens))
@@ -54,7 +55,7 @@ class KeptSequence(Sequence):
     def serve(self, request: protocol.Generate) -> None:
         """Take on the request's prompt."""
         self.tokens, self._prompt_tokens = list(request.tokens), len(request.tokens)
-        self._reads_reply, self._holds_written_tokens = request.reuse, True
+        self._reads_reply, self._holds_written_tokens, self._images = request.reuse, True, _images_in(request)
 
     @property
     def has_unread_reply(self) -> bool:
@@ -87,6 +88,11 @@ def greedy(search: dict[str, Any]) -> dict[str, Any]:
         "do_sample": False,
         "top_k": 1,
     }
+
+
+def _images_in(request: protocol.Generate) -> set[tuple[int, str]]:
+    """All images have the same tokens, so it takes their hashes to tell two prompts apart."""
+    return {(tile.start, tile.key) for tile in request.tiles}
 
 
 def _fixed_options(backend: Backend, search: dict[str, Any]) -> dict[str, Any]:

@@ -36,12 +36,12 @@ _REPLY_OPTIONS = (
     click.option(
         "--context",
         type=int,
-        help="The most tokens for the prompt and the reply together. Default: 4096, or the model's limit if lower.",
+        help="The most tokens for the prompt and the reply together. Default: as many as the memory allows.",
     ),
     click.option(
         "--temperature",
         type=float,
-        help="0 always takes the likeliest token. Default: the model's own setting, which for most models is 0.",
+        help="0 always takes the likeliest token. Default: the model's own setting, or else 0.",
     ),
     click.option("--top-k", type=int, help="Sample among this many likeliest tokens. 0 means no limit."),
     click.option("--top-p", type=float, help="Sample among the likeliest tokens whose probabilities add up to this."),
@@ -62,6 +62,11 @@ _REPLY_OPTIONS = (
         type=click.Path(path_type=Path),
         metavar="FILE",
         help="Make the reply JSON that follows the schema in FILE.",
+    ),
+    click.option(
+        "--think",
+        type=click.Choice(["on", "off"]),
+        help="Whether a model that can is to think before it answers. Default: what its chat template does.",
     ),
     click.option("--stop", metavar="TEXT", multiple=True, help="End the reply before this text. Can be repeated."),
     click.option("--seed", type=int, help="The seed for sampling. Default: a random one, which is recorded."),
@@ -98,7 +103,7 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
     "files",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Attach a text, code or PDF file. Can be repeated.",
+    help="Attach a text, code or PDF file, or an image for a model that can see. Can be repeated.",
 )
 @runtime_option
 @click.option(
@@ -136,10 +141,11 @@ def ask(
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
-    attachments = [prompt.read_attachment(file) for file in files]
+    images = tuple(prompt.read_image(file) for file in files if prompt.is_image(file))
+    attachments = [prompt.read_attachment(file) for file in files if not prompt.is_image(file)]
     for notice in filter(None, (attachment.notice for attachment in attachments)):
         warn(f"Note: {notice}")
-    messages.append(Message("user", prompt.with_attachments(question, attachments)))
+    messages.append(Message("user", prompt.with_attachments(question, attachments), images))
     prompt.require_short(messages[-1].content)
 
     async def work(service: Service, report: Reporter) -> Outcome:
@@ -169,7 +175,7 @@ def ask(
                         if not as_json:
                             write_text(delta)
                 outcome = await reply.outcome
-            case = replace(case, backend=outcome.backend or case.backend)
+            case = replace(reply.case_as_it_ran(), runtime=case.runtime)
             outcome = replace(outcome, notices=[*filter(None, [notice]), *outcome.notices])
         finally:
             if save_case:  # saved last, because the run may download or convert the files that the Case hashes
@@ -181,6 +187,8 @@ def ask(
         else:
             write("\n" if outcome.text else "")
             print_outcome(outcome)
+        if name is None and outcome.status == "ok":
+            await offer_stronger_model(service, device)
         await check_backends(service, outcome)
         return outcome
 
@@ -200,7 +208,8 @@ def chosen(given: dict[str, Any]) -> dict[str, Any]:
     for text in given["system"] or "", *given["stop"]:
         _checked(text)
     schema = given["json_schema"] and prompt.read_schema(given["json_schema"])
-    return {name: value for name, value in (given | {"json_schema": schema}).items() if value not in (None, ())}
+    parsed = {"json_schema": schema, "think": given["think"] and given["think"] == "on"}
+    return {name: value for name, value in (given | parsed).items() if value not in (None, ())}
 
 
 def take_overrides(given: dict[str, Any]) -> dict[str, Any]:
@@ -213,6 +222,19 @@ async def fetch_starter(service: Service, device: str, report: Reporter) -> str:
     """Download the starter model for a user who has no model yet, and return its name in the library."""
     warn(f"There is no model yet, so the starter model is being downloaded: {models.STARTER}")
     return (await service.pull(models.STARTER, device, report)).name
+
+
+async def offer_stronger_model(service: Service, device: str) -> None:
+    """Tell a user who has only the starter which model would suit the device better."""
+
+    def find() -> models.Offer | None:
+        return models.step_up(service.device(device), service.budget_bytes(device), service.library.models())
+
+    if offer := await base.off_loop(find):
+        size = base.format_bytes(offer.download_bytes)
+        warn(
+            f"The starter is very small. {offer.name} ({size}) answers far better: dmlchat models pull {offer.address}"
+        )
 
 
 def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine import inference, lab
+from engine import inference, lab, models
 from engine.base import Reporter
 from ui.cli.backends import backend_option
 from ui.cli.output import device_option, fields_of, json_option, print_json, print_table, runtime_option, write
@@ -61,7 +61,7 @@ def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> 
 @click.argument("model")
 @device_option
 @runtime_option
-@backend_option("Default: genai.")
+@backend_option("Default: genai, if that can run the model.")
 @click.option(
     "--repair",
     is_flag=True,
@@ -75,8 +75,9 @@ def compare(model: str, device: str, runtime: str | None, backend: Backend | Non
     """
 
     async def work(service: Service, report: Reporter) -> tuple[lab.Comparison, lab.Comparison | None]:
+        usual: Backend = "direct" if models.is_direct_only(service.library.find(model).path) else "genai"
         chosen = inference.Choice(
-            model, device, runtime=runtime or service.host.options.runtime, backend=backend or "genai"
+            model, device, runtime=runtime or service.host.options.runtime, backend=backend or usual
         )
         with service.lab_job(report) as job:
             first = await lab.compare_with_cpu(job, chosen)

@@ -11,6 +11,7 @@ import click
 from engine import base, models
 from engine.base import Reporter, format_bytes
 from ui.cli.consent import allow_code
+from ui.cli.finding import catalog, search
 from ui.cli.output import (
     device_option,
     format_findings,
@@ -31,17 +32,20 @@ if TYPE_CHECKING:
 @json_option
 @click.pass_context
 def models_group(context: click.Context, as_json: bool) -> None:
-    """List, download, add, repair, move and remove models."""
+    """List, find, download, add, repair, move and remove models."""
     list_by_default(context, list_models, as_json)
 
 
 def _install_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options that `pull` and `add` share to a command."""
-    name = click.option("--name", help="The name to store it under. Default: the name of the repository or folder.")
+    name = click.option(
+        "--name", help="The name to store it under. Default: the name of the repository, folder or file."
+    )
     precision = click.option(
         "--precision",
         type=click.Choice(get_args(models.Precision)),
-        help=f"The precision of the weights, if the model has to be converted. Default: {models.DEFAULT_PRECISION}.",
+        help=f"The precision of the weights, if they are not quantised yet. Default: {models.DEFAULT_PRECISION} for a "
+        "checkpoint, and for a GGUF file its own.",
     )
     return name(precision(device_option(json_option(command))))
 
@@ -60,7 +64,7 @@ def list_models(as_json: bool) -> None:
         print_json({"models": [*map(_document, found)], "unfinished": unfinished, "problems": problems})
         return
     if found:
-        print_table(("Name", "Precision", "On disk", "State", "Path"), map(_row, found))
+        print_table(("Name", "Precision", "Can", "On disk", "State", "Path"), map(_row, found))
     elif not service.library.place.problem:
         warn("The library is empty. Get the starter model with: dmlchat models pull")
     for each in found:
@@ -75,12 +79,12 @@ def list_models(as_json: bool) -> None:
 
 
 @models_group.command()
-@click.argument("repository", metavar="[REPO[/SUBFOLDER]]", default=models.STARTER)
+@click.argument("repository", metavar="[REPO[/SUBFOLDER|/FILE.gguf|:QUANT]]", default=models.STARTER)
 @_install_options
 def pull(repository: str, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
     """Download a model from Hugging Face. Without a repository, download the small starter model.
 
-    A checkpoint in safetensors is converted for the device.
+    A GGUF file or a checkpoint in safetensors is converted for the device. QUANT is a quantisation, such as Q4_K_M.
     """
     _print_model(
         with_service(lambda service, report: service.pull(repository, device, report, name, precision)), as_json
@@ -91,7 +95,7 @@ def pull(repository: str, name: str | None, precision: models.Precision | None, 
 @click.argument("path", type=click.Path(path_type=Path))
 @_install_options
 def add(path: Path, name: str | None, precision: models.Precision | None, device: str, as_json: bool) -> None:
-    """Add a GenAI model folder without copying it, or convert a Hugging Face checkpoint.
+    """Add a GenAI model folder without copying it, or convert a GGUF file or a Hugging Face checkpoint.
 
     The files in PATH are never changed.
     """
@@ -152,35 +156,16 @@ def free(name: str, as_json: bool) -> None:
         write(f"The checkpoint of {model.name} is deleted, which freed {format_bytes(freed_bytes)}.\n")
 
 
-models_group.add_command(allow_code)
-
-
-@models_group.command()
-@device_option
-@click.option("--context", type=click.IntRange(min=2), help="The context length to estimate memory for. Default: 4096.")
-@json_option
-def catalog(device: str, context: int | None, as_json: bool) -> None:
-    """List suggested models to download, and whether each fits into the device's memory right now."""
-
-    service = open_service()
-    found = models.offers(service.device(device).provider, context, budget := service.budget_bytes(device))
-    if as_json:
-        print_json({"catalog": found, "budget_bytes": budget})
-        return
-    words = {True: "fits", False: "too large", None: "unknown"}
-    rows = (
-        (o.name, format_bytes(o.download_bytes), format_bytes(o.needs_bytes), words[o.fits], o.licence, o.address)
-        for o in found
-    )
-    print_table(("Name", "Download", "Memory", "", "Licence", "Repository"), rows)
+for command in allow_code, catalog, search:
+    models_group.add_command(command)
 
 
 @models_group.command()
 @json_option
 def scan(as_json: bool) -> None:
-    """Find GenAI models in the caches of Hugging Face, Foundry Local, AI Toolkit and AI Dev Gallery.
+    """Find the models of LM Studio, Ollama, Hugging Face, Foundry Local, AI Toolkit and AI Dev Gallery.
 
-    'dmlchat models add PATH' then adds one to the library without copying it.
+    'dmlchat models add PATH' then adds one to the library. Its files are never changed.
     """
 
     found = models.discover(open_service().library)
@@ -189,7 +174,7 @@ def scan(as_json: bool) -> None:
     elif found:
         print_table(("Name", "From", "Path"), ((each.name, each.owner, str(each.path)) for each in found))
     else:
-        warn("No further GenAI models were found in other programs' caches.")
+        warn("No further models were found in other programs' caches.")
 
 
 @models_group.command()
@@ -215,7 +200,7 @@ def move(folder: Path, no_copy: bool, as_json: bool) -> None:
 @click.option(
     "--context",
     type=click.IntRange(min=2),
-    help="The context length to check. Default: 4096, or the model's limit if lower.",
+    help="The context length to check. Default: the one that chat would use.",
 )
 @json_option
 def check(model: str, device: str, context: int | None, as_json: bool) -> int:
@@ -242,7 +227,8 @@ def _document(condition: models.Condition) -> dict[str, Any]:
         "name": condition.name,
         "path": model.path if model else condition.home,
         "size_bytes": model.size_bytes if model else condition.disk_bytes,
-        **{name: model and getattr(model.entry, name) for name in ("precision", "source", "revision")},
+        **{name: model and getattr(model.entry, name) for name in ("precision", "quantisation", "source", "revision")},
+        "abilities": condition.abilities,
         "disk_bytes": condition.disk_bytes,
         "checkpoint_bytes": condition.checkpoint_bytes,
         "damaged": bool(condition.damage),
@@ -252,8 +238,17 @@ def _document(condition: models.Condition) -> dict[str, Any]:
 
 def _row(condition: models.Condition) -> tuple[str, ...]:
     model, state = condition.model, "damaged" if condition.damage else "ready"
-    precision, path = (model.entry.precision or "", model.path) if model else ("", condition.home)
-    return condition.name, precision, format_bytes(condition.disk_bytes), state, str(path)
+    precision, path = (
+        (model.entry.precision or model.entry.quantisation or "", model.path) if model else ("", condition.home)
+    )
+    return (
+        condition.name,
+        precision,
+        ", ".join(condition.abilities),
+        format_bytes(condition.disk_bytes),
+        state,
+        str(path),
+    )
 
 
 def _print_model(model: models.Model, as_json: bool) -> None:

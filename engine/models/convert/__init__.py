@@ -1,67 +1,148 @@
-"""Turn a Hugging Face checkpoint into a GenAI model folder, without PyTorch and in bounded memory."""
+"""Turn a Hugging Face checkpoint or a GGUF file into a model folder, without PyTorch and in bounded memory.
 
-import shutil
+`sources` reads the files, `families` describes the model, and `blocks` builds its graph.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-
-from engine.base.files import read_json, write_json
+from engine.base.errors import UserError
+from engine.base.files import require_space, write_json
 from engine.events import Progress, Reporter
+from engine.models import memory
 from engine.models.conversions import record_conversion
-from engine.models.convert.architecture import Architecture, read_architecture
-from engine.models.convert.checkpoint import Checkpoint
-from engine.models.convert.decoder import DecoderBuilder
-from engine.models.convert.graph import DATA_NAME, GraphWriter
+from engine.models.convert.blocks.decoder import build_decoder
+from engine.models.convert.blocks.tower import build_tower
+from engine.models.convert.config import UnsupportedFeatureError
+from engine.models.convert.description import Decoder
+from engine.models.convert.graph import GraphWriter
+from engine.models.convert.sources.checkpoint import open_checkpoint
+from engine.models.convert.sources.gguf import open_gguf
+from engine.models.convert.sources.source import Source, explained
 from engine.models.folder import CONFIG_NAME
-from engine.models.names import TOKENIZER_FILES, Precision
+from engine.models.gguf.files import gguf_at
+from engine.models.graph_facts import cache_width, idle_bytes
+from engine.models.names import DIRECT_ONLY_TYPE, TOWER_NAME, Precision
+from engine.models.traits import Traits, write_traits
+from engine.providers.provider import Provider
 from engine.providers.table import provider_named
 
-_BITS: dict[Precision, int | None] = {"fp32": None, "int8": 8, "int4": 4}
+LONGEST_CONTEXT = 131072  # the rotary tables have a row for each position
+_PROGRESS_STEPS = 100
 
 
-def convert(source: Path, out: Path, provider: str, precision: Precision, report: Reporter = lambda _: None) -> None:
-    """Convert the checkpoint in `source` into a new GenAI folder `out`, laid out for `provider`.
+@dataclass(frozen=True)
+class Conversion:
+    """A model's graphs for one provider, with all checks passed and no weight read yet."""
+
+    source: Source
+    provider: Provider
+    context_length: int
+    graphs: list[GraphWriter]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(graph.size_bytes for graph in self.graphs)
+
+    def estimate(self, context: int) -> memory.Estimate:
+        """Estimate the memory that the model will need, as the check does once it is converted."""
+        graph, first, is_direct_only = self.graphs[0], self.source.decoder.attentions[0], not self.source.is_ordinary
+        shape = memory.Shape(
+            1,
+            first.heads,
+            first.kv_heads,
+            first.head_size,
+            self.source.decoder.vocabulary,
+            cache_width(graph.inputs),
+            is_direct_only,
+        )
+        weights_bytes = graph.size_bytes - idle_bytes(graph.initializers.values()) * is_direct_only
+        return memory.estimate(weights_bytes, shape, min(context, self.context_length), self.provider.name)
+
+
+def open_source(path: Path) -> Source:
+    """Open a checkpoint's folder, a GGUF file, or a folder that holds one GGUF model."""
+    return open_gguf(file) if (file := gguf_at(path)) else open_checkpoint(path)
+
+
+def require_experts(decoder: Decoder, name: str, provider: str) -> None:
+    """Raise a UserError if the model has experts, and the provider no operator for them."""
+    if decoder.has_experts and not provider_named(provider).runs_experts:
+        raise UserError(
+            f"{name} is a mixture of experts, which {provider_named(provider).title} cannot run. "
+            "Choose the CPU as the device (--device cpu), or a dense model."
+        )
+
+
+def plan_conversion(source: Source, provider_name: str, precision: Precision | None) -> Conversion:
+    """Raise a UserError if the model cannot be converted for this provider."""
+    provider, decoder = provider_named(provider_name), source.decoder
+    require_experts(decoder, source.name, provider_name)
+    is_as_released = source.family.keeps_fp16_table and not source.is_gguf
+    length = decoder.context_length if is_as_released else min(decoder.context_length, LONGEST_CONTEXT)
+    with explained(source.name, is_gguf=source.is_gguf):
+        if not decoder.attentions:
+            raise UnsupportedFeatureError("none of its layers has attention")
+        graphs = [build_decoder(source, provider.layout, precision, length)]
+        graphs += [build_tower(source.vision, provider.layout, precision, decoder.width)] if source.vision else []
+    return Conversion(source, provider, length, graphs)
+
+
+def convert(
+    path: Path, out: Path, provider: str, precision: Precision | None, report: Reporter = lambda _: None
+) -> None:
+    """Convert the model at `path` into a new folder `out`, laid out for `provider`.
 
     `out` must not exist, because rewriting weights that a worker has loaded kills that worker. On a GPU, the precision
-    fp32 means fp16.
+    fp32 means fp16. Without a precision, the weights stay as the file has them.
     """
-    architecture = read_architecture(source / "config.json")
-    checkpoint = Checkpoint(source)
-    label = f"Converting for {provider_named(provider).title_in_a_sentence}"
+    conversion = plan_conversion(source := open_source(path), provider, precision)
+    label, done_bytes, told = f"Converting for {conversion.provider.title_in_a_sentence}", 0, -1
+
+    def on_progress(more_bytes: int) -> None:
+        nonlocal done_bytes, told
+        done_bytes += more_bytes
+        if (step := done_bytes * _PROGRESS_STEPS // conversion.size_bytes) > told:
+            report(Progress(label, told := step, _PROGRESS_STEPS, task="convert"))
+
+    on_progress(0)
     out.mkdir(parents=True)
-    with (out / DATA_NAME).open("wb") as data_file:
-        builder = DecoderBuilder(
-            GraphWriter(data_file), checkpoint, architecture, provider_named(provider).layout, _BITS[precision]
-        )
-        model = builder.build(lambda done, total: report(Progress(label, done, total, task="convert")))
-    onnx.save(model, out / "model.onnx")
-    for name in TOKENIZER_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
-    write_json(out / CONFIG_NAME, _genai_config(source, architecture, provider))
+    require_space(out, conversion.size_bytes, f"The conversion of {source.name}")
+    end_tokens = source.write_tokenizer(out)
+    for graph in conversion.graphs:
+        graph.write(out, on_progress)
+    config = _genai_config(conversion, end_tokens)
+    write_json(out / CONFIG_NAME, config)
+    is_cut = config["model"]["context_length"] < conversion.context_length
+    traits = Traits(
+        sampling=source.sampling,
+        images=source.vision.images if source.vision else None,
+        is_embedder=source.is_embedder,
+        direct_context_length=conversion.context_length if is_cut else None,
+    )
+    write_traits(out, traits)
     record_conversion(out)
 
 
-def _genai_config(source: Path, architecture: Architecture, provider: str) -> dict[str, Any]:
-    """Return the content of genai_config.json, with the checkpoint's own special tokens and sampling defaults."""
-    settings: dict[str, Any] = {}
-    for path in (source / "config.json", source / "generation_config.json"):
-        if path.exists():
-            settings |= {key: value for key, value in read_json(path, dict[str, Any]).items() if value is not None}
-    end = settings.get("eos_token_id", 0)
-    inputs = ["input_ids", "attention_mask", *([] if provider_named(provider).layout.fused else ["position_ids"])]
+def _genai_config(conversion: Conversion, end_tokens: Any) -> dict[str, Any]:
+    """Return the content of genai_config.json. A model that GenAI cannot run has a type that it refuses.
+
+    Where a provider ignores a sliding window, GenAI's context ends before the window would begin to matter.
+    """
+    source, provider, length = conversion.source, conversion.provider, conversion.context_length
+    attentions = source.decoder.attentions
+    if source.is_ordinary and not provider.obeys_windows:
+        length = min(length, *(attention.window or length for attention in attentions))
+    inputs = ["input_ids", "attention_mask", *([] if provider.layout.fused else ["position_ids"])]
     decoder = {
         "filename": "model.onnx",
-        "session_options": {
-            "log_id": "onnxruntime-genai",
-            "provider_options": provider_named(provider).converted_options(),
-        },
-        "head_size": architecture.head_size,
-        "hidden_size": architecture.hidden_size,
-        "num_attention_heads": architecture.num_attention_heads,
-        "num_hidden_layers": architecture.num_hidden_layers,
-        "num_key_value_heads": architecture.kv_heads,
+        "session_options": {"log_id": "onnxruntime-genai", "provider_options": provider.converted_options()},
+        "head_size": attentions[0].head_size,
+        "hidden_size": source.decoder.width,
+        "num_attention_heads": attentions[0].heads,
+        "num_hidden_layers": len(source.decoder.layers),
+        "num_key_value_heads": attentions[0].kv_heads,
         "inputs": {
             **{name: name for name in inputs},
             "past_key_names": "past_key_values.%d.key",
@@ -75,20 +156,14 @@ def _genai_config(source: Path, architecture: Architecture, provider: str) -> di
     }
     return {
         "model": {
-            "type": architecture.model_type,
-            "vocab_size": architecture.vocab_size,
-            "context_length": architecture.context_length,
-            "bos_token_id": settings.get("bos_token_id", 0),
-            "eos_token_id": end,
-            "pad_token_id": architecture.vocab_size - 1,  # not the end token: old releases mask it out of prompts
+            "type": source.family.genai_type if source.is_ordinary else DIRECT_ONLY_TYPE,
+            "vocab_size": source.decoder.vocabulary,
+            "context_length": length,
+            "bos_token_id": source.start_token,
+            "eos_token_id": end_tokens,
+            "pad_token_id": source.decoder.vocabulary - 1,  # not the end token: old releases mask it out of prompts
             "decoder": decoder,
+            **({"vision": {"filename": TOWER_NAME}} if source.vision else {}),
         },
-        "search": {
-            "max_length": architecture.context_length,
-            "past_present_share_buffer": True,
-            "do_sample": settings.get("do_sample", False),
-            "temperature": settings.get("temperature", 1.0),
-            "top_k": settings.get("top_k", 50),
-            "top_p": settings.get("top_p", 1.0),
-        },
+        "search": {"max_length": length, "past_present_share_buffer": True, **source.search},
     }

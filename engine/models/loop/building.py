@@ -14,16 +14,21 @@ from engine.models.graph_cache import GraphCache
 from engine.models.graph_facts import load_graph
 from engine.models.hazards import require_runnable_from
 from engine.models.loop import decoder as decoders
-from engine.models.loop.compiled import compiled_graphs, lift_weights
+from engine.models.loop.compiled import compiled_graphs
 from engine.models.loop.decoder import Decoder
 from engine.models.loop.editing import dtype_of, set_all, sizes_of
+from engine.models.loop.lifting import lift_weights
+from engine.models.loop.plain_attention import image_graph, sees_whole_images
+from engine.models.loop.plain_delta import spell_out_delta_rule
 from engine.models.loop.queued import queued_graphs
 from engine.models.loop.quick_prefill import quick_prefill_graphs
 from engine.models.loop.refusal import UnsupportedGraphError
+from engine.models.loop.state import take_state
 from engine.models.lora import graft
 from engine.models.lora.mounting import Mount
+from engine.models.names import TOWER_NAME
 from engine.providers.provider import Provider
-from engine.shared_types import Buffer, Loop, LoopKind, RotatedWeight, StoredTensor
+from engine.shared_types import LONGEST_IN_MEMORY_CHUNK, Buffer, Loop, RotatedWeight, StoredTensor
 
 _RANK_STEP = 16  # a GPU's buffers for an adapter have room to spare, so that most others fit without a reload
 
@@ -44,7 +49,7 @@ class LoopBuilder:
         if self._last is None or self._last[0] != key or self._last[2] != _size_of(self._last[1]):
             try:
                 made: Loop | UnsupportedGraphError = self._make(
-                    folder, mount.graph, provider.decode_loop, context, rank, quick_prefill
+                    folder, mount.graph, provider, context, rank, quick_prefill
                 )
             except UnsupportedGraphError as error:
                 made = error
@@ -58,7 +63,13 @@ class LoopBuilder:
         return self._last[1]
 
     def _make(
-        self, folder: GenaiFolder, adapted: Path | None, kind: LoopKind, context: int, rank: int, quick_prefill: bool
+        self,
+        folder: GenaiFolder,
+        adapted: Path | None,
+        provider: Provider,
+        context: int,
+        rank: int,
+        quick_prefill: bool,
     ) -> Loop:
         if not folder.config.model.decoder.filename:
             raise UnsupportedGraphError("its decoder is a pipeline of several graphs")
@@ -69,18 +80,29 @@ class LoopBuilder:
         model = load_graph(adapted) if adapted else graft.sharing_weights(folder)
         decoder = decoders.rewrite(model, folder, context)
         lora, stored, rotated = list[Buffer](), list[StoredTensor](), list[RotatedWeight]()
-        match kind:
+        graphs, has_image_graph = dict[str, onnx.ModelProto](), sees_whole_images(model.graph)
+        match provider.decode_loop:
             case "in_memory":
+                if not provider.runs_delta_rule:
+                    spell_out_delta_rule(model.graph, LONGEST_IN_MEMORY_CHUNK)
                 graphs, rotated = quick_prefill_graphs(model) if quick_prefill else ({}, [])
-                graphs["model"] = model
+                graphs |= {
+                    "model": model,
+                    **({"image": image_graph(model, decoder, context)} if has_image_graph else {}),
+                }
             case "queued":
                 lora = _fix_ranks(model, decoder, rank)
-                graphs = queued_graphs(model, decoder)
+                if has_image_graph:
+                    stored, graphs["image"] = lift_weights(model), image_graph(model, decoder, context)
+                    take_state(graphs["image"].graph)
+                graphs |= queued_graphs(model, decoder)
             case "compiled":
                 lora, stored = _fix_ranks(model, decoder, rank), lift_weights(model)
                 graphs = compiled_graphs(model, decoder, context)
+        if folder.traits.images:
+            graphs["tower"] = load_graph(folder.path / TOWER_NAME)
         return Loop(
-            kind=kind,
+            kind=provider.decode_loop,
             graphs=str(self._cache.keep(_archive(graphs), ".onnx.zip")),
             weights_folder=str(weights_folder),
             context=context,
@@ -90,6 +112,9 @@ class LoopBuilder:
             lora=lora,
             weights=stored,
             rotated=rotated,
+            carried=decoder.carried,
+            fed=decoder.fed,
+            host_table=decoder.host_table,
         )
 
 

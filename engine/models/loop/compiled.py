@@ -3,148 +3,120 @@
 DirectML's GroupQueryAttention takes the past to be empty whenever it is given more than one token, and reports no
 error. So there are three graphs. "step" writes one token with the model's own attention. "chunk" reads several, with
 attention in standard operators, and "store" then puts their keys and values into the cache. The weights are inputs of
-all three, so that the GPU holds them once.
+all of them, so that the GPU holds them once.
+
+That operator also ignores a sliding window. So "step" spells out such layers too, and is then followed by "store_step".
+The same two graphs save recurrent states, as no graph may write what other nodes in it still read.
 """
 
-import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
-from engine.models import weights
 from engine.models.graph_facts import attributes
+from engine.models.loop import plain_attention
 from engine.models.loop.decoder import ATTENTION, Cache, Decoder
-from engine.models.loop.editing import (
-    FLOAT,
-    INT32,
-    Nodes,
-    copy_of,
-    declare,
-    floats,
-    integers,
-    new_model,
-    set_all,
-    stored_tensor,
-)
+from engine.models.loop.editing import FLOAT, Nodes, copy_of, declare, integers, new_model, set_all
+from engine.models.loop.lifting import LIFTED_TYPES
+from engine.models.loop.plain_attention import kind_of
+from engine.models.loop.plain_delta import spell_out_delta_rule
 from engine.models.loop.refusal import UnsupportedGraphError
 from engine.models.loop.state import take_state
-from engine.shared_types import LoopInput, StoredTensor
+from engine.shared_types import LONGEST_COMPILED_CHUNK, LoopInput
 
-_SHARED_FROM_VALUES = 256  # smaller tensors can be shapes or axes, which must stay constants
-_COPIED_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32)
-_NEVER = 2**30  # a position that no token attends to
+_Choice = Callable[[onnx.NodeProto], bool]
 
 
 def compiled_graphs(model: onnx.ModelProto, decoder: Decoder, context: int) -> dict[str, onnx.ModelProto]:
-    """Return the three graphs, and for each type of tensor one that copies it to the GPU. Call `lift_weights` first."""
-    for node in (node for node in model.graph.node if node.op_type == ATTENTION):
-        _require_plain(node, context)
+    """Return those graphs, and for each type of tensor one that copies it to the GPU. Call `lift_weights` first."""
+    attentions = [node for node in model.graph.node if node.op_type == ATTENTION]
+    for node in attentions:
+        _require_plain(node)
         # DirectML never reads the total length, but wants it on the CPU.
         node.input[6] = Nodes(model.graph, "").constant(f"{node.output[0]}/unread_length", np.int32(1))
-    graphs = {"step": model, "chunk": copy_of(model), "store": copy_of(model)}
-    _spell_out_attention(graphs["chunk"].graph, decoder)
-    _only_store(graphs["store"].graph, decoder)
+    pasts = [node.input[3] for node in attentions]
+
+    def is_special(node: onnx.NodeProto) -> bool:
+        return bool(plain_attention.window_of(node, context)) or pasts.count(node.input[3]) > 1
+
+    def reader(is_chosen: _Choice, most_tokens: int, *, is_image: bool = False) -> onnx.ModelProto:
+        _only_read((copy := copy_of(model)).graph, decoder, context, is_chosen, is_image=is_image)
+        spell_out_delta_rule(copy.graph, most_tokens)
+        return copy
+
+    graphs = {
+        "step": reader(is_special, 1),
+        "chunk": reader(lambda _: True, LONGEST_COMPILED_CHUNK),
+        "store": _store(model, decoder, lambda _: True),
+    }
+    if decoder.carried or any(map(is_special, attentions)):
+        graphs["store_step"] = _store(model, decoder, is_special)
+    if plain_attention.sees_whole_images(model.graph):
+        graphs["image"] = reader(lambda _: True, LONGEST_COMPILED_CHUNK, is_image=True)
     for each in graphs.values():
         take_state(each.graph)
-    return graphs | {helper.tensor_dtype_to_np_dtype(kind).name: _copier(kind) for kind in _COPIED_TYPES}
+    return graphs | {helper.tensor_dtype_to_np_dtype(kind).name: _copier(kind) for kind in LIFTED_TYPES}
 
 
-def lift_weights(model: onnx.ModelProto) -> list[StoredTensor]:
-    """Make each large external tensor an input of the graph, and return where the worker finds its values."""
-    graph, lifted = model.graph, []
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) < _SHARED_FROM_VALUES or not weights.place_of(tensor):
-            continue
-        if tensor.data_type not in _COPIED_TYPES:
-            kind = TensorProto.DataType.Name(tensor.data_type).lower()
-            raise UnsupportedGraphError(f"DirectML cannot share its weights of the type {kind} between graphs")
-        lifted.append(stored_tensor(tensor))
-        graph.input.append(declare(tensor.name, tensor.data_type, *tensor.dims))
-    names = {tensor.name for tensor in lifted}
-    set_all(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in names])
-    return lifted
-
-
-def _require_plain(node: onnx.NodeProto, context: int) -> None:
-    """Refuse an attention that does more than `_spell_out_attention` repeats."""
+def _require_plain(node: onnx.NodeProto) -> None:
+    """Refuse an attention that does more than engine.models.loop.plain_attention repeats."""
     given = attributes(node)
     if given.get("do_rotary") or not node.input[1]:
         raise UnsupportedGraphError("its attention is laid out for another provider than DirectML")
-    if 0 < given.get("local_window_size", -1) < context:
-        raise UnsupportedGraphError("its attention has a sliding window that is shorter than the context")
     if given.get("softcap") or given.get("smooth_softmax", 0) > 0 or any(node.input[9:]):
         raise UnsupportedGraphError("its attention has a soft cap, a bias or a sink, which DirectML lacks")
 
 
-def _spell_out_attention(graph: onnx.GraphProto, decoder: Decoder) -> None:
-    """Attend to the chunk, and to those of the cache's `columns` that lie before it.
+def _only_read(graph: onnx.GraphProto, decoder: Decoder, context: int, is_chosen: _Choice, *, is_image: bool) -> None:
+    """Have a graph leave the states and the chosen caches as they are, and put out what `_store` needs for them."""
+    caches = {cache.past: cache for cache in decoder.caches}
 
-    The graph puts out the chunk's keys and values, and leaves the cache unchanged.
-    """
-    op, caches = Nodes(graph, "/attention"), {cache.past: cache for cache in decoder.caches}
-    del graph.output[1:]
-    graph.input.append(declare("columns", INT32, "window"))
-    positions = op("Reshape", LoopInput.POSITIONS, [-1])
-    is_past = op("Less", "columns", op("Gather", positions, integers(0)))
-    columns = op("Concat", op("Where", is_past, "columns", integers(_NEVER)), positions, axis=0)
-    masks: dict[int, str] = {}
+    def put_out(op: Nodes, node: onnx.NodeProto) -> None:
+        set_all(graph.output, [value for value in graph.output if value.name not in node.output[1:]])
+        for new, past in zip(node.input[1:3], node.input[3:5], strict=True):
+            if past in caches:
+                graph.output.append(_new_part(caches.pop(past)))
+                op("Identity", new, output=graph.output[-1].name)
 
-    def by_head(x: str, heads: int, size: int) -> str:
-        return op("Transpose", op("Reshape", x, [1, -1, heads, size]), perm=[0, 2, 1, 3])
-
-    def with_past(new: str, cache: Cache) -> str:
-        graph.output.append(_new_part(cache))
-        op("Identity", new, output=graph.output[-1].name)
-        past = op("Gather", cache.past, "columns", axis=2)
-        return op("Concat", past, by_head(new, cache.heads, cache.head_size), axis=2)
-
+    plain_attention.spell_out(graph, decoder, context, is_chosen, put_out, is_image=is_image)
+    for value in (value for value in graph.output if value.name in decoder.carried):
+        value.name = f"new/{value.name}"
     for node in graph.node:
-        if node.op_type != ATTENTION:
-            op.made.append(node)
-            continue
-        given, cache = attributes(node), caches[node.input[3]]
-        heads, size = given["num_heads"], cache.head_size
-        keys, values = with_past(node.input[1], cache), with_past(node.input[2], caches[node.input[4]])
-        # The heads that share keys go one below the other, so that the cache is not repeated for each of them.
-        if (sharing := heads // cache.heads) not in masks:
-            rows = op("Reshape", op("Add", positions, np.zeros((sharing, 1), np.int32)), [-1, 1])
-            masks[sharing] = op("Where", op("Greater", columns, rows), floats(-1e30), floats(0))
-        query = op("Cast", op("Reshape", by_head(node.input[0], heads, size), [1, cache.heads, -1, size]), to=FLOAT)
-        scores = op("MatMul", query, op("Transpose", op("Cast", keys, to=FLOAT), perm=[0, 1, 3, 2]))
-        scores = op("Add", op("Mul", scores, floats(given.get("scale") or size**-0.5)), masks[sharing])
-        mixed = op("MatMul", op("Cast", op("Softmax", scores, axis=3), to=_kind_of(cache)), values)
-        mixed = op("Transpose", op("Reshape", mixed, [1, heads, -1, size]), perm=[0, 2, 1, 3])
-        op("Reshape", mixed, [1, -1, heads * size], output=node.output[0])
-    set_all(graph.node, op.made)
+        node.output[:] = [f"new/{name}" if name in decoder.carried else name for name in node.output]
 
 
-def _only_store(graph: onnx.GraphProto, decoder: Decoder) -> None:
+def _store(model: onnx.ModelProto, decoder: Decoder, is_chosen: _Choice) -> onnx.ModelProto:
     """Only the query's length decides whether the past counts, so with one query, any number of keys is stored."""
+    graph = (copy := copy_of(model)).graph
     op, caches = Nodes(graph, "/store"), {cache.past: cache for cache in decoder.caches}
     start = op("Gather", op("Reshape", LoopInput.POSITIONS, [-1]), integers(0))
-    results, width = [], 0
-    for node in (node for node in graph.node if node.op_type == ATTENTION):
-        cache, new = caches[node.input[3]], [_new_part(caches[past]) for past in node.input[3:5]]
-        graph.input.extend(new)
-        query = np.zeros((1, 1, cache.heads * cache.head_size), cache.dtype)
-        operands = [query, *(value.name for value in new), *node.input[3:5], start, node.input[6]]
-        counts = {"num_heads": cache.heads, "kv_num_heads": cache.heads}
-        results.append(op.several(ATTENTION, node.output[:3], *operands, domain=node.domain, **counts)[0])
-        width += query.size
-    # An attention whose result is unused no longer writes in place, and fills the cache with scratch memory instead.
-    op("Concat", *results, axis=2, output="unread")
-    graph.output[0].CopyFrom(declare("unread", _kind_of(decoder.caches[0]), 1, 1, width))
+    results, width, written = [], 0, {*decoder.carried}
+    for node in (node for node in graph.node if node.op_type == ATTENTION and is_chosen(node)):
+        if cache := caches.get(node.input[3]):  # unless an earlier layer shares it
+            graph.input.extend(new := [_new_part(caches.pop(past)) for past in node.input[3:5]])
+            query = np.zeros((1, 1, cache.heads * cache.head_size), cache.dtype)
+            operands = [query, *(value.name for value in new), *node.input[3:5], start, node.input[6]]
+            counts = {"num_heads": cache.heads, "kv_num_heads": cache.heads}
+            results.append(op.several(ATTENTION, node.output[:3], *operands, domain=node.domain, **counts)[0])
+            width, written = width + query.size, written | {*node.output[1:3]}
+    for name, state in decoder.carried.items():
+        graph.input.append(declare(f"new/{name}", FLOAT, *state.shape))
+        op("Identity", f"new/{name}", output=name)
+    set_all(graph.output, [value for value in graph.output if value.name in written])
+    if (
+        results
+    ):  # an attention whose result is unused no longer writes in place, and fills the cache with scratch memory
+        op("Concat", *results, axis=2, output="unread")
+        graph.output.insert(0, declare("unread", kind_of(decoder.caches[0]), 1, 1, width))
     set_all(graph.node, op.made)
+    return copy
 
 
 def _new_part(cache: Cache) -> onnx.ValueInfoProto:
     """Declare the keys or the values that a chunk adds to a cache."""
-    return declare(f"new/{cache.past}", _kind_of(cache), 1, "width", cache.heads * cache.head_size)
-
-
-def _kind_of(cache: Cache) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(cache.dtype)))
+    return declare(f"new/{cache.past}", kind_of(cache), 1, "width", cache.heads * cache.head_size)
 
 
 def _copier(kind: int) -> onnx.ModelProto:

@@ -14,10 +14,22 @@ import onnx
 from engine.models.confinement import shown
 from engine.models.folder import GenaiFolder
 from engine.models.graph_facts import attributes
-from engine.models.loop.editing import INT32, INT64, Nodes, declare, dtype_of, prune, reads, set_all, sizes_of
+from engine.models.loop.editing import (
+    INT32,
+    INT64,
+    Nodes,
+    declare,
+    dtype_of,
+    prune,
+    reads,
+    set_all,
+    sizes_of,
+    stored_tensor,
+)
 from engine.models.loop.refusal import UnsupportedGraphError
 from engine.models.lora.base_model import open_base
-from engine.shared_types import LoopInput
+from engine.models.names import CARRIED_IN, CARRIED_OUT, HOST_TABLE, ROTARY_TABLES, SHORT_TABLE, TABLE_PADDING
+from engine.shared_types import Buffer, FedInput, LoopInput, StoredTensor
 
 ATTENTION = "GroupQueryAttention"
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
@@ -27,7 +39,10 @@ _PICKS_LAST_ROW = re.compile("Unsqueeze|Gather|Slice")
 
 @dataclass(frozen=True)
 class Cache:
-    """The keys or the values of one layer. Its input and its output are bound to the same buffer."""
+    """The keys or the values of one layer. Its input and its output are bound to the same buffer.
+
+    Layers that share their keys have one input, and an output each.
+    """
 
     past: str
     present: str
@@ -44,11 +59,14 @@ class Decoder:
     vocabulary: int
     logits_dtype: str
     lora_inputs: list[onnx.ValueInfoProto]
+    carried: dict[str, Buffer]  # these three are as in Loop
+    fed: list[Buffer]
+    host_table: list[StoredTensor]
 
 
 def rewrite(model: onnx.ModelProto, folder: GenaiFolder, context: int) -> Decoder:
-    """Change a decoder's graph in place so that it takes the inputs of LoopInput, and puts out only "logits" and the
-    caches. Raises UnsupportedGraphError for a graph that is not a plain decoder with GroupQueryAttention.
+    """Change a decoder's graph in place so that it takes the inputs of LoopInput, and puts out only "logits", the
+    caches and the recurrent states. Raises UnsupportedGraphError unless it is a decoder with GroupQueryAttention.
     """
     graph, names = model.graph, folder.config.model.decoder.inputs
     caches = _caches(graph, folder)
@@ -57,19 +75,50 @@ def rewrite(model: onnx.ModelProto, folder: GenaiFolder, context: int) -> Decode
         raise UnsupportedGraphError("its graph has no fp16 or fp32 output named logits")
     vocabulary = (sizes_of(logits) or [0])[-1] or folder.config.model.vocab_size
     logits.CopyFrom(declare("logits", logits.type.tensor_type.elem_type, 1, "row_count", vocabulary))
-    presents, logits_dtype = {cache.present for cache in caches}, dtype_of(logits)
+    states = (value for value in graph.input if value.name.startswith(CARRIED_IN))
+    carried = {value.name.replace(CARRIED_IN, CARRIED_OUT): _buffer(value) for value in states}
+    host_table = [stored_tensor(tensor) for tensor in graph.initializer if tensor.name.startswith(HOST_TABLE)]
+    presents, logits_dtype = {*carried, *(cache.present for cache in caches)}, dtype_of(logits)
     set_all(graph.output, [logits, *(value for value in graph.output if value.name in presents)])
     _pick_rows(graph)
-    _take_lengths(graph, names.input_ids, names.position_ids)
-    _fix_mask(graph, names.attention_mask, context)
+    if folder.is_direct_only:  # the converter gave it our inputs
+        _fit_tables(graph, context)
+    else:
+        _take_lengths(graph, names.input_ids, names.position_ids)
+        _fix_mask(graph, names.attention_mask, context)
 
-    known = {*LoopInput, *(cache.past for cache in caches)}
+    known = {*LoopInput, *FedInput, *(cache.past for cache in caches), *(state.name for state in carried.values())}
     adapted = {name for slot in open_base(folder).slots.values() for name in slot.names}
     defaults = {tensor.name for tensor in graph.initializer}
     set_all(graph.input, [value for value in graph.input if value.name not in defaults - adapted])
     if strange := next((value.name for value in graph.input if value.name not in known | adapted), None):
         raise UnsupportedGraphError(f"its graph needs the input {shown(strange)}, which only GenAI supplies")
-    return Decoder(caches, vocabulary, logits_dtype, [value for value in graph.input if value.name in adapted])
+    lora_inputs = [value for value in graph.input if value.name in adapted]
+    fed = [_buffer(value) for value in graph.input if value.name in set(FedInput)]
+    return Decoder(caches, vocabulary, logits_dtype, lora_inputs, carried, fed, host_table)
+
+
+def _buffer(value: onnx.ValueInfoProto) -> Buffer:
+    return Buffer(value.name, dtype_of(value), sizes_of(value))
+
+
+def _fit_tables(graph: onnx.GraphProto, context: int) -> None:
+    """Cut the rotary tables down to the context, as a GPU would hold all of them.
+
+    Long RoPE has other tables for a context within the trained length. A whole chat uses those that its context calls
+    for, so the cache never has to be computed again half-way.
+    """
+    tables = {tensor.name: tensor for tensor in graph.initializer if tensor.name.startswith(ROTARY_TABLES)}
+    rows = context + TABLE_PADDING
+    short = {name for name, table in tables.items() if name.endswith(SHORT_TABLE) and table.dims[0] >= rows}
+    for node in graph.node:
+        node.input[:] = [name + SHORT_TABLE if name + SHORT_TABLE in short else name for name in node.input]
+    for table in tables.values():
+        if table.dims[0] > rows:
+            for length in (entry for entry in table.external_data if entry.key == "length"):
+                length.value = str(int(length.value) // table.dims[0] * rows)
+            table.dims[0] = rows
+    prune(graph)
 
 
 def _caches(graph: onnx.GraphProto, folder: GenaiFolder) -> list[Cache]:

@@ -23,7 +23,7 @@ def quick_prefill_graphs(model: onnx.ModelProto) -> tuple[dict[str, onnx.ModelPr
     chunk = copy_of(model)
     graph, op = chunk.graph, Nodes(chunk.graph, "/quick")
     stored = {tensor.name: tensor for tensor in model.graph.initializer if weights.place_of(tensor)}
-    last_rows = {node.output[0] for node in graph.node if LoopInput.ROWS in node.input}
+    last_rows = {node.output[0] for node in graph.node if node.input[1:] == [LoopInput.ROWS]}
     opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     quantised: dict[str, tuple[str, str]] = {}
     rotated: list[RotatedWeight] = []

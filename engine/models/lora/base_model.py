@@ -12,10 +12,13 @@ from engine.models.confinement import shown
 from engine.models.folder import GenaiFolder
 from engine.models.graph_facts import attributes, outline
 from engine.models.lora.matrices import PROJECTION, AdapterError, Lora, Pair, Place, input_name, parse_name
+from engine.models.names import WITH_MEANS
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # What publishers append to the name of a copy of the same weights.
-_PACKAGING = re.compile(r"([-_](onnx|directml|dml|cpu|cuda|gpu|hf|unsloth|bnb|awq|gptq|[48]bit|int[48]|fp16|bf16))+$")
+_PACKAGING = re.compile(
+    r"([-_](onnx|directml|dml|cpu|cuda|gpu|hf|unsloth|bnb|awq|gptq|[48]bit|int[48]|fp16|bf16|gguf))+$"
+)
 
 
 @dataclass(frozen=True)
@@ -175,8 +178,14 @@ def _projection_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:
             else shapes.get(node.input[1])
         )
         if match and size and len(size) == 2:
-            place = Place(int(match[1]), match[2])
-            slots[place] = Slot(size[0], size[1], dtype, (input_name(place, "A"), input_name(place, "B")), index)
+            place, own_width = Place(int(match[1]), match[2]), re.search(rf"{WITH_MEANS}(\d+)", node.input[0])
+            slots[place] = Slot(
+                int(own_width[1]) if own_width else size[0],
+                size[1],
+                dtype,
+                (input_name(place, "A"), input_name(place, "B")),
+                index,
+            )
     return slots
 
 

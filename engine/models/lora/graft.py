@@ -17,6 +17,7 @@ from engine.models.folder import GenaiFolder
 from engine.models.graph_facts import graph_files, load_graph
 from engine.models.lora.base_model import Base, Slot, zero_pair
 from engine.models.lora.matrices import Place
+from engine.models.names import WITH_MEANS
 
 _WORTH_SHARING_BYTES = 4096  # a smaller tensor is copied into the new graph
 
@@ -81,7 +82,9 @@ def _branch(node: onnx.NodeProto, slot: Slot) -> list[onnx.NodeProto]:
     stem, result = f"{node.output[0]}/lora", node.output[0]
     node.output[0] = f"{stem}/base"
     return [
-        helper.make_node("MatMul", [node.input[0], slot.names[0]], [f"{stem}/down"], f"{stem}/A"),
+        helper.make_node(
+            "MatMul", [node.input[0].partition(WITH_MEANS)[0], slot.names[0]], [f"{stem}/down"], f"{stem}/A"
+        ),
         helper.make_node("MatMul", [f"{stem}/down", slot.names[1]], [f"{stem}/up"], f"{stem}/B"),
         helper.make_node("Add", [f"{stem}/base", f"{stem}/up"], [result], f"{stem}/Add"),
     ]

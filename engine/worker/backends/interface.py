@@ -55,6 +55,11 @@ class Backend(ABC):
         Return None if the cache cannot be rewound.
         """
 
+    def expect(self, prompt_tokens: int, tiles: list[protocol.Tile]) -> None:
+        """Learn the length and the images of the prompt that is about to be read."""
+        if tiles:
+            raise NotImplementedError("This backend cannot read images.")
+
     @abstractmethod
     def chunk_tokens(self, asked: int | None) -> int | None:
         """Return how many tokens to `read` next, or None for all. `asked` is what the app proposed."""

@@ -12,10 +12,16 @@ from engine.worker.backends.interface import Backend, Draw, Logits
 
 _RUNNERS = {"in_memory": "InMemoryRunner", "queued": "QueuedRunner", "compiled": "CompiledRunner"}
 _GREEDY = Draw(1, 1.0, 1.0, None)
+_REWRITTEN_TOKENS = 16  # at a prompt's end, which a template may write otherwise once the reply follows them
+_MOST_SNAPSHOTS = 4  # which reach back over the last two prompts
 
 
 class DirectBackend(Backend):
-    """Keeps track of the position in the cache, and leaves the device to its Runner. A rewind costs nothing."""
+    """Keeps track of the position in the cache, and leaves the device to its Runner.
+
+    A rewind of a KV cache costs nothing. A recurrent state cannot be rewound, so it is saved near each prompt's end,
+    and a rewind goes back to the latest such snapshot.
+    """
 
     runtime, native_library = sessions.RUNTIME, sessions.NATIVE_LIBRARY
 
@@ -23,6 +29,8 @@ class DirectBackend(Backend):
         self._runner: Runner
         self._position = self._limit = 0
         self._stepped: int | None = None  # the token that `step` chose last, which the model has yet to see
+        self._snapshots: dict[int, dict[str, Any]] = {}  # by position
+        self._snapshot_at: list[int] = []
 
     @property
     def alignment_tokens(self) -> int:  # type: ignore[override]
@@ -33,7 +41,8 @@ class DirectBackend(Backend):
         ort.set_default_logger_severity(0 if request.capture else 3)
         module = importlib.import_module(f"{__package__}.{request.loop.kind}")
         self._runner = getattr(module, _RUNNERS[request.loop.kind])(request, request.loop)
-        self.checks_guesses, self.most_drawn_from = self._runner.checks_guesses, self._runner.most_drawn_from
+        self.checks_guesses = self._runner.checks_guesses and not request.loop.carried
+        self.most_drawn_from = 0 if request.loop.host_table else self._runner.most_drawn_from
         return str(self._runner.device_type)
 
     def activate(self, adapter_file: str | None) -> None:
@@ -46,16 +55,38 @@ class DirectBackend(Backend):
             raise ValueError(f"max_length ({length}) is greater than the model's context_length ({context}).")
         self._limit = length
         self.rewind(0)
+        self.expect(0, [])
 
     def rewind(self, position: int) -> int:
+        if image := self._whole_image_at(position):
+            position = image.start
+        if self._runner.loop.carried and position != self._position:
+            self._snapshots = {at: states for at, states in self._snapshots.items() if at <= position}
+            self._runner.set_states(self._snapshots.get(position := max(self._snapshots, default=0)))
         self._position, self._stepped = position, None
         return position
 
+    def expect(self, prompt_tokens: int, tiles: list[protocol.Tile]) -> None:
+        self._runner.feeder.tiles, ends = tiles, (prompt_tokens - _REWRITTEN_TOKENS, prompt_tokens)
+        self._snapshot_at = [end - end % self.alignment_tokens for end in ends if self._runner.loop.carried]
+
     def chunk_tokens(self, asked: int | None) -> int:
-        return min(self._runner.chunk_tokens, asked or self._runner.chunk_tokens)
+        position = self._position
+        if image := self._whole_image_at(position):
+            return image.end - position
+        size = self._runner.chunk_tokens - position % self.alignment_tokens
+        images = (tile.start for tile in self._runner.feeder.tiles if self._runner.reads_whole_images)
+        return min(
+            [size, asked or size, *(stop - position for stop in (*self._snapshot_at, *images) if stop > position)]
+        )
 
     def read(self, tokens: list[int]) -> None:
-        self._runner.read(tokens, self._advance(len(tokens)))
+        read = self._runner.read_image if self._whole_image_at(self._position) else self._runner.read
+        self._runner.feeder.see(self._position, self._position + len(tokens))
+        read(tokens, self._advance(len(tokens)))
+        if self._position in self._snapshot_at:
+            self._snapshots[self._position] = self._runner.states()
+            self._snapshots = dict(sorted(self._snapshots.items())[-_MOST_SNAPSHOTS:])
 
     def write(self, tokens: list[int]) -> Logits:
         return self._runner.write(tokens, self._advance(len(tokens)))
@@ -81,6 +112,11 @@ class DirectBackend(Backend):
 
     def end(self) -> None:
         """The cache belongs to the loaded model, so there is nothing to free."""
+
+    def _whole_image_at(self, position: int) -> protocol.Tile | None:
+        """Return the image at a position, if its tokens see each other and so have to be read in one go."""
+        tiles = self._runner.feeder.tiles if self._runner.reads_whole_images else []
+        return next((tile for tile in tiles if tile.start <= position < tile.end), None)
 
     def _advance(self, count: int) -> int:
         """Return the position of the next `count` tokens. A GPU would write past its buffers without an error."""

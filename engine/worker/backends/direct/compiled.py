@@ -11,22 +11,27 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from engine.shared_types import SLOTS, STATE, Loop
+from engine.shared_types import COLUMNS, LONGEST_COMPILED_CHUNK, SLOTS, STATE, Buffer, Loop
 from engine.worker import protocol
 from engine.worker.backends.direct.runner import (
     CHUNK_TARGET_S,
     Runner,
     next_chunk_tokens,
     read_stored,
+    round_up,
     slots_for,
     state_for,
+    zeros_for,
 )
 from engine.worker.backends.interface import Logits
 
-_SHORTEST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 8, 256  # every turn reads one whole chunk, so it is not wider
+_SHORTEST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 8, LONGEST_COMPILED_CHUNK  # every turn reads one whole chunk
+_IMAGE_STEP_TOKENS = 32  # images of about one size share a compiled graph
 _FIRST_WINDOW_TOKENS = 512
 _TOO_SLOW_S = 2 * CHUNK_TARGET_S
 _POOLED_BELOW_BYTES = 2**16
+_ROLES = ("store", "chunk", "step", "store_step", "image")
+_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
 _ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
 
 
@@ -43,12 +48,16 @@ class CompiledRunner(Runner):
         self._buffers = {weight.name: self._upload(read_stored(loop, weight)) for weight in loop.weights}
         self._buffers |= {name: self._upload(zeros) for name, zeros in self._padded_lora({})}
         self._buffers["logits"] = self._upload(np.zeros(loop.logits.shape, loop.logits.dtype))
-        for present, cache in self._cache_buffers(self._capacity):
-            self._buffers[cache.name] = self._buffers[present] = self._upload(np.zeros(cache.shape, cache.dtype))
+        for kept in self._kept_buffers(self._capacity, lambda buffer: self._upload(zeros_for(buffer))):
+            self._buffers |= kept
         settings = self._settings | _ON_THE_GPU | {"ep.dml.enable_graph_capture": "1"}
-        self._sessions = {name: self._open(name, settings) for name in ("store", "chunk", "step")}
+        self._sessions = {name: self._open(name, settings) for name in _ROLES if name in self._graphs}
+        self._takes_columns = {
+            name for name, each in self._sessions.items() if COLUMNS in [v.name for v in each.get_inputs()]
+        }
         self._last_row: Logits = None
         self.chunk_tokens = self._measure()
+        self.set_states(None)
 
     def set_adapter(self, tensors: dict[str, Any]) -> None:
         for name, padded in self._padded_lora(tensors):
@@ -66,10 +75,13 @@ class CompiledRunner(Runner):
         return width
 
     def read(self, tokens: list[int], start: int) -> None:
-        is_compiled = ("chunk", self.chunk_tokens, self._window_for(start)) in self._captured
+        is_compiled = ("chunk", self.chunk_tokens, self._window_for("chunk", start)) in self._captured
         seconds = self._run(tokens, start, self.chunk_tokens)
         if is_compiled and seconds > _TOO_SLOW_S and self.chunk_tokens > _SHORTEST_CHUNK_TOKENS:
             self.chunk_tokens //= 2  # attention grows with the chat
+
+    def read_image(self, tokens: list[int], start: int) -> None:
+        self._run(tokens, start, round_up(len(tokens), _IMAGE_STEP_TOKENS), "image")
 
     def write(self, tokens: list[int], start: int) -> Logits:
         self._run(tokens, start, 1)
@@ -78,24 +90,37 @@ class CompiledRunner(Runner):
     def logits(self) -> Logits:
         return self._last_row.ravel().astype(np.float32)
 
-    def _run(self, tokens: list[int], start: int, width: int) -> float:
+    def _fetch_state(self, state: Buffer) -> Any:
+        return self._download(state)
+
+    def _set_state(self, state: Buffer, values: Any) -> None:
+        self._upload(values, self._buffers[state.name])
+
+    def _open_tower(self) -> Any:
+        return self._open("tower", self._settings | _ON_THE_GPU)
+
+    def _run(self, tokens: list[int], start: int, width: int, reader: str = "chunk") -> float:
         """Run tokens that are padded to `width`, download the last one's logits, and return the seconds it took."""
         began_s = time.perf_counter()
-        state = state_for(tokens, start, width)
-        self._upload(state, self._scratch_buffer(STATE, state))
-        if width == 1:
-            self._call("step", 1, 0)
-        else:
-            self._call("chunk", width, self._window_for(start))
-            self._call("store", width, 0)
-        # Through a binding of its own, as the model's would fetch the whole cache too.
-        io = self._copier(self.loop.logits.dtype, pooled=False).io_binding()
-        io.bind_ortvalue_output("y", self._buffers["logits"])
-        self._last_row = io.copy_outputs_to_cpu()[0]
+        tokens, fed = self.feeder.inputs(tokens, start, width)
+        for name, values in {STATE: state_for(tokens, start, width), **fed}.items():
+            self._upload(values, self._scratch_buffer(name, values))
+        for graph in ("step", "store_step") if width == 1 else (reader, "store"):
+            if graph in self._sessions:
+                self._call(graph, width, self._window_for(graph, start))
+        self._last_row = self._download(self.loop.logits)
         return time.perf_counter() - began_s
 
-    def _window_for(self, start: int) -> int:
-        """Return how many of the cache's columns a chunk at `start` is given."""
+    def _download(self, buffer: Buffer) -> Any:
+        """This takes a binding of its own, as the model's would fetch the whole cache too."""
+        io = self._copier(buffer.dtype, pooled=False).io_binding()
+        io.bind_ortvalue_output("y", self._buffers[buffer.name])
+        return io.copy_outputs_to_cpu()[0]
+
+    def _window_for(self, graph: str, start: int) -> int:
+        """Return how many of the cache's columns a graph is given at `start`."""
+        if graph not in self._takes_columns:
+            return 0
         return min(self._capacity, max(_FIRST_WINDOW_TOKENS, 1 << (start - 1).bit_length()))
 
     def _call(self, graph: str, width: int, window: int) -> None:
@@ -117,12 +142,12 @@ class CompiledRunner(Runner):
         integers = {
             STATE: state_for([0], 0, width),
             SLOTS: slots_for(width),
-            "columns": np.arange(window, dtype=np.int32),
+            COLUMNS: np.arange(window, dtype=np.int32),
         }
         if value.name in integers:
             return self._scratch_buffer(value.name, integers[value.name])
         shape = [size if isinstance(size, int) else width for size in value.shape]
-        return self._scratch_buffer(value.name, np.zeros(shape, next(iter(self.loop.caches.values())).dtype))
+        return self._scratch_buffer(value.name, np.zeros(shape, _TYPES[value.type]))
 
     def _scratch_buffer(self, name: str, first_values: Any) -> Any:
         if (key := (name, first_values.size)) not in self._scratch:

@@ -11,9 +11,19 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from engine.shared_types import DRAW_SETTINGS, LATEST_TOKENS, MOST_DRAWN_FROM, SLOTS, STATE, STATE_HEADER, Loop
+from engine.shared_types import (
+    COLUMNS,
+    DRAW_SETTINGS,
+    LATEST_TOKENS,
+    MOST_DRAWN_FROM,
+    SLOTS,
+    STATE,
+    STATE_HEADER,
+    Buffer,
+    Loop,
+)
 from engine.worker import protocol
-from engine.worker.backends.direct.runner import Runner, next_chunk_tokens, round_up, slots_for, state_for
+from engine.worker.backends.direct.runner import Runner, next_chunk_tokens, read_stored, round_up, slots_for, state_for
 from engine.worker.backends.interface import Draw, Logits
 
 _SHORTEST_CHUNK_TOKENS, _FIRST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 32, 64, 512
@@ -29,7 +39,11 @@ class _Call:
     session: Any
     io: Any
     options: Any
-    state: Any
+    inputs: dict[str, Any]
+
+    @property
+    def state(self) -> Any:
+        return self.inputs[STATE]
 
     def run(self) -> None:
         self.session.run_with_iobinding(self.io, self.options)
@@ -48,10 +62,12 @@ class QueuedRunner(Runner):
         self.session = self._open("model", self._settings, self._plugin_options)
         self._capacity = min(loop.context + self._shortest, max(loop.position_limit, loop.context))
         self._logits = self._buffer(loop.logits.shape, loop.logits.dtype)
-        self._inputs = {buffer.name: self._buffer(buffer.shape, buffer.dtype) for buffer in loop.lora}
-        self._outputs = {"logits": self._logits}
-        for present, buffer in self._cache_buffers(self._capacity):
-            self._inputs[buffer.name] = self._outputs[present] = self._buffer(buffer.shape, buffer.dtype)
+        self._inputs, self._outputs = self._kept_buffers(self._capacity, lambda b: self._buffer(b.shape, b.dtype))
+        self._inputs |= {buffer.name: self._buffer(buffer.shape, buffer.dtype) for buffer in loop.lora}
+        self._inputs |= {weight.name: self._upload(read_stored(loop, weight)) for weight in loop.weights}
+        self._outputs["logits"] = self._logits
+        self._image_reader: Any = None
+        self._has_run: set[int] = set()  # the calls, by their number of tokens
         self._draws = self._buffer([DRAW_SETTINGS + loop.context + 1], "float32")
         self._calls: dict[int, _Call] = {}  # of the model, by the number of tokens
         self._choosers: dict[str, _Call] = {}
@@ -59,6 +75,7 @@ class QueuedRunner(Runner):
         self._uploaded_draw: Draw | None = None
         self._queued: tuple[int, int] | None = None  # the token and the position that the step's state holds
         self.set_adapter({})
+        self.set_states(None)
 
     def set_adapter(self, tensors: dict[str, Any]) -> None:
         for name, padded in self._padded_lora(tensors):
@@ -71,6 +88,15 @@ class QueuedRunner(Runner):
         self.chunk_tokens = next_chunk_tokens(
             self.chunk_tokens, width, time.perf_counter() - began_s, self._shortest, self._longest
         )
+
+    def read_image(self, tokens: list[int], start: int) -> None:
+        self._image_reader = self._image_reader or self._open("image", self._settings, self._plugin_options)
+        inputs = (
+            self._inputs | self._own_inputs(len(tokens)) | {COLUMNS: self._upload(np.arange(start + 1, dtype="i4"))}
+        )
+        self._fill(call := _bind(self._image_reader, inputs, self._outputs, _NOT_CAPTURED), tokens, start, len(tokens))
+        call.run()
+        self._last_row = _download(self._logits, self.loop.logits.dtype)
 
     def write(self, tokens: list[int], start: int) -> Logits:
         self._feed(tokens, start, 1).run()
@@ -93,20 +119,42 @@ class QueuedRunner(Runner):
         self.batch_tokens = max(1, min(fitting, LATEST_TOKENS))
         return chosen
 
+    def _fetch_state(self, state: Buffer) -> Any:
+        return _download(self._inputs[state.name], state.dtype)
+
+    def _set_state(self, state: Buffer, values: Any) -> None:
+        self._inputs[state.name].update_inplace(values)
+
+    def _open_tower(self) -> Any:
+        return self._open("tower", self._settings, self._binding.genai_options)
+
     def _feed(self, tokens: list[int], start: int, width: int) -> _Call:
         """Upload the tokens, and return the call that runs them."""
-        call, self._queued = self._call_for(width), None
-        call.state.update_inplace(state_for(tokens, start, width))
+        self._fill(call := self._call_for(width), tokens, start, width)
+        if self.loop.carried and width not in self._has_run:
+            # The run that captures a graph executes it twice, which would advance the recurrent states twice.
+            self._has_run.add(width)
+            before = self.states()
+            call.run()
+            self.set_states(before)
         return call
+
+    def _fill(self, call: _Call, tokens: list[int], start: int, width: int) -> None:
+        (tokens, fed), self._queued = self.feeder.inputs(tokens, start, width), None
+        for name, values in {STATE: state_for(tokens, start, width), **fed}.items():
+            call.inputs[name].update_inplace(values)
 
     def _call_for(self, width: int) -> _Call:
         if width not in self._calls:
-            own = {STATE: self._buffer([STATE_HEADER + 2 * width], "int32"), SLOTS: self._buffer([1, width], "int32")}
-            own[SLOTS].update_inplace(slots_for(width))
             # Each captured shape keeps megabytes of memory, so only the two that matter most are captured.
             graph_id = width if width in (1, self._longest) else _NOT_CAPTURED
-            self._calls[width] = _bind(self.session, self._inputs | own, self._outputs, graph_id)
+            self._calls[width] = _bind(self.session, self._inputs | self._own_inputs(width), self._outputs, graph_id)
         return self._calls[width]
+
+    def _own_inputs(self, width: int) -> dict[str, Any]:
+        """Return new buffers for the inputs whose size depends on the number of tokens."""
+        fed = {each.name: self._buffer([size or width for size in each.shape], each.dtype) for each in self.loop.fed}
+        return fed | {STATE: self._buffer([STATE_HEADER + 2 * width], "int32"), SLOTS: self._upload(slots_for(width))}
 
     def _chooser(self, draw: Draw) -> _Call:
         name = "greedy" if draw.top_k == 1 else "sampling"
@@ -120,6 +168,10 @@ class QueuedRunner(Runner):
             self._choosers[name].run()  # the run that captures a graph executes it twice, which would skip a token
             self._queued = None
         return self._choosers[name]
+
+    def _upload(self, array: Any) -> Any:
+        (buffer := self._buffer(list(array.shape), array.dtype.name)).update_inplace(array)
+        return buffer
 
     def _buffer(self, shape: list[int], dtype: str) -> Any:
         return self.session.create_ortvalue_from_shape_and_type(shape, np.dtype(dtype), self._binding.genai_name)
@@ -140,7 +192,7 @@ def _bind(session: Any, inputs: dict[str, Any], outputs: dict[str, Any], graph_i
         io.bind_ortvalue_input(value.name, inputs[value.name])
     for name, value in outputs.items():
         io.bind_ortvalue_output(name, value)
-    return _Call(session, io, options, inputs[STATE])
+    return _Call(session, io, options, inputs)
 
 
 def _download(value: Any, dtype: str) -> Any:

@@ -3,7 +3,7 @@
 import math
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.shared_types import STATE_HEADER, Buffer, Loop, StoredTensor
 from engine.worker import protocol, sessions
+from engine.worker.backends.direct.feeding import Feeder
 from engine.worker.backends.interface import Draw, Logits
 
 CHUNK_TARGET_S = 0.5  # a quarter of the time after which Windows resets a GPU
@@ -31,6 +32,7 @@ class Runner(ABC):
         self._settings = {"enable_mem_pattern": False} | request.session_options
         with zipfile.ZipFile(loop.graphs) as archive:
             self._graphs = {name: archive.read(name) for name in archive.namelist()}
+        self.feeder, self.reads_whole_images = Feeder(loop, self._open_tower), "image" in self._graphs
 
     @abstractmethod
     def set_adapter(self, tensors: dict[str, Any]) -> None:
@@ -41,6 +43,10 @@ class Runner(ABC):
         """Read a chunk of a prompt that begins at the position `start`, and return once the device has finished."""
 
     @abstractmethod
+    def read_image(self, tokens: list[int], start: int) -> None:
+        """Read all tokens of one image with the graph "image", in which they see each other."""
+
+    @abstractmethod
     def write(self, tokens: list[int], start: int) -> Logits:
         """Run one token, or several if `checks_guesses`, and return a row of float32 logits for each."""
 
@@ -48,18 +54,43 @@ class Runner(ABC):
     def logits(self) -> Logits:
         """Return the float32 logits that follow the token that was run last."""
 
+    def states(self) -> dict[str, Any]:
+        """Return a copy of the recurrent states, in the host's memory."""
+        return {state.name: self._fetch_state(state) for state in self.loop.carried.values()}
+
+    def set_states(self, states: dict[str, Any] | None) -> None:
+        """Go back to what `states` returned, or with None to the start of a text."""
+        for state in self.loop.carried.values():
+            self._set_state(state, states[state.name] if states else zeros_for(state))
+
     def run_ahead(self, token: int, start: int, draw: Draw, count: int) -> list[int]:
         """Take `count` steps from `token` without leaving the device, and return the tokens that they chose."""
         raise NotImplementedError
+
+    @abstractmethod
+    def _fetch_state(self, state: Buffer) -> Any: ...
+
+    @abstractmethod
+    def _set_state(self, state: Buffer, values: Any) -> None: ...
+
+    def _open_tower(self) -> Any:
+        return self._open("tower", self._settings)
 
     def _open(self, graph: str, settings: dict[str, Any], plugin_options: dict[str, str] | None = None) -> Any:
         folder = self.loop.weights_folder
         return sessions.open_session(self._graphs[graph], folder, self._binding, settings, plugin_options)
 
-    def _cache_buffers(self, length: int) -> Iterator[tuple[str, Buffer]]:
-        """Yield each KV cache's input with room for `length` tokens, after the name of its output."""
-        for present, cache in self.loop.caches.items():
-            yield present, Buffer(cache.name, cache.dtype, [*cache.shape[:2], length, cache.shape[3]])
+    def _kept_buffers(self, length: int, allocate: Callable[[Buffer], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Allocate the recurrent states, and the KV caches with room for `length` tokens.
+
+        Return the buffers by the names of the graph's inputs, and by those of its outputs.
+        """
+        caches = {
+            name: Buffer(c.name, c.dtype, [*c.shape[:2], length, c.shape[3]]) for name, c in self.loop.caches.items()
+        }
+        kept = caches | self.loop.carried
+        inputs = {name: allocate(buffer) for name, buffer in {each.name: each for each in kept.values()}.items()}
+        return inputs, {output: inputs[buffer.name] for output, buffer in kept.items()}
 
     def _padded_lora(self, tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """Yield a value for each of a GPU's LoRA inputs. Zeros fill up a lower rank, which changes no result."""
@@ -68,6 +99,11 @@ class Runner(ABC):
             if (tensor := tensors.get(buffer.name)) is not None:
                 padded[: tensor.shape[0], : tensor.shape[1]] = tensor
             yield buffer.name, padded
+
+
+def zeros_for(buffer: Buffer, width: int = 0) -> Any:
+    """Return zeros of a buffer's shape. `width` is the number of tokens, for one of the FedInputs."""
+    return np.zeros([size or width for size in buffer.shape], buffer.dtype)
 
 
 def read_stored(loop: Loop, tensor: StoredTensor) -> Any:

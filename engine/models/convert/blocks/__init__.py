@@ -1,0 +1,1 @@
+"""The blocks that graphs are built from. They own the ONNX nodes, and each provider's workarounds."""
