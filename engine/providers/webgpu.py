@@ -26,6 +26,7 @@ class WebGpu(Provider):
     variant_words = ("webgpu", "acc-level-4", "cpu")
     runs_cpu_graphs = True
     runs_delta_rule = True
+    obeys_windows = False  # not in a captured graph
 
     decode_loop = "queued"
 

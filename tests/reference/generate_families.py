@@ -99,6 +99,8 @@ def to_gguf(folder, name, *flags):
         config = json.loads((folder / "config.json").read_bytes())
         if config["model_type"] == "gemma4_unified_text":  # it knows this decoder only as part of a larger model
             (folder / "config.json").write_text(json.dumps(config := config | {"architectures": ["Gemma4ForCausalLM"]}))
+        if config["model_type"] == "granitemoehybrid":  # transformers renames the kinds of layer that are published
+            (folder / "config.json").write_text(json.dumps(config := config | {"layer_types": ["attention"] * 2}))
         kind = conversion.get_model_class(get_model_architecture(config, conversion.ModelType.TEXT))
         kind.set_vocab, TextModel.get_vocab_base_pre = TextModel._set_vocab_gpt2, lambda *_: "gpt-2"
         flags = ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []  # ours predicts no further tokens

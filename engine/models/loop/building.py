@@ -95,7 +95,7 @@ class LoopBuilder:
                 if has_image_graph:
                     stored, graphs["image"] = lift_weights(model), image_graph(model, decoder, context)
                     take_state(graphs["image"].graph)
-                graphs |= queued_graphs(model, decoder)
+                graphs |= queued_graphs(model, decoder, context)
             case "compiled":
                 lora, stored = _fix_ranks(model, decoder, rank), lift_weights(model)
                 graphs = compiled_graphs(model, decoder, context)

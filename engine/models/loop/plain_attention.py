@@ -1,7 +1,7 @@
 """Write GroupQueryAttention in standard operators, for what that operator cannot do on some provider.
 
-On DirectML that is a chunk after the first, and a sliding window. On any provider it is an image whose tokens all see
-each other.
+On DirectML that is a chunk after the first. There and in WebGPU's captured graphs it is a sliding window. On any
+provider it is an image whose tokens all see each other.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from onnx import helper
 
 from engine.models.graph_facts import attributes
 from engine.models.loop.decoder import ATTENTION, Cache, Decoder
-from engine.models.loop.editing import FLOAT, INT32, Nodes, copy_of, declare, floats, integers, prune, set_all
+from engine.models.loop.editing import FLOAT, INT32, INT64, Nodes, copy_of, declare, floats, integers, prune, set_all
+from engine.models.loop.refusal import UnsupportedGraphError
 from engine.models.names import SEES_WHOLE_IMAGE
 from engine.shared_types import COLUMNS, LoopInput
 
@@ -31,14 +32,16 @@ def sees_whole_images(graph: onnx.GraphProto) -> bool:
 
 def image_graph(model: onnx.ModelProto, decoder: Decoder, context: int) -> onnx.ModelProto:
     """Return a graph that reads one whole image. Its GroupQueryAttention nodes remain, but only fill the cache."""
-
-    def keep(op: Nodes, node: onnx.NodeProto) -> None:
-        op.made.append(node)
-        node.output[0] += "/unread"
-
-    spell_out((copy := copy_of(model)).graph, decoder, context, lambda _: True, keep, is_image=True)
+    spell_out((copy := copy_of(model)).graph, decoder, context, lambda _: True, keep_for_cache, is_image=True)
     prune(copy.graph)
     return copy
+
+
+def keep_for_cache(op: Nodes, node: onnx.NodeProto) -> None:
+    """Keep an attention that was spelled out, to store its keys and values. The keys stand in for its many queries."""
+    heads, output = attributes(node)["kv_num_heads"], f"{node.output[0]}/unread"
+    operands, counts = [node.input[1], *node.input[1:7]], {"num_heads": heads, "kv_num_heads": heads}
+    op.several(ATTENTION, [output, *node.output[1:3]], *operands, domain=node.domain, **counts)
 
 
 def spell_out(
@@ -56,8 +59,10 @@ def spell_out(
     """
     graph.input.append(declare(COLUMNS, INT32, "window"))
     speller = _Speller(Nodes(graph, "/attention"), decoder)
+    widths = {tensor.name: tensor.dims[-1] for tensor in graph.initializer if tensor.dims}
     for node in graph.node:
         if node.op_type == ATTENTION and is_chosen(node):
+            speller.unfuse(node, widths)
             speller.attend(node, window_of(node, context), sees_ahead=is_image and node.doc_string == SEES_WHOLE_IMAGE)
             store(speller.op, node)
         else:
@@ -78,6 +83,25 @@ class _Speller:
         self._masks: dict[object, str] = {}
         self._joined: dict[str, str] = {}
 
+    def unfuse(self, node: onnx.NodeProto, widths: dict[str, int]) -> None:
+        """Do first what an attention would do to its queries, keys and values: take them apart, and rotate them."""
+        op, given, size = self.op, attributes(node), self._caches[node.input[3]].head_size
+        if any(node.input[9:11]) or any(node.input[12:]) or given.get("smooth_softmax", 0) > 0:
+            raise UnsupportedGraphError("its attention has both a sliding window and a bias or another rare input")
+        heads = given["num_heads"], given["kv_num_heads"], given["kv_num_heads"]
+        if not node.input[1]:
+            parts = [f"{node.output[0]}/{part}" for part in "qkv"]
+            node.input[:3] = op.several("Split", parts, node.input[0], [count * size for count in heads], axis=2)
+        for at in range(2 if given.get("do_rotary") else 0):
+            node.input[at] = op(
+                "RotaryEmbedding",
+                *(node.input[at], op("Cast", LoopInput.POSITIONS, to=INT64), *node.input[7:9]),
+                domain=node.domain,
+                num_heads=heads[at],
+                rotary_embedding_dim=2 * widths.get(node.input[7], size // 2),
+                interleaved=given.get("rotary_interleaved", 0),
+            )
+
     def attend(self, node: onnx.NodeProto, window: int | None, *, sees_ahead: bool) -> None:
         op, given, cache = self.op, attributes(node), self._caches[node.input[3]]
         heads, size = given["num_heads"], cache.head_size
@@ -88,10 +112,22 @@ class _Speller:
         )
         scores = op("MatMul", query, op("Transpose", op("Cast", keys, to=FLOAT), perm=[0, 1, 3, 2]))
         mask = self._mask(heads // cache.heads, window, sees_ahead)
-        scores = op("Add", op("Mul", scores, floats(given.get("scale") or size**-0.5)), mask)
-        mixed = op("MatMul", op("Cast", op("Softmax", scores, axis=3), to=kind_of(cache)), values)
+        scores = op("Mul", scores, floats(given.get("scale") or size**-0.5))
+        if cap := given.get("softcap"):
+            scores = op("Mul", op("Tanh", op("Div", scores, floats(cap))), floats(cap))
+        shares = op("Softmax", scores := op("Add", scores, mask), axis=3)
+        if any(node.input[11:]):
+            shares = op("Mul", shares, self._left_by_sinks(scores, shares, node.input[11], heads, cache.heads))
+        mixed = op("MatMul", op("Cast", shares, to=kind_of(cache)), values)
         mixed = op("Transpose", op("Reshape", mixed, [1, heads, -1, size]), perm=[0, 2, 1, 3])
         op("Reshape", mixed, [1, -1, heads * size], output=node.output[0])
+
+    def _left_by_sinks(self, scores: str, shares: str, sinks: str, heads: int, kv_heads: int) -> str:
+        """A sink is one more score in a head's softmax, with no value. Return the share that it leaves the others."""
+        op = self.op
+        log_sum = op("Sub", op("ReduceMax", scores, axes=[3]), op("Log", op("ReduceMax", shares, axes=[3])))
+        lead = op("Sub", op("Reshape", log_sum, [heads, -1]), op("Reshape", op("Cast", sinks, to=FLOAT), [heads, 1]))
+        return op("Reshape", op("Sigmoid", lead), [1, kv_heads, -1, 1])
 
     def _by_head(self, x: str, heads: int, size: int) -> str:
         return self.op("Transpose", self.op("Reshape", x, [1, -1, heads, size]), perm=[0, 2, 1, 3])

@@ -14,6 +14,7 @@ from onnx import helper
 from engine.models.loop.decoder import Decoder
 from engine.models.loop.editing import FLOAT, INT32, Nodes, declare, floats, integers, new_model, prune
 from engine.models.loop.packing import pack_attention_inputs
+from engine.models.loop.plain_attention import keep_for_cache, spell_out, window_of
 from engine.models.loop.state import take_state
 from engine.shared_types import DRAW_SETTINGS, MOST_DRAWN_FROM, STATE, STATE_HEADER
 
@@ -22,7 +23,9 @@ _GROUP = _ONE_PASS_SORT // MOST_DRAWN_FROM
 _LOWEST = -1e30
 
 
-def queued_graphs(model: onnx.ModelProto, decoder: Decoder) -> dict[str, onnx.ModelProto]:
+def queued_graphs(model: onnx.ModelProto, decoder: Decoder, context: int) -> dict[str, onnx.ModelProto]:
+    # In a captured graph the text's length stays on the GPU, and the provider then ignores every sliding window.
+    spell_out(model.graph, decoder, context, lambda node: bool(window_of(node, context)), keep_for_cache)
     pack_attention_inputs(model.graph)
     take_state(model.graph)
     return {"model": model, **choosers(decoder)}

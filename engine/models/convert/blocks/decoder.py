@@ -21,9 +21,15 @@ def build_decoder(source: Source, layout: Layout, precision: Precision | None, p
     wide = not source.is_ordinary
     parts = Parts(graph, source.tensors, layout, precision, width=decoder.width, epsilon=decoder.epsilon, wide=wide)
     _DecoderBuilder(parts, source, positions).build()
-    if source.is_gguf and (unused := next(iter(parts.tensors), None)):
+    # A tensor that is left over means a variant of the family, which would answer wrongly without it.
+    is_strict = source.is_gguf or not source.family.keeps_fp16_table
+    if is_strict and (unused := next((name for name in parts.tensors if source.is_gguf or _is_of_a_layer(name)), None)):
         raise MismatchError(f"it has the tensor {unused}, which {source.family.title} has no use for")
     return graph
+
+
+def _is_of_a_layer(name: str) -> bool:
+    return name.startswith("model.layers.") and not name.endswith("inv_freq")  # old checkpoints hold rotary tables
 
 
 class _DecoderBuilder:
