@@ -114,3 +114,4 @@ class Loop:
     carried: dict[str, Buffer]  # each recurrent state's input, by the name of its output
     fed: list[Buffer]  # the graph's FedInputs; the loop fills in the number of tokens
     host_table: list[StoredTensor]  # floats, or 8-bit codes and their scales
+    has_experts: bool = False

@@ -22,7 +22,8 @@ class WebGpu(Provider):
     genai_device_type = "WebGPU"
     is_plugin = True
 
-    layout = Layout(half=True, fused=True, capturable=True, fuses_4_bit_qkv=True)
+    # With 8-bit experts, the plug-in 0.4.0 gives wrong results for a chunk of tokens.
+    layout = Layout(half=True, fused=True, capturable=True, fuses_4_bit_qkv=True, expert_bits=4)
     variant_words = ("webgpu", "acc-level-4", "cpu")
     runs_cpu_graphs = True
     runs_delta_rule = True

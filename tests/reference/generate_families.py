@@ -71,7 +71,7 @@ def randomised(model):
             usual = float(tensor.abs().max() != 0 or name.endswith("scale")) if is_gain else 0
             values = usual + random.integers(-8, 9, tensor.shape) / 32
         else:
-            values = random.choice([-1, 1], tensor.shape) / (2 if "conv" in name and "proj" not in name else 8)
+            values = random.choice([-8, 7], tensor.shape) / (16 if "conv" in name and "proj" not in name else 64)
         tensor.copy_(torch.tensor(values))
     return model.eval()
 

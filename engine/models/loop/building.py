@@ -115,6 +115,7 @@ class LoopBuilder:
             carried=decoder.carried,
             fed=decoder.fed,
             host_table=decoder.host_table,
+            has_experts=any(node.op_type.endswith("MoE") for node in model.graph.node),
         )
 
 

@@ -115,19 +115,21 @@ class _Speller:
         scores = op("Mul", scores, floats(given.get("scale") or size**-0.5))
         if cap := given.get("softcap"):
             scores = op("Mul", op("Tanh", op("Div", scores, floats(cap))), floats(cap))
-        shares = op("Softmax", scores := op("Add", scores, mask), axis=3)
-        if any(node.input[11:]):
-            shares = op("Mul", shares, self._left_by_sinks(scores, shares, node.input[11], heads, cache.heads))
+        scores = op("Add", scores, mask)
+        if any(node.input[11:]):  # a sink is one more score in a head's softmax, which has no value
+            scores = op("Concat", scores, self._sink_column(node.input[11], cache.heads), axis=3)
+            shares = op("Slice", op("Softmax", scores, axis=3), [0], [-1], [3])
+        else:
+            shares = op("Softmax", scores, axis=3)
         mixed = op("MatMul", op("Cast", shares, to=kind_of(cache)), values)
         mixed = op("Transpose", op("Reshape", mixed, [1, heads, -1, size]), perm=[0, 2, 1, 3])
         op("Reshape", mixed, [1, -1, heads * size], output=node.output[0])
 
-    def _left_by_sinks(self, scores: str, shares: str, sinks: str, heads: int, kv_heads: int) -> str:
-        """A sink is one more score in a head's softmax, with no value. Return the share that it leaves the others."""
+    def _sink_column(self, sinks: str, kv_heads: int) -> str:
         op = self.op
-        log_sum = op("Sub", op("ReduceMax", scores, axes=[3]), op("Log", op("ReduceMax", shares, axes=[3])))
-        lead = op("Sub", op("Reshape", log_sum, [heads, -1]), op("Reshape", op("Cast", sinks, to=FLOAT), [heads, 1]))
-        return op("Reshape", op("Sigmoid", lead), [1, kv_heads, -1, 1])
+        zero_for_each_token = op("Mul", op("Cast", self._positions, to=FLOAT), floats(0))
+        by_head = op("Add", op("Reshape", op("Cast", sinks, to=FLOAT), [-1, 1]), zero_for_each_token)
+        return op("Reshape", by_head, [1, kv_heads, -1, 1])
 
     def _by_head(self, x: str, heads: int, size: int) -> str:
         return self.op("Transpose", self.op("Reshape", x, [1, -1, heads, size]), perm=[0, 2, 1, 3])

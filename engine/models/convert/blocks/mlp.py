@@ -68,13 +68,13 @@ def experts(parts: Parts, layer: int, mixture: Experts, x: str) -> str:
 
 
 def _format(parts: Parts, first: Tensor, second: Tensor) -> Format | None:
-    """Both matrices share one format, and the operator has no room for offsets. All else is rounded to 8 bits."""
+    """Both matrices share one format, and the operator has no room for offsets. So all else is rounded anew."""
     forms = {parts.format_of(weight, parts.bits) for weight in (first, second)}
     if forms == {None} and not parts.layout.half:  # only the CPU has the operator for floats
         return None
     if first.shape[-1] % _BLOCK or second.shape[-1] % _BLOCK:
         raise UnsupportedFeatureError(f"the widths of its experts are not multiples of {_BLOCK}")
-    return Format(4 if forms == {Format(4, _BLOCK)} else 8, _BLOCK)
+    return Format(4 if forms == {Format(4, _BLOCK)} else parts.layout.expert_bits, _BLOCK)
 
 
 def _bias(parts: Parts, name: str, sources: list[str], count: int, height: int) -> str:

@@ -147,7 +147,9 @@ class QueuedRunner(Runner):
     def _call_for(self, width: int) -> _Call:
         if width not in self._calls:
             # Each captured shape keeps megabytes of memory, so only the two that matter most are captured.
-            graph_id = width if width in (1, self._longest) else _NOT_CAPTURED
+            # Experts download how many of a chunk's tokens each one gets, which a replay would not do again.
+            is_captured = width == 1 or (width == self._longest and not self.loop.has_experts)
+            graph_id = width if is_captured else _NOT_CAPTURED
             self._calls[width] = _bind(self.session, self._inputs | self._own_inputs(width), self._outputs, graph_id)
         return self._calls[width]
 
