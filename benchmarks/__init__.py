@@ -12,6 +12,20 @@ from engine.case import Case, Message, ModelRef, Options
 from engine.models.entries import Model
 
 STORY = "Tell me a long story about a lighthouse."
+QUESTIONS = (
+    "Tell me a long story about a lighthouse.",
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "What caused the First World War?",
+    "Give me a recipe for lentil soup.",
+    "Write a letter asking for a day off.",
+    "Why is the sky blue?",
+    "Plan a weekend in Rome.",
+    "Compare cats and dogs as pets.",
+    "How does a bank make money?",
+    "Describe the water cycle.",
+    "Write a poem about autumn.",
+)
 
 
 def case(model: str, prompt: str = STORY, adapter: str | None = None, device: str = "cpu", **options: Any) -> Case:

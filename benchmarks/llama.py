@@ -9,8 +9,9 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
-from engine.models.convert.architecture import read_architecture
-from engine.models.convert.checkpoint import Checkpoint
+
+from engine.base.files import read_json
+from engine.models.convert.sources.checkpoint import open_checkpoint
 
 logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 
@@ -42,34 +43,35 @@ def write_gguf(source: Path, out: Path, precision: str) -> None:
 
 def _write_exact(source: Path, out: Path) -> None:
     """Write the checkpoint as an unquantised GGUF file."""
-    shape, checkpoint = read_architecture(source / "config.json"), Checkpoint(source)
+    checkpoint, config = open_checkpoint(source), read_json(source / "config.json", dict[str, Any])
+    decoder, tensors, attention = checkpoint.decoder, checkpoint.tensors, checkpoint.decoder.attentions[0]
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_context_length(shape.context_length)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_block_count(shape.num_hidden_layers)
-    writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
-    writer.add_rope_freq_base(shape.rope.rope_theta or shape.rope_theta)
+    writer.add_vocab_size(decoder.vocabulary)
+    writer.add_context_length(decoder.context_length)
+    writer.add_embedding_length(decoder.width)
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(len(decoder.layers))
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_layer_norm_rms_eps(decoder.epsilon)
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
     def add_matrix(ours: str, theirs: str) -> None:
-        matrix = np.concatenate(list(checkpoint.rows(f"{ours}.weight")))
+        matrix = tensors[f"{ours}.weight"].values()
         # RoPE pairs neighbouring dimensions in llama.cpp, but the two halves of a head in transformers.
         if theirs.endswith(("attn_q", "attn_k")):
-            matrix = matrix.reshape(-1, 2, shape.head_size // 2, shape.hidden_size).swapaxes(1, 2).reshape(matrix.shape)
+            matrix = matrix.reshape(-1, 2, attention.head_size // 2, decoder.width).swapaxes(1, 2).reshape(matrix.shape)
         writer.add_tensor(f"{theirs}.weight", matrix)
 
     def add_gain(ours: str, theirs: str) -> None:
-        writer.add_tensor(f"{theirs}.weight", checkpoint.vector(f"{ours}.weight", shape.hidden_size))
+        writer.add_tensor(f"{theirs}.weight", tensors[f"{ours}.weight"].values())
 
     add_matrix("model.embed_tokens", "token_embd")
     add_gain("model.norm", "output_norm")
-    if not shape.tie_word_embeddings:
+    if not config.get("tie_word_embeddings"):
         add_matrix("lm_head", "output")
-    for layer in range(shape.num_hidden_layers):
+    for layer in range(len(decoder.layers)):
         for names, add in (_MATRICES, add_matrix), (_GAINS, add_gain):
             for ours, theirs in names.items():
                 add(f"model.layers.{layer}.{ours}", f"blk.{layer}.{theirs}")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import converted, files, filler
+from benchmarks import QUESTIONS, converted, files, filler
 from benchmarks.apart import Apart
 from benchmarks.bare import Bare, Profiled
 from benchmarks.direct import Loop
@@ -32,20 +32,6 @@ from engine.service import Service
 
 ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS = 11, 256, 64, 100
 _SETTLE_S = 0.1  # the runtime's threads go on spinning for a moment after a run
-QUESTIONS = (
-    "Tell me a long story about a lighthouse.",
-    "Explain how vaccines work.",
-    "Write a Python function that merges two sorted lists, and explain it.",
-    "What caused the First World War?",
-    "Give me a recipe for lentil soup.",
-    "Write a letter asking for a day off.",
-    "Why is the sky blue?",
-    "Plan a weekend in Rome.",
-    "Compare cats and dogs as pets.",
-    "How does a bank make money?",
-    "Describe the water cycle.",
-    "Write a poem about autumn.",
-)
 
 
 def gguf_of(model: Model, precision: str) -> Path:
