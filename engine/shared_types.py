@@ -55,8 +55,8 @@ class FedInput(StrEnum):
     LOOKED_UP = "fed/looked_up"  # the token's row in a table that stays on the host
 
 
-# On a GPU, the loop's inputs are packed into one vector, the state. Its header holds LAST, TOTAL, one row, and the latest
-# tokens that the GPU chose by itself. Each token follows, with its position.
+# On a GPU, the loop's inputs are packed into one vector, the state. Its header holds LAST, TOTAL, one row, and the
+# latest tokens that the GPU chose by itself. Each token follows, with its position.
 STATE = "loop/state"
 SLOTS = "loop/slots"  # where in the state the tokens are, which for one number of tokens never changes
 LATEST_TOKENS = 16

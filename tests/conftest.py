@@ -13,6 +13,7 @@ from engine.case import Outcome
 from engine.models.convert import convert
 from engine.models.tiny import END_TOKEN, write_tiny_checkpoint
 from engine.service import Service
+from tests.reference import families
 from tests.support import ROOT, Events, is_gone
 from tests.support.chats import stored
 from tests.support.hub import Hub
@@ -86,6 +87,12 @@ def quantised(tmp_path_factory):
     save_file(weights, source / "model.safetensors")
     convert(source, folder, "cpu", "int8")
     return folder
+
+
+@pytest.fixture(scope="session")
+def family_files(tmp_path_factory):
+    """The folder that has a tiny model of each family: see tests.reference.families."""
+    return families.unpack(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

@@ -235,7 +235,7 @@ class Planner:
         )
 
     async def with_context(self, target: Target, choice: Choice, worker_pid: int | None) -> Choice:
-        """Return the choice with a context that suits the device's memory, unless it has one or keeps the old default."""
+        """Give the choice a context that suits the device's memory, unless it has one or keeps the old default."""
         if choice.context or not choice.takes_own_defaults:
             return choice
         context = await off_loop(lambda: models.default_context(target.model, target.device, worker_pid))

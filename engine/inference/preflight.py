@@ -79,8 +79,8 @@ class Preflight:
     ) -> Clearance:
         """Check the model in `path` for a device. `own_pid` is a worker whose memory the load would free.
 
-        Without `asks_genai`, it is for the backend `direct`, whatever GenAI would make of it. `copies_weights` counts the
-        memory of the CPU's quick prefill.
+        Without `asks_genai`, it is for the backend `direct`, whatever GenAI would make of it. `copies_weights` counts
+        the memory of the CPU's quick prefill.
         """
         inspection = await off_loop(lambda: models.inspect_model(path, device.provider))
         folder, findings = inspection.folder, list(inspection.findings)

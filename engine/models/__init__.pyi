@@ -19,6 +19,7 @@ from .discovery import Found as Found
 from .discovery import discover as discover
 from .entries import Model as Model
 from .folder import CONFIG_NAME as CONFIG_NAME
+from .folder import Config as Config
 from .folder import is_direct_only as is_direct_only
 from .folder import open_folder as open_folder
 from .gguf.files import is_gguf as is_gguf

@@ -188,7 +188,7 @@ def _choose_name(root: Path, wanted: str | None, natural: str, entry: ModelEntry
 def _as_folder(path: Path) -> Path:
     """Return the absolute form of `path`. A file inside a GenAI folder stands for that folder.
 
-    A GGUF file stands for itself. If it is a link, as in Hugging Face's cache, only the link has its name and its parts.
+    A GGUF file stands for itself. If it is a link, as in Hugging Face's cache, only the link has its name and parts.
     """
     if files.is_gguf(path := path.expanduser()):
         return path.parent.resolve() / path.name

@@ -126,7 +126,7 @@ def _want_folder(repository: Repository, precision: Precision | None, provider: 
 
 
 def _fetch(repository: Repository, wanted: _Wanted, job: Job, report: Reporter) -> Path:
-    """Return a folder with exactly the wanted files. Those that the library has already are shared through hard links."""
+    """Return a folder with exactly the wanted files. Those that the library has are shared through hard links."""
     entry, files = wanted.entry, wanted.files
     folder = job.download_folder(entry.origin, sum(file.size for file in files))
     names = {file.path.name for file in files}

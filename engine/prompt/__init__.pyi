@@ -11,6 +11,7 @@ from .meter import TokenMeter as TokenMeter
 from .options import OptionError as OptionError
 from .options import search_options as search_options
 from .options import validate as validate
+from .options import with_recommended as with_recommended
 from .options import with_speed_settings as with_speed_settings
 from .prompter import Prompter as Prompter
 from .schema import read_schema as read_schema

@@ -20,6 +20,7 @@ class ContextUsage:
     context: int
     left_out: int  # how many of the oldest messages do not fit
     attachments: dict[Attachment, int]  # how many tokens each attached file takes
+    thinks: bool | None  # whether the reply would begin with thinking; None if the template has no switch for that
 
     @property
     def fits(self) -> bool:
@@ -33,6 +34,8 @@ class TokenMeter:
         self.folder = folder
         self._config, self._prompter = open_folder(folder).config, Prompter(folder)
         self._costs: dict[Attachment, int] = {}
+        on, off, usual = (self._prompt_with(think) for think in (True, False, None))
+        self._usually_thinks = None if on == off else usual != off
 
     def measure(self, messages: list[Message], attachments: Sequence[Attachment], options: Options) -> ContextUsage:
         """Return the usage of `messages`, which already include the `attachments`, and each attachment's share."""
@@ -41,4 +44,8 @@ class TokenMeter:
         self._costs = {
             file: self._costs.get(file) or self._prompter.count(with_attachments("", [file])) for file in attachments
         }
-        return ContextUsage(needed, context, left_out, self._costs)
+        thinks = self._usually_thinks if None in (self._usually_thinks, options.think) else options.think
+        return ContextUsage(needed, context, left_out, self._costs, thinks)
+
+    def _prompt_with(self, think: bool | None) -> list[int]:
+        return self._prompter.using(Options(think=think)).encode([Message("user", "Hello.")])

@@ -99,7 +99,8 @@ class Prompter:
         """Return the prompt that asks the model for its next reply.
 
         If the last message is the assistant's, the model is to continue it, so its text follows the prompt that it
-        began from. An image's tokens are IMAGE_TOKEN. A long prompt that is far beyond `most_tokens` raises a TooManyTokensError, before most of the work.
+        began from. An image's tokens are IMAGE_TOKEN. A long prompt that is far beyond `most_tokens` raises a
+        TooManyTokensError, before most of the work.
         """
         for message in messages:
             require_short(message.content)

@@ -20,4 +20,5 @@ class Layout:
         """
         is_wide = self.int8_arithmetic and bits == 8 and hidden_size >= _WIDE_BLOCKS_FROM_HIDDEN_SIZE
         return next((size for size in ((64, 32) if is_wide else (32,)) if inputs % size == 0), None)
+
     expert_bits: int = 8  # what experts are rounded to, if the operator for them lacks their own format

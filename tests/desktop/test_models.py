@@ -2,22 +2,17 @@ import asyncio
 import shutil
 
 import pytest
-from PySide6.QtWidgets import QMessageBox, QPushButton
+from PySide6.QtWidgets import QMessageBox
 
 from engine.events import GpuMemory
+from engine.models.catalog import recommended
 from engine.models.consent import consent_for
 from engine.prompt import options
 from tests.reference import cases
 from tests.support import dmlchat_json, until
 from tests.support.models import edit_json
-from tests.support.window import cards, choose, choose_in_menu, drop, reply_to, text_of, turns
+from tests.support.window import cards, choose, choose_in_menu, click, drop, reply_to, text_of, turns
 from ui.desktop import controller
-
-
-async def click(widget, text):
-    (await until(lambda: [b for b in widget.findChildren(QPushButton) if b.text() == text and b.isVisible()]))[
-        0
-    ].click()
 
 
 @pytest.fixture
@@ -73,9 +68,10 @@ async def test_removing_the_chosen_model_asks_ejects_and_leaves_the_users_folder
 async def test_the_catalog_follows_the_context_and_the_first_run_recommends(open_window, monkeypatch):
     monkeypatch.setattr("engine.providers.usage.available_ram_bytes", lambda *_: 7 * 2**30)
     window = await open_window()
-    assert window.chat.welcome.best.name.text().startswith("Phi")
+    assert window.chat.welcome.best.name.text() == recommended(window.controller.service.device("cpu"), 7 * 2**30).name
 
     await click(window.chat.welcome, "See all models")
+    await until(lambda: "Fits" in text_of(window.models.catalog))
     before = text_of(window.models.catalog).count("Too large")
     choose(window.models.catalog.context, "32,768")
 

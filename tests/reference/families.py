@@ -50,22 +50,37 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "n
 
 # For each: its model_type, and the settings that differ from a small Llama's.
 TEXT = {
-    "llama": ("llama", {"rope_parameters": _YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}}),
+    "llama": (
+        "llama",
+        {"rope_parameters": _YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}},
+    ),
     "mistral": ("mistral", {"sliding_window": 12}),
-    "ministral3": ("ministral3", {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}}),
+    "ministral3": (
+        "ministral3",
+        {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    ),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "granite3": ("granite", _GRANITE),
     "granite4": (
         "granitemoehybrid",
-        _GRANITE | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0,
-                    "shared_intermediate_size": 64, "position_embedding_type": "rope"},
+        _GRANITE
+        | {
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 64,
+            "position_embedding_type": "rope",
+        },
     ),
     "phi3": ("phi3", {"original_max_position_embeddings": 128}),
     "phi4-mini": (
         "phi3",
-        {"original_max_position_embeddings": 32, "rope_parameters": _LONG | {"partial_rotary_factor": 0.75, "rope_theta": 1e4}},
+        {
+            "original_max_position_embeddings": 32,
+            "rope_parameters": _LONG | {"partial_rotary_factor": 0.75, "rope_theta": 1e4},
+        },
     ),
     "gemma3": ("gemma3_text", _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "gemma4-small": ("gemma4_text", _GEMMA4_SMALL),
@@ -73,38 +88,71 @@ TEXT = {
         "gemma4_unified_text",
         _GEMMA4 | {"layer_types": _KINDS, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
-    "lfm2": ("lfm2", {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 32}),
+    "lfm2": (
+        "lfm2",
+        {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 32},
+    ),
     "lfm3": ("lfm3", {"num_hidden_layers": 3, "layer_types": ["conv", *_KINDS], "head_dim": 32, "sliding_window": 12}),
     "qwen3.5": ("qwen3_5_text", _QWEN35),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "norm_topk_prob": True}),
     "gpt-oss": (
         "gpt_oss",
-        _EXPERTS | {"num_local_experts": 4, "intermediate_size": 32, "sliding_window": 12, "swiglu_limit": 7.0,
-                    "rope_parameters": _YARN | {"truncate": False}},
+        _EXPERTS
+        | {
+            "num_local_experts": 4,
+            "intermediate_size": 32,
+            "sliding_window": 12,
+            "swiglu_limit": 7.0,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
     ),
-}  # fmt: skip
+}
 # For each: its model_type, its decoder's type and settings, its tower's settings, and its own.
 SEEING = {
-    "smolvlm": ("idefics3", "llama", {"architectures": ["VLlama3ForCausalLM"]}, _TOWER | {"image_size": 16}, {"scale_factor": 2}),
-    "gemma3-vision": ("gemma3", "gemma3_text", _GEMMA3, _TOWER | {"image_size": 32, "vision_use_head": False}, {"mm_tokens_per_image": 16}),
+    "smolvlm": (
+        "idefics3",
+        "llama",
+        {"architectures": ["VLlama3ForCausalLM"]},
+        _TOWER | {"image_size": 16},
+        {"scale_factor": 2},
+    ),
+    "gemma3-vision": (
+        "gemma3",
+        "gemma3_text",
+        _GEMMA3,
+        _TOWER | {"image_size": 32, "vision_use_head": False},
+        {"mm_tokens_per_image": 16},
+    ),
     "gemma4-vision": (
-        "gemma4", "gemma4_text", _GEMMA4_SMALL,
+        "gemma4",
+        "gemma4_text",
+        _GEMMA4_SMALL,
         _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64, "use_clipped_linears": True},
         {},
     ),
     "gemma4-large-vision": (
-        "gemma4", "gemma4_text",
+        "gemma4",
+        "gemma4_text",
         _GEMMA4 | {"layer_types": _KINDS, "use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0},
         _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64, "standardize": True},
         {},
     ),
     "qwen3.5-vision": (
-        "qwen3_5", "qwen3_5_text", _QWEN35,
-        {"hidden_size": 32, "intermediate_size": 64, "depth": 2, "num_heads": 2, "patch_size": 4,
-         "out_hidden_size": 64, "num_position_embeddings": 25},
+        "qwen3_5",
+        "qwen3_5_text",
+        _QWEN35,
+        {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "depth": 2,
+            "num_heads": 2,
+            "patch_size": 4,
+            "out_hidden_size": 64,
+            "num_position_embeddings": 25,
+        },
         {},
     ),
-}  # fmt: skip
+}
 NAMES = [*TEXT, *SEEING]
 WITH_EXPERTS = ["qwen3-moe", "gpt-oss"]
 

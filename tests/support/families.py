@@ -1,6 +1,6 @@
-"""Run the tiny model of each family through a chat of two turns, and hold its logits to transformers'.
+"""Run the tiny model of each family through a chat of two turns, and compare its logits with transformers'.
 
-    python -m tests.support.families DEVICE KIND PRECISION NAME...
+    python -m tests.support.families DEVICE NAME/KIND/PRECISION...
 
 It prints what it saw as JSON. It has a process of its own, because a GPU's provider cannot be unloaded again.
 """
@@ -18,21 +18,38 @@ from msgspec.structs import replace
 
 from engine.case import Image
 from engine.inference.plan import Choice, Planner
+from engine.models.tiny import write_tiny_checkpoint
 from engine.prompt.images import cut
 from engine.service import Service
 from engine.worker import protocol
 from tests.reference import families
 from tests.support import ROOT
+from tests.support.gguf_files import QUANTISED_TYPES, write_gguf
 from tests.support.worker import Worker
 
 CONTEXT, CHUNK_TOKENS = 256, 32
+QUANTISED = "quantised"  # the name of one more model: see `write_quantised`
+FP16_BOUND = 0.1  # for logits that spread about 1, where a wrong window or rotation is off by 1 or more
 
 
-def on_device(device, kind, precision, names):
-    command = [sys.executable, "-m", "tests.support.families", device, kind, precision, *names]
+def on_device(device, runs):
+    command = [sys.executable, "-m", "tests.support.families", device, *runs]
     done = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def wrong_on_gpu(runs):
+    """Return what was seen of the runs that miss the bound, or whose second turn read the first one again."""
+    seen = on_device("gpu:0", runs)
+    assert list(seen) == runs
+    return {
+        run: each
+        for run, each in seen.items()
+        if not (
+            each["logit_error"] < FP16_BOUND and each["token_error"] < FP16_BOUND and each["read_again"] <= CHUNK_TOKENS
+        )
+    }
 
 
 async def plan_for(source, device, precision):
@@ -85,12 +102,26 @@ def two_turns(plan, folder):
     }
 
 
-def main(device, kind, precision, *names):
+def write_quantised(folder):
+    """Write a Llama with every type of quantised tensor. It is expected to match that file once dequantised."""
+    write_tiny_checkpoint(checkpoint := folder / "source", hidden_size=256, head_dim=64, spread=0.05)
+    write_gguf(folder / "gguf" / f"{folder.name}.gguf", checkpoint, QUANTISED_TYPES)
+    exact = write_gguf(folder / "exact.gguf", checkpoint, QUANTISED_TYPES, is_dequantised=True)
+    worker, tokens = Worker(asyncio.run(plan_for(exact, "cpu", "fp32")).load), families.TOKENS
+    worker.generate(tokens[: families.PROMPT_TOKENS], max_tokens=1, keep=True)
+    logits = [worker.prompt_logits, *(worker.backend.write([token])[0] for token in tokens[families.PROMPT_TOKENS :])]
+    np.savez(folder / "expected.npz", tokens=tokens, logits=np.array(logits)[:, : families.KEPT])
+
+
+def main(device, *runs):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         unpacked, seen = families.unpack(Path(scratch)), {}
-        for name in names:
+        for run in runs:
+            name, kind, precision = run.split("/")
+            if name == QUANTISED:
+                write_quantised(unpacked / name)
             plan = asyncio.run(plan_for(families.source(unpacked, name, kind), device, precision))
-            seen[name] = two_turns(plan, unpacked / name)
+            seen[run] = two_turns(plan, unpacked / name)
     print(json.dumps(seen), flush=True)
 
 

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.downloads = []  # (file name, first byte)
+        self.sent_bytes = 0  # of files
         self.tokens = []
         self.refusal = None  # (status, headers)
         self.passing_refusals = []  # each of (words in the path, status, headers) answers one request
@@ -67,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
         for words, body in hub.answers.items():
             if words in self.path:
                 return hub.released.wait(60) if body is None else self._send(200, body)
+        if urlsplit(self.path).path == "/api/models":
+            return self._search({key: value for key, (value,) in parse_qs(urlsplit(self.path).query).items()})
         match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path))
         files = hub.repositories.get(match[2])
         if files is None:
@@ -82,14 +85,27 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, json.dumps(page).encode(), link if end < len(files) else {})
         return self._send(200, json.dumps({"id": match[2], "sha": COMMIT}).encode())
 
+    def _search(self, query):
+        """The hub matches words within a repository's id, and tags those that hold such a file with "gguf"."""
+        found = [
+            {"id": name, "downloads": len(files), "private": False}
+            for name, files in self.server.repositories.items()
+            if all(word in name.lower() for word in query["search"].lower().split())
+            and (query.get("filter") != "gguf" or any(file.endswith(".gguf") for file in files))
+        ]
+        found.sort(key=lambda each: -each[query["sort"]])
+        self._send(200, json.dumps(found[: int(query["limit"])]).encode())
+
     def _send_file(self, name, data):
         hub = self.server
-        start = 0 if hub.ignores_range else int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        first, _, last = ("0" if hub.ignores_range else self.headers.get("Range", "0")).partition("-")
+        start, end = int(first.removeprefix("bytes=")), int(last) + 1 if last else None
         hub.downloads.append((name, start))
         if hub.corrupts and len(data) > 100_000:
             data = data[:-1] + bytes([data[-1] ^ 1])
-        body, limit = data[start:], hub.drop_after_bytes or hub.stall_after_bytes
-        self._send(206 if start else 200, body[:limit], length=len(body))
+        body, limit = data[start:end], hub.drop_after_bytes or hub.stall_after_bytes
+        hub.sent_bytes += len(body)
+        self._send(206 if start or end else 200, body[:limit], length=len(body))
         if hub.stall_after_bytes and len(body) > limit:
             hub.released.wait(60)
 

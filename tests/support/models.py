@@ -14,6 +14,13 @@ from engine.worker import protocol
 from engine.worker.backends.genai_loading import open_model
 from tests.reference import cases
 
+# A chat template with tools, and with a switch for thinking that is off unless it is asked for.
+ABLE_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Write <tool_call>.{% endif %}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}{{ (m.tool_calls or []) | tojson }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+)
+
 
 def _byte_alphabet():
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -44,6 +51,11 @@ def write_scripted_checkpoint(folder, reply):
         weights["model.embed_tokens.weight"][token, dimension] = 1
         weights["lm_head.weight"][chain[dimension + 1], dimension] = 4
     save_file(weights, folder / "model.safetensors")
+
+
+def set_template(folder, template):
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=template))
+    return folder
 
 
 def edit_json(path, change):

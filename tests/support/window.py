@@ -14,7 +14,7 @@ import qasync
 from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDropEvent
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QLabel
+from PySide6.QtWidgets import QApplication, QLabel, QPushButton
 
 from engine.chats.database import Database
 from tests.support import ROOT, until
@@ -112,6 +112,12 @@ async def reply_to(window, text):
     view = await send(window, text)
     await until(lambda: not window.chat.state.is_busy, 120)
     return view
+
+
+async def click(widget, text):
+    """Wait for a button with this text to show, and click it."""
+    buttons = await until(lambda: [b for b in widget.findChildren(QPushButton) if b.text() == text and b.isVisible()])
+    buttons[0].click()
 
 
 def choose(dropdown, text):

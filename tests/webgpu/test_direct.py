@@ -89,11 +89,11 @@ async def test_of_two_backends_that_are_right_the_faster_is_kept(service, folder
     assert not check.failure and not check.decides_backend()
 
 
-def attending_wrongly(model, decoder):
+def attending_wrongly(model, decoder, context):
     for node in model.graph.node:
         for attribute in (each for each in node.attribute if each.name == "scale"):
             attribute.f = -1
-    return queued_graphs(model, decoder)
+    return queued_graphs(model, decoder, context)
 
 
 async def test_a_loop_that_computes_wrongly_is_never_used_and_can_be_reported(service, folder, monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ from engine.case import Backend
 from engine.diagnostics import Fix
 from engine.events import DevicesChanged, Event, LibraryChanged, Progress, Reporter
 from engine.inference import Choice
-from engine.models import DEFAULT_CONTEXT, Model, Precision, is_adapter
+from engine.models import Model, Precision, is_adapter
 from engine.service import Service
 from ui.desktop.bugs import BugCatcher
 
@@ -128,8 +128,9 @@ class Controller(QObject):
         self.adapter = name
         self.select()
 
-    def set_context(self, tokens: int) -> None:
-        self.context = None if tokens == DEFAULT_CONTEXT else tokens
+    def set_context(self, tokens: int | None) -> None:
+        """Set the context for every model, or with None leave each its own default."""
+        self.context = tokens
         self.selection_changed.emit()
         self.remember(context=self.context)
 

@@ -16,7 +16,7 @@ from engine.base import off_loop
 from engine.diagnostics import Run
 from engine.events import Event, Logged
 from engine.inference import TAIL_LINES
-from engine.models import CONFIG_NAME, is_adapter
+from engine.models import CONFIG_NAME, is_adapter, is_gguf
 from ui.desktop import dialogs
 from ui.desktop.banners import Banners, Notice, Suggestion
 from ui.desktop.bugs import BugCard
@@ -28,6 +28,7 @@ from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
 from ui.desktop.side_panel import SidePanel
 from ui.desktop.slow_imports import import_tools
+from ui.desktop.stronger_model import StrongerModelOffer
 from ui.desktop.theme import app_icon, theme
 from ui.desktop.toolbar import Toolbar
 from ui.desktop.widgets import Scrolling, column, frame, row
@@ -43,7 +44,7 @@ _ROOM_FOR_BOTH_PANELS = 1200  # the width in pixels from which the list of chats
 _SMALLEST_SIZE = QSize(640, 400)
 _ROOM_FOR_ONE_PANEL = 760  # below this width, a panel shows only when it is asked for
 _ROOM_FOR_CAPTIONS = QSize(900, 560)  # a smaller window has no captions on the rail and the toolbar
-_MODEL_SUFFIXES = (".onnx", ".gguf", ".safetensors")
+_MODEL_SUFFIXES = (".onnx", ".safetensors")
 _TOGETHER_S = 1.0  # problems that arrive within this time share one banner
 
 
@@ -100,6 +101,8 @@ class Window(QMainWindow):
         controller.comparison_requested.connect(self._on_comparison_requested)
         theme().changed.connect(self._fit_panels)
         self.chat.state.reply_started.connect(self.notice.hide)
+        self._stronger_model = StrongerModelOffer(controller, self.suggestion)
+        self.chat.state.reply_ended.connect(self._stronger_model.on_reply_ended)
         self.chat.state.opened.connect(self.side.forget_reply)
         self.chat.fold_requested.connect(self.toggle_history)
         self.chat.welcome.models_requested.connect(self._on_models_requested)
@@ -185,7 +188,9 @@ class Window(QMainWindow):
         """Hand a dropped file to the view that is showing, if it has a use for it, or else add it to the library."""
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
         path, shown = paths[0], list(self._names.values())[self._views.currentIndex()]
-        if shown == "diagnostics" and path.is_file():
+        if is_gguf(path):
+            self.controller.add(path)
+        elif shown == "diagnostics" and path.is_file():
             self.diagnostics.setCurrentWidget(self.diagnostics.explain)
             self.diagnostics.explain.open(path)
         elif shown == "lab" and path.is_file():

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -105,7 +104,8 @@ def projectors_for(path: Path) -> list[Path]:
     stem, found = path.name.lower(), (each for each in path.parent.glob("[!.]*") if is_projector_name(each.name))
 
     def rank(projector: Path) -> tuple[int, str]:
-        return -len(os.path.commonprefix([stem, re.sub(r"mmproj[-_.]?", "", projector.name.lower())])), projector.name
+        other = re.sub(r"mmproj[-_.]?", "", projector.name.lower())
+        return -sum(stem.startswith(other[: end + 1]) for end in range(len(other))), projector.name
 
     return sorted(found, key=rank)
 

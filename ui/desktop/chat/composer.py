@@ -75,18 +75,26 @@ class Composer(QFrame):
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
         set_tooltip(self.attach, "Attach text, code or PDF files. You can also drop them on the window.")
+        self.think = Button("Think", self._on_think_clicked, "lightbulb-outline", "flat")
+        self.think.setObjectName("think")
+        self.think.setCheckable(True)
+        set_tooltip(
+            self.think, "Let the model reason before it answers. That is slower, and helps with hard questions."
+        )
         note = ShortenedLabel("small")
         note.setText("Editing a message. Sending it adds a new version, and keeps the old one.")
         cancel = Button("Cancel", state.cancel_edit, role="flat")
         self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
-        bottom = row(self.attach, None, self.meter, 4, self.button)
+        bottom = row(self.attach, self.think, None, self.meter, 4, self.button)
         self.setLayout(column(self.editing, self.chips, self.editor, bottom, spacing=2, margins=(10, 8, 8, 8)))
         self.editing.hide()
+        self.think.hide()
         self.setFocusProxy(self.editor)
         self.editor.submitted.connect(state.send)
         self.editor.recalled.connect(self._on_recalled)
         self.editor.textChanged.connect(self._on_typed)
         self.meter.measured.connect(self._show_costs)
+        self.meter.measured.connect(self._show_thinking)
         state.draft_changed.connect(self._on_draft_changed)
         state.changed.connect(self._refresh)
         state.attaching.changed.connect(self._refresh)
@@ -113,6 +121,16 @@ class Composer(QFrame):
 
     def _show_costs(self) -> None:
         self.chips.show_costs(self.meter.usage.attachments if self.meter.usage else {})
+
+    def _show_thinking(self) -> None:
+        thinks = self.meter.usage.thinks if self.meter.usage else None
+        chosen = self._state.conversation.chat.settings.think  # which may have changed since the meter began
+        self.think.setVisible(thinks is not None)
+        self.think.setChecked(bool(thinks if chosen is None else chosen))
+
+    def _on_think_clicked(self) -> None:
+        state, think = self._state, self.think.isChecked()
+        state.in_order(lambda: state.configure_now(replace(state.conversation.chat.settings, think=think)))
 
     def _on_draft_changed(self) -> None:
         before, self._shown = self._shown, (draft := self._state.draft)

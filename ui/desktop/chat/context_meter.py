@@ -8,7 +8,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from engine import prompt
+from engine import models, prompt
 from engine.base import UserError, in_thread
 from engine.chats import messages_for, turns_left_out
 from engine.prompt import with_attachments
@@ -60,12 +60,15 @@ class ContextMeter(QWidget):
         conversation, draft, model = state.conversation, state.draft, controller.model
         edited, settings = conversation.tree.get(draft.editing), conversation.chat.settings
         earlier = conversation.tree.branch_to(edited)[:-1] if edited else conversation.turns
-        options, usage = settings.options(controller.context), None
+        service, device, context, usage = controller.service, controller.device, controller.context, None
 
         def work(_: object) -> prompt.ContextUsage:
             messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
-            meter = self._meter_for(controller.service.library.find(model or "").path)
-            return meter.measure(messages, draft.attachments, options)
+            found = service.library.find(model or "")
+            options = settings.options(
+                context or models.default_context(found, service.device(device), service.host.worker_pid)
+            )
+            return self._meter_for(found.path).measure(messages, draft.attachments, options)
 
         try:
             with contextlib.suppress(UserError, OSError):  # the error is shown when the message is sent

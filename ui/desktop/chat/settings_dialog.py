@@ -8,11 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
+from engine import models
 from engine.base import UsageError, UserError, describe, off_loop
 from engine.case import Options
 from engine.chats import ChatSettings, clean_title
-from engine.models import open_folder
-from engine.prompt import OptionError, search_options, validate
+from engine.prompt import OptionError, search_options, validate, with_recommended
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
@@ -109,18 +109,30 @@ class SettingsDialog(QDialog):
 
     async def _show_defaults(self) -> None:
         """Show the model's own values in the empty fields."""
-        controller = self._state.controller
+
+        def read() -> tuple[Options, models.Config]:
+            model = service.library.find(controller.model or "")
+            folder, worker_pid = models.open_folder(model.path), service.host.worker_pid
+            options = Options(
+                context=controller.context
+                or models.default_context(model, service.device(controller.device), worker_pid)
+            )
+            return with_recommended(
+                options, folder.traits.sampling
+            ) if model.entry.has_own_defaults else options, folder.config
+
+        controller, service = self._state.controller, self._state.controller.service
         with contextlib.suppress(UserError, OSError):  # the error is shown when the model is loaded
-            library = controller.service.library
-            config = await off_loop(lambda: open_folder(library.find(controller.model or "").path).config)
-            own = search_options(Options(context=controller.context), config)
-            sampling = search_options(Options(temperature=1.0), config)
+            options, config = await off_loop(read)
+            own, sampling = search_options(options, config), search_options(replace(options, temperature=1.0), config)
             longest = config.model.context_length
             defaults = {
                 "temperature": f"{own['temperature']:g}" if own["do_sample"] else "0",
                 "top_k": f"{sampling['top_k']}",
                 "top_p": f"{sampling['top_p']:g}",
-                "repetition_penalty": f"{config.search.repetition_penalty:g}",
+                "repetition_penalty": f"{options.repetition_penalty or config.search.repetition_penalty:g}",
+                "min_p": f"{options.min_p or 0:g}",
+                "presence_penalty": f"{options.presence_penalty or 0:g}",
                 "context": f"{min(own['max_length'], longest):,} of {longest:,}",
             }
             for name, text in defaults.items():

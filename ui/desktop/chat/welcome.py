@@ -51,7 +51,9 @@ class Welcome(Scrolling):
         for label in logo, self._title, text:
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self.starter = OfferCard(controller, "QUICK START", "Get the starter", "primary")
-        self.starter.show_offer(next(offer for offer in offers(CPU, None, None) if offer.address == STARTER))
+        self.starter.show_offer(
+            next(offer for offer in offers(controller.service.device(CPU), None, None) if offer.address == STARTER)
+        )
         self.best = OfferCard(controller, "RECOMMENDED FOR THIS COMPUTER", "Get this model")
         self.best.hide()
         other = row(None, Button("See all models", self.models_requested.emit, "cube-outline", "flat"), None)
@@ -83,7 +85,7 @@ class Welcome(Scrolling):
         """Offer the best model that fits the chosen device, unless that is the starter."""
         service, device, best = self._controller.service, self._controller.device, None
         with contextlib.suppress(UserError):  # the chosen GPU is not connected
-            best = recommended(service.device(device).provider, await off_loop(service.budget_bytes, device))
+            best = recommended(service.device(device), await off_loop(service.budget_bytes, device))
         if best:
             self.best.show_offer(best)
         self.best.setVisible(best is not None and best.address != STARTER)

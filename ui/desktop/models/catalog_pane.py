@@ -6,25 +6,26 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame
 
 from engine.base import UserError, format_bytes, off_loop
-from engine.models import DEFAULT_CONTEXT, Offer, offers
+from engine.models import Offer, offers
 from ui.desktop.controller import Controller
-from ui.desktop.models.cards import card
-from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row
+from ui.desktop.models.cards import card, sizes, verdict
+from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row, set_tooltip
 
 _CONTEXTS = [2**power for power in range(8, 18)]
-_VERDICTS = {True: ("Fits", "ok"), False: ("Too large", "warning"), None: ("Unknown", "muted")}
 
 
 class CatalogPane(Page):
     def __init__(self, controller: Controller) -> None:
         self._budget, self.context, self._list = Label(role="muted", wrap=True), Dropdown("Context"), column()
+        self.context.addItem("Automatic", 0)
+        set_tooltip(self.context, "Automatic gives each model as long a context as the memory comfortably allows.")
         for tokens in _CONTEXTS:
             self.context.addItem(f"{tokens:,} tokens", tokens)
         header = row(self._budget, Label("Context for chat", "caption"), self.context)
         super().__init__(column(header, self._list, None, spacing=12, margins=PANE_MARGINS))
         self._controller = controller
         self._reading: asyncio.Task[None] | None = None
-        self.context.activated.connect(lambda: controller.set_context(self.context.currentData()))
+        self.context.activated.connect(lambda: controller.set_context(self.context.currentData() or None))
         controller.selection_changed.connect(self._refresh)
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -37,7 +38,7 @@ class CatalogPane(Page):
 
     async def _read(self) -> None:
         controller, service = self._controller, self._controller.service
-        self.context.setCurrentIndex(self.context.findData(controller.context or DEFAULT_CONTEXT))
+        self.context.setCurrentIndex(self.context.findData(controller.context or 0))
         try:
             device, budget = service.device(controller.device), await off_loop(service.budget_bytes, controller.device)
         except UserError as error:
@@ -47,18 +48,18 @@ class CatalogPane(Page):
         clear(self._list)
         available = f"{format_bytes(budget)} of memory is available on {device.name}." if budget else device.name
         self._budget.setText(available)
-        owned = {model.entry.source for model in controller.models}
-        for offer in offers(device.provider, controller.context, budget):
-            self._list.addWidget(self._card(offer, offer.address in owned))
+        for offer in offers(device, controller.context, budget):
+            if not offer.is_older:
+                self._list.addWidget(self._card(offer))
 
-    def _card(self, offer: Offer, owned: bool) -> QFrame:
-        sizes = f"{format_bytes(offer.download_bytes)} to download, about {format_bytes(offer.needs_bytes)} in memory"
+    def _card(self, offer: Offer) -> QFrame:
         get = Button("Download", lambda: self._controller.pull(offer.address), "download")
         get.setAccessibleName(f"Download {offer.name}")
         return card(
             Icon("cube-outline", size=24),
             offer.name,
-            [offer.about, f"{offer.licence}\n{sizes}"],
-            Label(*_VERDICTS[offer.fits]),
-            Label("In your library", "muted") if owned else get,
+            [offer.about, f"{offer.licence}\n{sizes(offer.download_bytes, offer.needs_bytes)}"],
+            Label("Fits, but slow", "muted") if offer.fits and not offer.is_fast_enough else verdict(offer.fits),
+            Label("In your library", "muted") if offer.is_among(self._controller.models) else get,
+            abilities=offer.abilities,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations  # so that naming a type of `models` does not
 
 import asyncio
 import contextlib
+from pathlib import Path
 from typing import get_args
 
 from PySide6.QtGui import QShowEvent
@@ -11,9 +12,9 @@ from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 
 from engine import models
 from engine.base import Reporter, Unfinished, UserError, format_bytes, off_loop
-from engine.models import DEFAULT_PRECISION, STARTER, Found, Model, Precision, discover
+from engine.models import STARTER, Found, Model, Precision, discover
 from ui.desktop.controller import Controller
-from ui.desktop.dialogs import choose_folder, confirm
+from ui.desktop.dialogs import choose_file, choose_folder, confirm
 from ui.desktop.models.cards import card
 from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, frame, row, set_tooltip
 
@@ -21,17 +22,23 @@ from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page
 class LibraryPane(Page):
     def __init__(self, controller: Controller) -> None:
         self._list, self._found = column(), column()
-        self.address = QLineEdit(placeholderText="OWNER/NAME on Hugging Face, or its address")
+        self.address = QLineEdit(placeholderText="OWNER/NAME or OWNER/NAME:Q4_K_M on Hugging Face, or an address")
         self.address.setAccessibleName("Hugging Face repository")
         self._precision = Dropdown("Precision", characters=3)
-        self._precision.addItems(get_args(Precision))
-        self._precision.setCurrentText(DEFAULT_PRECISION)
-        set_tooltip(self._precision, "The precision of the weights, if the model has to be converted")
+        for precision in None, *get_args(Precision):
+            self._precision.addItem(precision or "auto", precision)
+        set_tooltip(self._precision, "The precision to convert a model to. With auto, a quantised file keeps its own.")
         self._place = Label(role="small", wrap=True)
-        hint = Label("Or drop a folder on the window. A GenAI model is used in place, not copied.", "small", wrap=True)
+        hint = Label("Or drop a GGUF file or a model's folder on the window.", "small", wrap=True)
         get = column(
             row(self.address, self._precision, Button("Download", self._on_download, "download", "primary")),
-            row(hint, Button("Add a folder…", self._on_add_clicked, "folder-outline")),
+            row(
+                hint,
+                Button("Add a file…", lambda: choose_file(self, "Choose a GGUF file", self._add), "file-outline"),
+                Button(
+                    "Add a folder…", lambda: choose_folder(self, "Choose a model folder", self._add), "folder-outline"
+                ),
+            ),
             margins=14,
         )
         move = Button("Move…", lambda: choose_folder(self, "Move the library to", controller.move_library), role="flat")
@@ -69,7 +76,9 @@ class LibraryPane(Page):
     def _card(self, condition: models.Condition) -> QFrame:
         controller, name, model = self._controller, condition.name, condition.model
         selected, size = name == controller.model, f"{format_bytes(condition.disk_bytes)} on disk"
-        facts: list[str | None] = [model.entry.precision, size, model.entry.origin] if model else []
+        facts: list[str | None] = (
+            [model.entry.precision or model.entry.quantisation, size, model.entry.origin] if model else []
+        )
         controls: list[QWidget] = []
         if condition.damage:
             facts = [size, condition.damage[0]]
@@ -84,7 +93,7 @@ class LibraryPane(Page):
             )
         icon = Icon("cube-outline", "danger" if condition.damage else "accent" if selected else "muted", 24)
         remove = Button("Remove", lambda: self._ask_to_remove(condition), "trash-can-outline", "flat")
-        return card(icon, name, facts, *controls, remove)
+        return card(icon, name, facts, *controls, remove, abilities=condition.abilities)
 
     def _offers_repair(self, condition: models.Condition, model: Model) -> bool:
         """Return whether a model is damaged, or lacks both the checkpoint and a conversion for the chosen device."""
@@ -113,17 +122,18 @@ class LibraryPane(Page):
 
     def _found_card(self, found: Found) -> QFrame:
         add = Button("Add", lambda: self._controller.add(found.path))
-        return card(Icon("folder-search-outline", size=24), found.name, [f"In the cache of {found.owner}"], add)
+        add.setAccessibleName(f"Add {found.name}")
+        return card(Icon("folder-search-outline", size=24), found.name, [f"Downloaded by {found.owner}"], add)
 
-    def _chosen_precision(self) -> Precision:
-        precision: Precision = get_args(Precision)[self._precision.currentIndex()]
+    def _chosen_precision(self) -> Precision | None:
+        precision: Precision | None = self._precision.currentData()
         return precision
 
     def _on_download(self) -> None:
         self._controller.pull(self.address.text().strip() or STARTER, self._chosen_precision())
 
-    def _on_add_clicked(self) -> None:
-        choose_folder(self, "Choose a model folder", lambda path: self._controller.add(path, self._chosen_precision()))
+    def _add(self, path: Path) -> None:
+        self._controller.add(path, self._chosen_precision())
 
     def _ask_to_free(self, condition: models.Condition) -> None:
         controller = self._controller
@@ -139,6 +149,6 @@ class LibraryPane(Page):
 
     def _ask_to_remove(self, condition: models.Condition) -> None:
         name, is_added = condition.name, condition.model and condition.model.entry.source is None
-        fate = "The folder that you added stays as it is." if is_added else "Its files are deleted."
+        fate = "What you added it from stays as it is." if is_added else "Its files are deleted."
         controller, question = self._controller, f"Remove {name}? {fate}"
         confirm(self, "Remove model", question, "Remove", lambda: controller.spawn(controller.service.remove(name)))

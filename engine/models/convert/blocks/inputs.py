@@ -36,7 +36,7 @@ class Inputs:
 
     @functools.cached_property
     def is_real(self) -> str:
-        """A column of 1 for each token, and 0 for the padding. The last real token is the one whose logits are wanted."""
+        """A column of 1 for each token, and 0 for the padding. The last real token's logits are the wanted ones."""
         is_padding = self._op("Greater", self.offsets, LoopInput.ROWS)
         return self._op("Where", is_padding, np.array([0], np.float32), np.array([1], np.float32))
 
@@ -47,7 +47,7 @@ class Inputs:
         return [self.declare(name, TensorProto.INT32, 1) for name in (LoopInput.LAST, LoopInput.TOTAL)]
 
     def _declare_for_genai(self) -> list[str]:
-        """Return the two lengths that GroupQueryAttention takes: each row's last used position, and the mask's width."""
+        """Return GroupQueryAttention's two lengths: each row's last used position, and the mask's width."""
         graph, op = self._graph, self._graph.op
         integer = TensorProto.INT32 if self._layout.capturable else TensorProto.INT64
         self.declare("input_ids", integer, self.batch, "sequence_length")

@@ -35,7 +35,11 @@ FAMILY = Family(
     describe=describe,
     config=Lfm3Config,
     checkpoint_names=lfm2.CHECKPOINT_NAMES
-    | {"post_operator_norm": "mixer_result_norm", "post_ffn_norm": "mlp_result_norm", "self_attn.gate_proj": "self_attn.g_proj"},
+    | {
+        "post_operator_norm": "mixer_result_norm",
+        "post_ffn_norm": "mlp_result_norm",
+        "self_attn.gate_proj": "self_attn.g_proj",
+    },
     gguf_settings=lfm2.gguf_settings,
     gguf_names={"attn_gate": "self_attn.g_proj"},
 )

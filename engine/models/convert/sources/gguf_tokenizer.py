@@ -98,7 +98,7 @@ class GgufTokenizer:
         return number if type(number) is int and 0 <= number < self.size else None
 
     def _template(self, vocabulary: dict[str, int]) -> str:
-        """Ollama keeps its templates apart, in another language. The first fallback whose marks are tokens stands in."""
+        """Ollama's templates are apart, in another language. The first fallback whose marks are tokens stands in."""
         if isinstance(own := self._keys.get("tokenizer.chat_template"), str) and own:
             return own
         marks = [token for token in vocabulary if len(token) > 5 and token[0] in "<[" and token[-1] in ">]"]

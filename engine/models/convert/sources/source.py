@@ -67,7 +67,7 @@ def explained(name: object, *, is_gguf: bool) -> Iterator[None]:
         raise UserError(f"The settings of {name} are not valid ({shown(str(error))}). Download it again.") from error
     except MismatchError as error:
         step = (
-            "It is damaged, or in another program's own dialect, as some of Ollama's files are. Get it from Hugging Face."
+            "It is damaged, or in another program's dialect, as some of Ollama's files are. Get it from Hugging Face."
             if is_gguf
             else "Download the model again, with all of its model*.safetensors files."
         )

@@ -1,0 +1,135 @@
+"""Finding a model: the catalog, and searching and pulling GGUF files on a hub on this machine."""
+
+import sys
+
+import pytest
+
+from engine.base.errors import UserError
+from engine.models import catalog
+from engine.models.hub_token import save_token, saved_token
+from engine.models.names import STARTER
+from engine.models.search import judge_files, search_hub
+from engine.models.tiny import write_tiny_checkpoint
+from engine.providers.devices import Device
+from tests.support import case, dmlchat, dmlchat_json, on
+from tests.support.gguf_files import write_gguf
+
+REPOSITORY, GB = "maker/Tiny-GGUF", 2**30
+
+
+def quiet(_):
+    pass
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("published"), tmp_path_factory.mktemp("large") / "source"
+    write_tiny_checkpoint(source, intermediate_size=8192)  # megabytes, so that a header is a small part
+    write_gguf(folder / "Tiny-Q4_0.gguf", source, ["Q4_0"])
+    write_gguf(folder / "Tiny-Q8_0.gguf", source, ["Q8_0"], split=12)
+    write_gguf(folder / "Tiny-F16.gguf", source, architecture="mamba2")
+    return folder
+
+
+@pytest.fixture
+def published(hub, files, checkpoint):
+    hub.publish(REPOSITORY, files)
+    hub.publish("maker/Tiny", checkpoint)
+    return hub
+
+
+def test_a_search_judges_each_file_from_its_header_alone(published, files):
+    (result,) = dmlchat_json("models", "search", "tiny", "--device", "cpu")["results"]
+
+    assert result["address"] == REPOSITORY
+    assert [(file["quantisation"], file["runs"], file["fits"]) for file in result["files"]] == [
+        ("Q4_0", True, True),
+        ("Q8_0", True, True),
+        ("F16", False, None),
+    ]
+    assert "mamba2" in result["files"][-1]["why_not"]
+    assert published.sent_bytes < sum(path.stat().st_size for path in files.iterdir()) / 20
+
+
+async def test_the_estimate_from_a_header_is_the_checks_after_the_download(published, service):
+    judged = judge_files(REPOSITORY, "cpu", 512, 1, quiet)[0]
+
+    model = await service.pull(judged.address, "cpu", quiet)
+
+    checked = (await service.check(model.name, "cpu", 512, quiet)).estimate.total_bytes
+    assert judged.fits is False and judged.needs_bytes == pytest.approx(checked, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        (REPOSITORY, "Tiny-Q4_0"),
+        (f"{REPOSITORY}:q8_0", "Tiny-Q8_0"),
+        (f"hf.co/{REPOSITORY}:Q4_0", "Tiny-Q4_0"),
+        (f"https://huggingface.co/{REPOSITORY}/blob/main/Tiny-Q8_0-00002-of-00002.gguf", "Tiny-Q8_0"),
+        (f"https://huggingface.co/{REPOSITORY}/resolve/main/Tiny-Q4_0.gguf?download=true", "Tiny-Q4_0"),
+    ],
+)
+async def test_each_form_of_address_pulls_one_quantisation(published, service, address, name):
+    model = await service.pull(address, "cpu", quiet)
+
+    assert model.name == name and {path.name[: len(name)] for path in model.checkpoint.glob("*.gguf")} == {name}
+    assert (await service.ask(on("direct", case(name)))).status == "ok"
+
+
+@pytest.mark.parametrize(("tag", "cause"), [("Q6_K", "one of: Q4_0, Q8_0, F16"), ("F16", "architecture is mamba2")])
+async def test_a_pull_that_cannot_work_ends_before_the_download(published, service, tag, cause):
+    with pytest.raises(UserError, match=cause):
+        await service.pull(f"{REPOSITORY}:{tag}", "cpu", quiet)
+
+    assert published.sent_bytes < 500_000
+
+
+async def test_a_pull_brings_the_projector_along(hub, service, family_files):
+    hub.publish("maker/seer-GGUF", family_files / "smolvlm" / "gguf")
+
+    await service.pull("maker/seer-GGUF", "cpu", quiet)
+
+    assert dmlchat_json("models", "list")["models"][0]["abilities"] == ["vision"]
+
+
+def test_the_saved_token_is_sent_kept_private_and_can_be_deleted(published, home):
+    save_token(" hf_0123456789 ")
+    search_hub("tiny", 5, quiet)
+    assert sys.platform == "win32" or (home / "hub-token.json").stat().st_mode & 0o077 == 0
+    save_token("")
+    search_hub("tiny", 5, quiet)
+
+    assert published.tokens == ["Bearer hf_0123456789", None] and saved_token() is None
+    with pytest.raises(UserError, match="not an access token"):
+        save_token("hf_0123 4567\r\nHost: elsewhere")
+
+
+def test_a_search_that_finds_nothing_or_gets_no_list_says_so(published):
+    assert "Try fewer words" in dmlchat("models", "search", "nothing like it").stderr
+    assert dmlchat("models", "search", "x" * 201).returncode == 2
+    published.answers["/api/models?"] = b"<html>Sign in to this network</html>"
+
+    with pytest.raises(UserError):
+        search_hub("tiny", 5, quiet)
+
+
+@pytest.mark.parametrize("kind", ["discrete", "integrated"])
+def test_the_recommendation_fits_is_fast_enough_and_grows_with_the_memory(kind):
+    gpu = Device(id="gpu:0", name="A GPU", provider="dml", kind=kind, key="gpu")
+
+    best = [catalog.recommended(gpu, size * GB) for size in (2, 4, 8, 16, 64)]
+
+    assert all(offer.fits and offer.is_fast_enough and not offer.is_older for offer in best)
+    assert (needs := [offer.needs_bytes for offer in best]) == sorted(needs) and needs[0] < needs[-1]
+    assert any(offer.fits and not offer.is_fast_enough for offer in catalog.offers(gpu, None, 64 * GB))
+    assert catalog.recommended(gpu, None) is None
+
+
+async def test_a_stronger_model_is_offered_only_to_a_user_who_has_just_the_starter(hub, service, checkpoint, tiny):
+    hub.publish(STARTER, checkpoint)
+    cpu, library = service.device("cpu"), [await service.pull(STARTER, "cpu", quiet)]
+
+    assert catalog.step_up(cpu, 16 * GB, library).needs_bytes > GB
+    assert catalog.step_up(cpu, GB // 2, library) is None
+    assert catalog.step_up(cpu, 16 * GB, [*library, await service.add(tiny, "cpu", quiet)]) is None
