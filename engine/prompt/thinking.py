@@ -133,7 +133,7 @@ def _channel_spans(reply: str, is_growing: bool) -> Iterator[Span]:
     # What is left is normally the start of a header. If it has more words than that, the model has left the format.
     begun = re.match(r"(?:\s*<\|\w+\|>(?:assistant|analysis|commentary|final)?)*", reply[at:])
     rest = at + (begun.end() if begun else 0)
-    is_header = not reply[rest:].strip() or re.fullmatch(r"[a-z<|]{0,24}| ?to=\S*( \S*)?", reply[rest:])
+    is_header = not reply[rest:].strip() or re.fullmatch(r"[a-z<|]{0,24}| ?(to?|to=\S*( \S*)?)", reply[rest:])
     yield Span("marker", reply[at:] if is_header else reply[at:rest])
     if not is_header:
         yield Span("answer", reply[rest:])

@@ -49,14 +49,15 @@ async def test_vision_and_embeddings_come_from_the_models_parts(service, family_
     assert found == [["vision"], ["embeddings"]]
 
 
-def test_think_drives_the_template(tmp_path):
+async def test_think_drives_the_template(service, tmp_path):
     write_scripted_checkpoint(tmp_path / "thinker", "Hm.</think>Yes")
-    dmlchat_json("models", "add", set_template(tmp_path / "thinker", ABLE_TEMPLATE), "--device", "cpu")
+    await add(service, set_template(tmp_path / "thinker", ABLE_TEMPLATE))
 
-    thought, plain = (dmlchat_json("ask", "Hi", "--think", each, "--device", "cpu") for each in ("on", "off"))
+    thought = dmlchat_json("ask", "Hi", "--think", "on", "--device", "cpu")
+    plain = await service.ask(case("thinker", "Hi", think=False))
 
     assert (thought["began_in_thinking"], thought["thinking"], thought["answer"]) == (True, "Hm.", "Yes")
-    assert not plain["began_in_thinking"] and plain["prompt_tokens"] == thought["prompt_tokens"] - len("<think>\n")
+    assert not plain.began_in_thinking and plain.prompt_tokens == thought["prompt_tokens"] - len("<think>\n")
 
 
 async def test_a_model_without_a_switch_or_tools_says_so(service, tiny):

@@ -15,7 +15,6 @@ import pytest
 from engine.base.background import AbandonedError
 from engine.models import conversions
 from engine.models.conversions import RECORD_NAME
-from engine.models.convert import decoder
 from engine.models.folder import file_hashes, stamp_of
 from engine.models.library import Library
 from tests.support import ROOT, case, posix_only
@@ -105,7 +104,7 @@ def test_a_failed_redo_keeps_the_old_conversion_and_waits_for_a_day_or_a_new_con
 
     before = stamp_of(model.path)
     with monkeypatch.context() as broken:
-        broken.setattr(decoder, "quantize", fail)
+        broken.setattr("engine.models.convert.sources.tensor.quantize", fail)
         assert [converts(model), converts(model)] == [True, False]
         monkeypatch.setattr(conversions, "CONVERTER_VERSION", 3)
         assert [converts(model), converts(model)] == [True, False]

@@ -3,8 +3,7 @@ import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from engine.models.convert import checkpoint as checkpoint_module
-from engine.models.convert import convert, decoder
+from engine.models.convert import convert
 from engine.models.folder import file_hashes, open_folder
 from engine.models.graph_facts import read_graph_facts
 from engine.models.library import Library
@@ -102,8 +101,7 @@ def test_a_wide_model_gets_wide_blocks_where_its_rows_allow_and_stays_close(tmp_
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 def test_reading_in_small_slices_gives_the_same_files(checkpoint, tmp_path, monkeypatch, precision):
     convert(checkpoint, tmp_path / "whole", "cpu", precision)
-    monkeypatch.setattr(checkpoint_module, "_SLICE_VALUES", 3000)
-    monkeypatch.setattr(decoder, "_TRANSPOSE_VALUES", 3000)
+    monkeypatch.setattr("engine.models.convert.graph._SLICE_VALUES", 3000)
     convert(checkpoint, tmp_path / "sliced", "cpu", precision)
 
     assert file_hashes(tmp_path / "sliced") == file_hashes(tmp_path / "whole")

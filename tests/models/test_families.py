@@ -62,7 +62,7 @@ async def test_a_model_that_only_direct_runs_says_so_on_genai(service, family_fi
 
 
 def test_experts_are_refused_for_directml_with_the_next_step(family_files, tmp_path):
-    with pytest.raises(UserError, match="mixture of experts.*--device cpu"):
+    with pytest.raises(UserError, match=r"mixture of experts.*--device cpu"):
         convert(family_files / "qwen3-moe", tmp_path / "out", "dml", None)
 
 

@@ -6,12 +6,13 @@ import pytest
 
 from engine.base.errors import UserError
 from engine.models import catalog
+from engine.models.abilities import abilities_of
 from engine.models.hub_token import save_token, saved_token
 from engine.models.names import STARTER
 from engine.models.search import judge_files, search_hub
 from engine.models.tiny import write_tiny_checkpoint
 from engine.providers.devices import Device
-from tests.support import case, dmlchat, dmlchat_json, on
+from tests.support import case, dmlchat_json, on
 from tests.support.gguf_files import write_gguf
 
 REPOSITORY, GB = "maker/Tiny-GGUF", 2**30
@@ -88,9 +89,9 @@ async def test_a_pull_that_cannot_work_ends_before_the_download(published, servi
 async def test_a_pull_brings_the_projector_along(hub, service, family_files):
     hub.publish("maker/seer-GGUF", family_files / "smolvlm" / "gguf")
 
-    await service.pull("maker/seer-GGUF", "cpu", quiet)
+    model = await service.pull("maker/seer-GGUF", "cpu", quiet)
 
-    assert dmlchat_json("models", "list")["models"][0]["abilities"] == ["vision"]
+    assert abilities_of(model.path) == ["vision"]
 
 
 def test_the_saved_token_is_sent_kept_private_and_can_be_deleted(published, home):
@@ -106,8 +107,9 @@ def test_the_saved_token_is_sent_kept_private_and_can_be_deleted(published, home
 
 
 def test_a_search_that_finds_nothing_or_gets_no_list_says_so(published):
-    assert "Try fewer words" in dmlchat("models", "search", "nothing like it").stderr
-    assert dmlchat("models", "search", "x" * 201).returncode == 2
+    assert search_hub("nothing like it", 5, quiet) == []
+    with pytest.raises(UserError, match="at most 200"):
+        search_hub("x" * 201, 5, quiet)
     published.answers["/api/models?"] = b"<html>Sign in to this network</html>"
 
     with pytest.raises(UserError):
@@ -116,7 +118,7 @@ def test_a_search_that_finds_nothing_or_gets_no_list_says_so(published):
 
 @pytest.mark.parametrize("kind", ["discrete", "integrated"])
 def test_the_recommendation_fits_is_fast_enough_and_grows_with_the_memory(kind):
-    gpu = Device(id="gpu:0", name="A GPU", provider="dml", kind=kind, key="gpu")
+    gpu = Device(id="gpu:0", name="A GPU", provider="dml", kind=kind, key="gpu", memory_bytes=0)
 
     best = [catalog.recommended(gpu, size * GB) for size in (2, 4, 8, 16, 64)]
 

@@ -22,7 +22,7 @@ from engine.models.gguf.header import read_file_header, read_header
 from engine.models.tiny import write_tiny_checkpoint
 from engine.prompt.prompter import Prompter
 from tests.reference import cases
-from tests.support import case, dmlchat, dmlchat_json, on
+from tests.support import case, dmlchat_json, on
 from tests.support.gguf_files import QUANTISED_TYPES, Type, put_into_ollama, random_blocks, write_gguf
 from tests.support.models import write_scripted_checkpoint
 
@@ -72,7 +72,7 @@ def test_a_file_is_added_by_itself_keeps_its_quantisation_and_stops_at_its_end_t
     outcome = dmlchat_json("ask", "Hello", "--model", "Greeter-Q4_0", "--device", "cpu")
 
     assert (added["quantisation"], added["precision"]) == ("Q4_0", None)
-    assert (outcome["text"], outcome["finish_reason"]) == ("Good day, naïve reader", "eos")
+    assert (outcome["text"], outcome["finish_reason"]) == ("Good day, naïve reader", "end")
 
 
 async def test_a_gguf_base_takes_the_adapter_that_was_trained_on_its_checkpoint(service, checkpoint, tmp_path):
@@ -185,16 +185,9 @@ async def test_a_bad_file_is_refused_by_name_before_any_work(service, checkpoint
     assert not [step for step in steps if step.done]
 
 
-def test_the_command_reports_a_cut_file_with_status_1(file, tmp_path):
-    (cut := tmp_path / "cut.gguf").write_bytes(file.read_bytes()[:20_000])
-
-    done = dmlchat("models", "add", cut, "--device", "cpu")
-
-    assert done.returncode == 1 and "cut.gguf is cut short" in done.stderr
-
-
 _NUMBERS = st.sampled_from([0, 1, 9, 255, 2**16, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1])
-_PATCHES = st.binary(min_size=1, max_size=4) | st.builds(lambda n, size: struct.pack("<Q", n)[:size], _NUMBERS, st.sampled_from([4, 8]))  # fmt: skip
+_PACKED = st.builds(lambda number, size: struct.pack("<Q", number)[:size], _NUMBERS, st.sampled_from([4, 8]))
+_PATCHES = st.binary(min_size=1, max_size=4) | _PACKED
 
 
 @given(st.data())

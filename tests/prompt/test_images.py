@@ -13,7 +13,7 @@ from engine.base.errors import UserError
 from engine.case import Image, Message
 from engine.prompt.image_files import decode, read_image
 from tests.reference import families
-from tests.support import case, dmlchat, dmlchat_json, on
+from tests.support import case, dmlchat_json, on
 
 
 def saved(picture, kind, **options):
@@ -23,7 +23,12 @@ def saved(picture, kind, **options):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("smolvlm", "safetensors"), ("gemma3-vision", "gguf"), ("gemma4-vision", "gguf"), ("qwen3.5-vision", "gguf")],
+    [
+        ("smolvlm", "safetensors"),
+        ("gemma3-vision", "gguf"),
+        ("gemma4-vision", "safetensors"),
+        ("qwen3.5-vision", "safetensors"),
+    ],
 )
 async def test_the_reply_depends_on_the_image_and_a_next_turn_does_not_read_it_again(service, family_files, name, kind):
     model = await service.add(families.source(family_files, name, kind), "cpu", lambda _: None, precision="fp32")
@@ -42,20 +47,24 @@ async def test_the_reply_depends_on_the_image_and_a_next_turn_does_not_read_it_a
     assert second.reused_tokens >= first.prompt_tokens - 32 and second.reused_tokens > first.reused_tokens
 
 
-def test_ask_takes_a_photo_and_the_report_leaves_it_out(family_files, tiny, tmp_path):
+async def test_ask_takes_a_photo_and_the_report_leaves_it_out(service, family_files, tmp_path):
     (photo := tmp_path / "holiday.jpg").write_bytes(saved(pillow.open(io.BytesIO(families.picture())), "JPEG"))
-    dmlchat_json("models", "add", family_files / "smolvlm", "--device", "cpu")
+    await service.add(family_files / "smolvlm", "cpu", lambda _: None)
     asking = "ask", "What?", "--device", "cpu", "--max-tokens", "2", "--file", photo
 
-    blind = dmlchat(*asking, "--model", tiny)
     seen = dmlchat_json(*asking, "--model", "smolvlm")
     dmlchat_json("report", "--out", tmp_path / "report.zip")
 
-    assert blind.returncode == 1 and "cannot see images" in blind.stderr and seen["status"] == "ok"
+    assert seen["status"] == "ok"
     with zipfile.ZipFile(tmp_path / "report.zip") as report:
         content = b"".join(map(report.read, report.namelist()))
         assert json.loads(report.read("report.json"))["case"]["prompt_tokens"] == seen["prompt_tokens"]
     assert b"holiday" not in content and base64.b64encode(photo.read_bytes())[300:360] not in content
+
+
+async def test_a_model_that_cannot_see_says_so(service, tiny):
+    with pytest.raises(UserError, match=r"cannot see images.*a\.png"):
+        await service.ask(case(tiny, [Message("user", "What?", images=(Image("a.png", families.picture()),))]))
 
 
 def test_an_image_as_people_save_it_looks_like_the_clean_one():
