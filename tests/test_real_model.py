@@ -1,15 +1,15 @@
-"""SmolLM2-135M-Instruct against what transformers says. It downloads 260 MB, so it runs only when asked for."""
+"""Real models against what transformers says. They take 1.5 GB to download, so this runs only when asked for."""
 
 import json
 import os
 
 import pytest
 
-from engine.case import Message
+from engine.case import Image, Message
 from engine.events import ModelLoaded
 from engine.prompt.prompter import Prompter
-from tests.support import SHARED, case, dmlchat_json, needs_shared
-from tests.support.models import cpu_generator
+from tests.support import SHARED, case, dmlchat_json, needs_shared, on
+from tests.support.models import cpu_generator, edit_json
 
 pytestmark = [
     needs_shared,
@@ -62,3 +62,46 @@ def test_the_default_precision_agrees_on_95_percent_of_next_tokens(smol):
 
     print(f"agreement: {sum(agreed)} of {len(agreed)}")
     assert sum(agreed) / len(agreed) >= 0.95
+
+
+def pulled(repository, home):
+    options = {"env": _ENVIRONMENT | {"DMLCHAT_HOME": str(home)}}
+    return (
+        home / dmlchat_json("models", "pull", repository, "--precision", "fp32", "--device", "cpu", **options)["path"]
+    )
+
+
+async def agrees(service, folder, messages, reference, **options):
+    """Return the Outcome, which has the reference's every token."""
+    count = len(reference["ids"]) + reference["ended"]
+    outcome = await service.ask(
+        on("direct", case(folder, messages, temperature=0, logprobs=0, max_tokens=count, **options))
+    )
+    assert outcome.prompt_tokens == len(reference["prompt_ids"])
+    assert [token.id for token in outcome.logprobs] == reference["ids"]
+    return outcome
+
+
+@pytest.mark.timeout(600)
+async def test_granite_gives_every_token_and_calls_its_tools(service, home):
+    folder = pulled("ibm-granite/granite-4.0-350m", home)
+
+    for reference in json.loads((SHARED / "reference" / "granite.json").read_bytes()):
+        messages = [Message(**message) for message in reference["messages"]]
+        outcome = await agrees(service, folder, messages, reference, tools=reference["tools"])
+
+        calls = [{"name": call.name, "arguments": call.arguments} for call in outcome.tool_calls]
+        assert calls == reference.get("tool_calls", [])
+
+
+@pytest.mark.timeout(600)
+async def test_smolvlm_gives_every_token(service, home):
+    folder = pulled("HuggingFaceTB/SmolVLM-256M-Instruct", home)
+
+    for reference in json.loads((SHARED / "reference" / "smolvlm.json").read_bytes()):
+        edge = reference["processor"].get("size", {}).get("longest_edge")  # each was made with settings of its own
+        edit_json(folder / "dmlchat.json", lambda traits, edge=edge: traits["images"].update(longest_edge=edge))
+        image = Image(reference["image"], (SHARED / "reference" / reference["image"]).read_bytes())
+        question = Message("user", reference["messages"][0]["content"][1]["text"], images=(image,))
+
+        await agrees(service, folder, [question], reference)

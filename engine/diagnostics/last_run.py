@@ -11,7 +11,7 @@ from engine.base.errors import UserError, describe
 from engine.base.formats import JsonFormat
 from engine.case import Case, Outcome, take_unknown_options
 
-LAST_RUN_VERSION = 2  # a file of format 1 reads as it is
+LAST_RUN_VERSION = 3  # an earlier file reads as it is
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):

@@ -36,7 +36,7 @@ from engine.providers.devices import Device
 from engine.providers.table import provider_of
 from engine.runtimes.store import RuntimeStore
 
-REPORT_VERSION = 2  # a report of format 1 reads as it is
+REPORT_VERSION = 3  # an earlier report reads as it is
 _TOKENS_PAST_THE_FAILURE = 32
 
 Repeat = Literal[Verdict, "not repeated"]
