@@ -69,7 +69,10 @@ async def agreement(service: Service, model: Model, file: Path) -> None:
         choice = Choice(each.name, "cpu", context=CONTEXT, force=True, backend="direct")
         with Apart(Loop, (await Planner(service.library, service.devices).plan_for(choice)).load) as loop:
             predicted.append([token for pair in replies for token in loop.call("predictions", *pair)])
-    print(f"{file.name}: {np.equal(*predicted).mean():.1%} of {len(predicted[0])} tokens agree", flush=True)
+    print(
+        f"{file.name}: {np.equal(predicted[0], predicted[1]).mean():.1%} of {len(predicted[0])} tokens agree",
+        flush=True,
+    )
 
 
 async def speed(service: Service, model: Model, file: Path) -> None:

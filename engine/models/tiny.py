@@ -12,14 +12,12 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine.base.files import write_json
+from engine.models.convert.families.family import CHATML
 
 CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_TOKEN = 2
 _PRINTABLE_TOKENS = 94  # "!" to "~" sort first in the byte-level alphabet
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+CHAT_TEMPLATE = CHATML
 
 
 def write_tiny_checkpoint(

@@ -226,7 +226,7 @@ class Prompter:
             for call in message.tool_calls
         ]
         extras = {"images": len(message.images), "tool_calls": calls, "tool_call_id": message.tool_call_id}
-        return {"role": message.role, "content": content} | self._masked_data({k: v for k, v in extras.items() if v})
+        return {"role": message.role, "content": content, **self._masked_data({k: v for k, v in extras.items() if v})}
 
     def _render(self, conversation: list[Message]) -> str:
         return self._template.render([self._for_template(message) for message in conversation], **self._choices)

@@ -104,7 +104,7 @@ def test_a_failed_redo_keeps_the_old_conversion_and_waits_for_a_day_or_a_new_con
 
     before = stamp_of(model.path)
     with monkeypatch.context() as broken:
-        broken.setattr("engine.models.convert.sources.tensor.quantize", fail)
+        broken.setattr("engine.models.convert.tensor.quantize", fail)
         assert [converts(model), converts(model)] == [True, False]
         monkeypatch.setattr(conversions, "CONVERTER_VERSION", 3)
         assert [converts(model), converts(model)] == [True, False]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from engine.base.errors import UserError
 from engine.case import Message
 from engine.models.convert import plan_conversion
-from engine.models.convert.sources.ggml_types import unpack
+from engine.models.convert.ggml_types import unpack
 from engine.models.convert.sources.gguf import gguf_source
 from engine.models.discovery import discover
 from engine.models.gguf.header import read_file_header, read_header

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine.models.convert import rotary
 from engine.models.convert.description import Attention, Decoder, GatedMlp, Layer
 from engine.models.convert.rotary import Rope, Rotary
-from engine.models.convert.sources.tensor import MismatchError, Tensors, computed, take
+from engine.models.convert.tensor import MismatchError, Tensors, computed, take
 
 # The upper limits are far beyond any real model. They keep a damaged file from making us allocate without end.
 Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]

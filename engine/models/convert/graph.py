@@ -17,7 +17,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from engine.models.convert.sources.tensor import Rows
+from engine.models.convert.tensor import Rows
 from engine.models.names import MICROSOFT
 
 _OPSET = 14  # DirectML refuses 21 before onnxruntime-genai 0.5.0, and the lab runs models on every release

@@ -30,7 +30,7 @@ class Blocks(NamedTuple):
 
     def values(self) -> Floats:
         codes = np.stack([self.codes & 15, self.codes >> 4], -1) if self.bits == 4 else self.codes
-        centred = codes.reshape(*self.scales.shape, -1) - np.float32(1 << (self.bits - 1))
+        centred: Floats = codes.reshape(*self.scales.shape, -1) - np.float32(1 << (self.bits - 1))
         centred *= self.scales[..., None]
         if self.offsets is not None:
             centred += self.offsets[..., None]
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
 
 def pack_nibbles(codes: Bytes) -> Bytes:
     """Put each two neighbouring 4-bit codes into one byte."""
-    pairs = np.ascontiguousarray(codes).view("<u2")
+    pairs: NDArray[np.uint16] = np.ascontiguousarray(codes).view("<u2")
     return (pairs | pairs >> 4).astype(np.uint8)
 
 

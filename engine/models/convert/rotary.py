@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.models.convert.sources.tensor import Tensor
+from engine.models.convert.tensor import Tensor
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su", "proportional")
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e31)]
@@ -96,7 +96,7 @@ class Rotary:
             slowed = np.interp(pairs, [max(low, 0), min(high, self.size - 1)], [0, 1])
         elif rope.kind == "proportional":  # only the fastest pairs turn at all
             speeds[int((rope.partial_rotary_factor or 1) * self.size // 2) :] = 0
-        return speeds * (1 - slowed + slowed / rope.factor)
+        return np.asarray(speeds * (1 - slowed + slowed / rope.factor))
 
     def _gain(self) -> float:
         rope, stretch = self.rope, math.log(max(self.rope.factor or 1, 1))

@@ -105,7 +105,9 @@ class AttentionBlocks:
         return [qkv["q"], *shared], gate
 
     def _rotate(self, name: str, x: str, rotary: Rotary, heads: int, head_size: int) -> str:
-        partial = {"num_heads": heads, "rotary_embedding_dim": rotary.size} if rotary.size < head_size else {}
+        partial: dict[str, Any] = (
+            {"num_heads": heads, "rotary_embedding_dim": rotary.size} if rotary.size < head_size else {}
+        )
         rows, *tables = self._operands[rotary]
         return self._graph.op(
             "RotaryEmbedding", name, [x, rows or self._inputs.position_ids, *tables], domain=MICROSOFT, **partial

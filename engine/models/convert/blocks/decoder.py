@@ -10,7 +10,7 @@ from engine.models.convert.blocks.parts import Parts, slashed
 from engine.models.convert.description import Attention, DeltaNet, Experts, Layer
 from engine.models.convert.graph import GraphWriter
 from engine.models.convert.sources.source import Source
-from engine.models.convert.sources.tensor import MismatchError
+from engine.models.convert.tensor import MismatchError
 from engine.models.names import MICROSOFT, Precision
 from engine.providers.layout import Layout
 

@@ -8,7 +8,7 @@ from engine.models.convert.blocks.parts import Parts
 from engine.models.convert.description import Decoder
 from engine.models.convert.graph import Slot
 from engine.models.convert.quantising import Format
-from engine.models.convert.sources.tensor import Tensor
+from engine.models.convert.tensor import Tensor
 from engine.models.names import HOST_TABLE
 from engine.shared_types import FedInput
 

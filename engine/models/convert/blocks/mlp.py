@@ -8,7 +8,7 @@ from engine.models.convert.blocks.parts import Parts
 from engine.models.convert.config import UnsupportedFeatureError
 from engine.models.convert.description import Experts, GatedMlp
 from engine.models.convert.quantising import Format
-from engine.models.convert.sources.tensor import MismatchError, Tensor, joined
+from engine.models.convert.tensor import MismatchError, Tensor, joined
 from engine.models.names import MICROSOFT
 
 _BLOCK = 32

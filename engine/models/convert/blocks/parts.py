@@ -14,7 +14,7 @@ from engine.models.convert import quantising
 from engine.models.convert.description import Activation
 from engine.models.convert.graph import GraphWriter, Slot
 from engine.models.convert.quantising import Format
-from engine.models.convert.sources.tensor import Rows, Tensor, Tensors, take
+from engine.models.convert.tensor import Rows, Tensor, Tensors, take
 from engine.models.names import MICROSOFT, WITH_MEANS, Precision
 from engine.providers.layout import Layout
 

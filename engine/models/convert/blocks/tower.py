@@ -9,8 +9,8 @@ from onnx import TensorProto, helper
 
 from engine.models.convert.blocks.parts import Parts, slashed
 from engine.models.convert.graph import GraphWriter
-from engine.models.convert.sources.tensor import MismatchError
 from engine.models.convert.sources.vision import Vision
+from engine.models.convert.tensor import MismatchError
 from engine.models.names import MICROSOFT, TOWER_NAME, Precision
 from engine.providers.layout import Layout
 

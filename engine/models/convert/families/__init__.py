@@ -17,6 +17,7 @@ from engine.models.convert.families import (
     qwen3_moe,
     smollm3,
 )
+from engine.models.convert.families.family import Family
 
 _MODULES = (llama, mistral, ministral3, qwen2, qwen3, qwen3_5, smollm3, granite, phi3, gemma3, gemma4, lfm2, lfm3)
-FAMILIES = [module.FAMILY for module in (*_MODULES, qwen3_moe, gpt_oss)]
+FAMILIES: list[Family] = [module.FAMILY for module in (*_MODULES, qwen3_moe, gpt_oss)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.models.convert.config import Config
 from engine.models.convert.description import Decoder
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 from engine.models.traits import Sampling
 
 Keys = Mapping[str, Any]  # a GGUF file's metadata, without the architecture's name at the start of each key

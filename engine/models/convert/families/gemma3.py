@@ -16,7 +16,7 @@ from engine.models.convert.config import (
 )
 from engine.models.convert.description import Decoder, GatedMlp, Layer
 from engine.models.convert.families.family import Family, Keys, add_one_to_gains
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 from engine.models.traits import Sampling
 
 _TEMPLATE = (

@@ -12,7 +12,7 @@ from engine.models.convert.config import FULL, SLIDING, Count, UnsupportedFeatur
 from engine.models.convert.description import Decoder, Layer
 from engine.models.convert.families import gemma3
 from engine.models.convert.families.family import Family, Keys
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 
 _TEMPLATE = (
     "{% for m in messages %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{{ m.content }}<turn|>\n"

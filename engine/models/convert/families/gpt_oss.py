@@ -8,7 +8,7 @@ import numpy as np
 from engine.models.convert.config import FULL, SLIDING, Config, Count, Factor, Share, Theta
 from engine.models.convert.description import Decoder, Experts, Layer
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import Rows, Tensor, Tensors, joined, take
+from engine.models.convert.tensor import Rows, Tensor, Tensors, joined, take
 from engine.models.traits import Sampling
 
 _TEMPLATE = (

@@ -6,7 +6,7 @@ from typing import Any
 from engine.models.convert.config import FULL, Config, Factor, UnsupportedFeatureError, Width
 from engine.models.convert.description import Decoder, Layer
 from engine.models.convert.families.family import Family, Keys
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 
 _TEMPLATE = (
     "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>\n{% endfor %}"

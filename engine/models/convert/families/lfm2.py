@@ -5,7 +5,7 @@ from typing import Any
 from engine.models.convert.config import FULL, SLIDING, Config, Count, Share, Theta, Width
 from engine.models.convert.description import Attention, Decoder, GatedMlp, Layer, ShortConvolution
 from engine.models.convert.families.family import Family, Keys
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 from engine.models.traits import Sampling
 
 CHECKPOINT_NAMES = {

@@ -6,7 +6,7 @@ from engine.models.convert.config import FULL, SLIDING, Count, Theta, Window
 from engine.models.convert.description import Decoder
 from engine.models.convert.families import lfm2
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 
 
 class Lfm3Config(lfm2.LfmConfig, kw_only=True):

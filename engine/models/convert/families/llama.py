@@ -3,7 +3,7 @@
 from engine.models.convert.config import Config
 from engine.models.convert.description import Decoder, Layer
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 
 _TEMPLATE = (
     "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}"

@@ -8,7 +8,7 @@ import numpy as np
 from engine.models.convert.config import FULL, Config, Count, Share
 from engine.models.convert.description import Decoder, DeltaNet, Layer
 from engine.models.convert.families.family import Family, Keys, add_one_to_gains
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 from engine.models.traits import Sampling
 
 _LINEAR = "linear_attention"

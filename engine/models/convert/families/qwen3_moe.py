@@ -8,7 +8,7 @@ from engine.models.convert.config import Count, Width
 from engine.models.convert.description import Decoder, Experts, Layer
 from engine.models.convert.families import qwen2, qwen3
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import Tensors, joined, take
+from engine.models.convert.tensor import Tensors, joined, take
 
 
 class MoeConfig(qwen2.QwenConfig, kw_only=True):

@@ -3,7 +3,7 @@
 from engine.models.convert.config import FULL, Config, Count, Theta
 from engine.models.convert.description import Decoder, Layer
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 from engine.models.traits import Sampling
 
 

@@ -16,7 +16,7 @@ from engine.models.convert.families import FAMILIES
 from engine.models.convert.families.family import Family
 from engine.models.convert.sources import naming, source, vision
 from engine.models.convert.sources.source import Source, UnsupportedModelError
-from engine.models.convert.sources.tensor import Tensors, stored_tensor
+from engine.models.convert.tensor import Tensors, stored_tensor
 from engine.models.gguf.header import Placed
 from engine.models.names import CHECKPOINT_FILES, TOKENIZER_FILES
 from engine.models.traits import Sampling

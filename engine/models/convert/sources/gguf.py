@@ -17,7 +17,7 @@ from engine.models.convert.families.family import Family, Keys
 from engine.models.convert.sources import naming, source, vision
 from engine.models.convert.sources.gguf_tokenizer import GgufTokenizer
 from engine.models.convert.sources.source import Source, UnsupportedModelError
-from engine.models.convert.sources.tensor import MismatchError, Tensor, Tensors, stored_tensor, take
+from engine.models.convert.tensor import MismatchError, Tensor, Tensors, stored_tensor, take
 from engine.models.gguf import files, ollama
 from engine.models.gguf.header import Header, read_file_header
 
@@ -66,7 +66,7 @@ def family_of(header: Header) -> Family:
     """Return a file's family, or raise a UserError. It is enough to have read the header briefly."""
     if header.is_projector:
         raise UserError(f"{header.name} is only a model's vision tower. Add the model, with this file in its folder.")
-    if family := next((each for each in FAMILIES if header.architecture in each.gguf_architectures), None):
+    for family in (each for each in FAMILIES if header.architecture in each.gguf_architectures):
         if header.metadata.get("general.type") == "adapter":
             raise UserError(f"{header.name} is a LoRA adapter, and not a model. Add its PEFT version as an adapter.")
         return family

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from engine.base.files import write_json
 from engine.models.convert.config import UnsupportedFeatureError
-from engine.models.convert.sources.tensor import MismatchError
+from engine.models.convert.tensor import MismatchError
 from engine.models.gguf.header import Strings, damaged
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # among the types of token

@@ -6,7 +6,7 @@ Those are a Llama checkpoint's names, and the right-hand sides below for whateve
 import re
 from collections.abc import Mapping
 
-from engine.models.convert.sources.tensor import Tensors
+from engine.models.convert.tensor import Tensors
 
 GGUF_NAMES = {
     "token_embd": "model.embed_tokens",

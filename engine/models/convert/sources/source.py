@@ -14,8 +14,8 @@ from engine.models.convert.config import UnsupportedFeatureError
 from engine.models.convert.description import Attention, Decoder, DeltaNet, GatedMlp, Layer
 from engine.models.convert.families import FAMILIES
 from engine.models.convert.families.family import Family
-from engine.models.convert.sources.tensor import MismatchError, Tensors, split
 from engine.models.convert.sources.vision import Vision
+from engine.models.convert.tensor import MismatchError, Tensors, split
 from engine.models.traits import Sampling
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from engine.models.convert.config import Count, Share, Width
 from engine.models.convert.description import Tower
 from engine.models.convert.sources import naming
-from engine.models.convert.sources.tensor import MismatchError, Tensor, Tensors, split, take
+from engine.models.convert.tensor import MismatchError, Tensor, Tensors, split, take
 from engine.models.gguf.header import Header
 from engine.models.traits import ImageFormat
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.models.convert.quantising import Blocks, Bytes, Floats, Format, pack_nibbles
 from engine.models.gguf.header import TYPES
 
 # Each decoder takes one of the file's blocks in each row. It returns codes from 0 up, their scales, and any minima.
-_Decoded = tuple[Bytes, Floats, Floats | None]
+_Decoded = tuple[NDArray[Any], NDArray[Any], Floats | None]
 _IQ4_CODES = np.array([1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241], np.uint8)
 _FP4_CODES = (128 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).ravel()).astype(np.uint8)  # twice each value
 
@@ -27,7 +28,7 @@ def _planes(data: Bytes, bits: int, run: int) -> Bytes:
     return fields.reshape(len(data), -1).view(np.uint8)
 
 
-def _five_bits(low: Bytes, high: Bytes) -> Bytes:
+def _five_bits(low: Bytes, high: Bytes) -> NDArray[Any]:
     return _planes(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.base.errors import UserError
+from engine.models.convert import ggml_types
 from engine.models.convert.quantising import Blocks, Floats, Format, quantize
-from engine.models.convert.sources import ggml_types
 from engine.models.gguf.header import Placed, row_bytes
 
 Rows = NDArray[np.int64]
@@ -100,7 +100,7 @@ def stored_tensor(path: Path, placed: Placed) -> Tensor:
         data = np.fromfile(path, np.uint8, count * length, offset=offset + first * length)
         if len(data) < count * length:
             raise UserError(f"{path} changed while it was being converted. Try again.")
-        found = data.view(dtype).reshape(count, -1)
+        found: NDArray[Any] = data.view(dtype).reshape(count, -1)
         return found if (np.diff(rows) == 1).all() else found[rows - first]
 
     return Tensor(kind, shape, read)
