@@ -20,8 +20,8 @@ _FP32_SCALES_GROWTH = 1.08
 _ROOM_TO_RECOMMEND = 0.9  # the share of the memory budget that a recommended model may fill
 # Each token reads all the weights that it uses, so a reply's speed follows the memory's. These are cautious figures,
 # in bytes a second.
-_BANDWIDTHS = {"discrete": 100e9, "integrated": 25e9, "software": 1e9, "cpu": 25e9}
-_BANDWIDTH_OF_A_CORE = 5e9
+_BANDWIDTHS = {"discrete": 100e9, "integrated": 25e9, "software": 1e9}
+_BANDWIDTH_OF_RAM, _BANDWIDTH_OF_A_CORE = 25e9, 5e9
 
 
 class _Listed(msgspec.Struct, forbid_unknown_fields=True):
@@ -71,8 +71,7 @@ def _listed() -> list[_Listed]:
 def offers(device: Device, context: int | None, budget_bytes: int | None) -> list[Offer]:
     """Return the catalog's models that a device's provider can run, the most capable first."""
     provider, found = provider_of(device), []
-    bandwidth = _BANDWIDTHS[device.kind]
-    bandwidth = bandwidth if device.is_gpu else min(bandwidth, _BANDWIDTH_OF_A_CORE * usage.inference_threads())
+    bandwidth = _BANDWIDTHS.get(device.kind) or min(_BANDWIDTH_OF_RAM, _BANDWIDTH_OF_A_CORE * usage.inference_threads())
     for model in _listed():
         source = (
             model.gguf or model.checkpoint or model.variants.get(CPU if provider.runs_cpu_graphs else provider.name)

@@ -7,7 +7,6 @@ from PySide6.QtGui import QGuiApplication
 from PySide6.QtTest import QTest
 
 from engine.models.names import STARTER
-from engine.prompt import options
 from tests.support import is_gone, until
 from tests.support.models import write_scripted_checkpoint
 from tests.support.window import cards, choose, reply_to, send, settled, text_of, turns
@@ -18,7 +17,7 @@ REPLY = "**Hi** 🎉 你好 <b>x</b>\n\n```python\nprint(1 < 2)\n```\nBye now"
 
 @pytest.fixture
 async def window(open_scripted, monkeypatch):
-    monkeypatch.setattr(options, "DEFAULT_CONTEXT", 100_000)
+    monkeypatch.setattr("engine.models.defaults.context_within", lambda *_: 100_000)
     return await open_scripted(REPLY)
 
 

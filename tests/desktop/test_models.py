@@ -7,7 +7,6 @@ from PySide6.QtWidgets import QMessageBox
 from engine.events import GpuMemory
 from engine.models.catalog import recommended
 from engine.models.consent import consent_for
-from engine.prompt import options
 from tests.reference import cases
 from tests.support import dmlchat_json, until
 from tests.support.models import edit_json
@@ -17,7 +16,7 @@ from ui.desktop import controller
 
 @pytest.fixture
 async def window(open_window, tiny, monkeypatch):
-    monkeypatch.setattr(options, "DEFAULT_CONTEXT", 150)  # which ends the tiny model's replies
+    monkeypatch.setattr("engine.models.defaults.context_within", lambda *_: 150)  # which ends the tiny model's replies
     window = await open_window()
     window.controller.device = "cpu"
     drop(window, tiny)

@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from engine.prompt import options
 from tests.support import until
 from tests.support.chats import talk
 from tests.support.window import choose, drop, press_enter, send, settled, turns
@@ -111,7 +110,7 @@ async def test_a_waiting_message_outlasts_the_window(window, open_window, slow_d
 
 
 async def test_enter_says_why_it_cannot_send_while_a_reply_is_written(window, monkeypatch):
-    monkeypatch.setattr(options, "DEFAULT_CONTEXT", 100_000)
+    monkeypatch.setattr("engine.models.defaults.context_within", lambda *_: 100_000)
     press_enter(window, " ")
     assert refusal(window) == "Type a message first."
     choose(window.toolbar.models, "tiny")

@@ -11,6 +11,7 @@ from engine.events import BackgroundFailure, Logged, ModelLoaded, ModelUnloaded,
 from engine.inference import TextDelta
 from engine.inference.plan import Choice, Planner
 from engine.inference.worker_client import WorkerClient
+from engine.prompt.reply_parts import AnswerDelta
 from engine.service import Service
 from engine.worker import protocol
 from tests.support import case, is_gone, until
@@ -39,7 +40,7 @@ async def test_replies_run_in_order_and_each_streams_only_its_own_text(service, 
 
 async def test_a_reply_streams_its_progress_and_then_its_text(service, tiny):
     async with service.host.submit(case(tiny)) as reply:
-        deltas = [delta async for delta in reply]
+        deltas = [delta async for delta in reply if not isinstance(delta, AnswerDelta)]
 
     kinds = [kind for kind, _ in itertools.groupby(getattr(delta, "task", type(delta)) for delta in deltas)]
     assert kinds == ["load", "prefill", ProgressEnded, TextDelta, ProgressEnded]

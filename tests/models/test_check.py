@@ -3,10 +3,8 @@ import shutil
 import pytest
 
 from engine.inference.preflight import Preflight
-from engine.models import catalog
 from engine.models.convert import convert
 from engine.models.folder import file_hashes
-from engine.models.hub import parse_address
 from engine.providers.devices import Device
 from tests.support import case, dmlchat_json
 from tests.support.models import add_five_dimensional_matmul, edit_json
@@ -113,14 +111,3 @@ def test_the_command_refuses_a_context_that_cannot_fit(tiny, tmp_path):
 
     assert fine["findings"] == [] and fine["memory"]["cache_bytes"] == 2 * 2 * 2 * 32 * 4096 * 4
     assert too_large["findings"][0]["id"] == "out-of-memory"
-
-
-def test_the_catalog_fits_by_device_and_context():
-    def fits(context):
-        return {offer.name: offer.fits for offer in catalog.offers("dml", context, 6 * 2**30)}
-
-    assert (fits(4096)["Phi-3 mini 128k"], fits(131072)["Phi-3 mini 128k"]) == (True, False)
-    assert fits(131072)["Phi-3 mini 4k"] and "Phi-3.5 mini" not in fits(4096)
-    assert all(parse_address(offer.address) for p in ("cpu", "dml") for offer in catalog.offers(p, None, None))
-    best = [catalog.recommended("dml", gigabytes * 2**30) for gigabytes in (16, 2, 0)]
-    assert [offer and offer.name for offer in best] == ["Phi-3 medium 4k", "SmolLM2 360M", None]

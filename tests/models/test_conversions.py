@@ -126,7 +126,7 @@ def test_a_stopped_redo_is_not_counted_as_a_failure(library, model):
 
 
 def test_a_model_that_is_removed_during_a_redo_stays_removed(library, model):
-    library.prepare(model, "cpu", lambda step: step.done == 1 and library.remove(model.name))
+    library.prepare(model, "cpu", lambda step: step.done and model.home.exists() and library.remove(model.name))
 
     assert not model.home.exists() and copies_of_the_weights(library) == 0
 

@@ -7,6 +7,7 @@ import pytest
 from engine.base.errors import UserError
 from engine.models import catalog
 from engine.models.abilities import abilities_of
+from engine.models.hub import parse_address
 from engine.models.hub_token import save_token, saved_token
 from engine.models.names import STARTER
 from engine.models.search import judge_files, search_hub
@@ -124,8 +125,23 @@ def test_the_recommendation_fits_is_fast_enough_and_grows_with_the_memory(kind):
 
     assert all(offer.fits and offer.is_fast_enough and not offer.is_older for offer in best)
     assert (needs := [offer.needs_bytes for offer in best]) == sorted(needs) and needs[0] < needs[-1]
-    assert any(offer.fits and not offer.is_fast_enough for offer in catalog.offers(gpu, None, 64 * GB))
+    assert any(not offer.is_fast_enough for offer in catalog.offers(gpu, None, 64 * GB)) == (kind == "integrated")
     assert catalog.recommended(gpu, None) is None
+
+
+async def test_the_catalog_fits_by_device_and_context_and_keeps_the_released_names(service):
+    gpu, cpu = (
+        Device(id="gpu:0", name="A GPU", provider="dml", kind="discrete", key="gpu", memory_bytes=0),
+        service.device("cpu"),
+    )
+
+    def fits(device, context):
+        return {offer.name: offer.fits for offer in catalog.offers(device, context, 6 * GB)}
+
+    assert (fits(gpu, 4096)["Phi-3 mini 128k"], fits(gpu, 131072)["Phi-3 mini 128k"]) == (True, False)
+    assert fits(gpu, 131072)["Phi-3 mini 4k"]
+    assert {"Phi-3.5 mini", "gpt-oss 20B"} <= fits(cpu, 4096).keys() - fits(gpu, 4096).keys()
+    assert all(parse_address(offer.address) for device in (cpu, gpu) for offer in catalog.offers(device, None, None))
 
 
 async def test_a_stronger_model_is_offered_only_to_a_user_who_has_just_the_starter(hub, service, checkpoint, tiny):

@@ -61,7 +61,7 @@ def test_a_name_cannot_leave_the_library_or_trip_windows(library, tiny, name):
 
 def test_a_cancelled_conversion_leaves_nothing_behind(library, checkpoint):
     def cancel(progress):
-        if progress.done == 2:
+        if progress.done > 20:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

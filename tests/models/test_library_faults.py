@@ -93,7 +93,7 @@ def test_other_weights_in_the_same_folder_are_another_model(library, tmp_path):
 
 def test_a_conversion_never_lands_in_a_model_that_took_its_name(library, checkpoint, tiny):
     def replace_it(step):
-        if step.done == 1:
+        if step.done and library.find("tiny").checkpoint:
             library.remove("tiny")
             library.add(tiny, "tiny", None, "cpu", quietly)
 

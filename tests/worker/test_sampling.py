@@ -62,7 +62,7 @@ def test_logits_that_are_not_numbers_end_the_reply(bad):
 def test_the_graphs_that_choose_on_a_gpu_choose_the_samplers_tokens(vocabulary, top_k, top_p):
     """They run on the CPU here, with vocabularies that need none, one and two rounds of narrowing down."""
     host, random = sampler(top_k, top_p, 0.8), np.random.default_rng(0)
-    graph = queued.choosers(Decoder([], vocabulary, "float32", []))["greedy" if top_k == 1 else "sampling"]
+    graph = queued.choosers(Decoder([], vocabulary, "float32", [], {}, [], []))["greedy" if top_k == 1 else "sampling"]
     session, draws = ort.InferenceSession(graph.SerializeToString()), draw_vector(host.as_draw(64, 10, 40), 40)
     state, wanted = state_for([0], 9, 1), []
     for _ in range(16):
