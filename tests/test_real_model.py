@@ -1,4 +1,4 @@
-"""Real models against what transformers says. They take 1.5 GB to download, so this runs only when asked for."""
+"""Real models against what transformers says. They have to be downloaded, so this runs only when asked for."""
 
 import json
 import os
@@ -15,6 +15,7 @@ pytestmark = [
     needs_shared,
     pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_DOWNLOADS"), reason="set DMLCHAT_TEST_DOWNLOADS=1 to run it"),
 ]
+slow = pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_ALL_FAMILIES"), reason="set DMLCHAT_TEST_ALL_FAMILIES=1")
 _ENVIRONMENT = dict(os.environ)  # before the tests hide the real hub
 
 
@@ -82,6 +83,7 @@ async def agrees(service, folder, messages, reference, **options):
     return outcome
 
 
+@slow
 @pytest.mark.timeout(600)
 async def test_granite_gives_every_token_and_calls_its_tools(service, home):
     folder = pulled("ibm-granite/granite-4.0-350m", home)
@@ -94,6 +96,7 @@ async def test_granite_gives_every_token_and_calls_its_tools(service, home):
         assert calls == reference.get("tool_calls", [])
 
 
+@slow
 @pytest.mark.timeout(600)
 async def test_smolvlm_gives_every_token(service, home):
     folder = pulled("HuggingFaceTB/SmolVLM-256M-Instruct", home)
