@@ -33,7 +33,7 @@ from engine.prompt.prompter import Prompter
 from engine.providers.usage import inference_threads, peak_memory_bytes
 from engine.service import Service
 
-ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS, CONTEXT = 5, 16, 64, 100, 512
+ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS, REPLY_TOKENS, CONTEXT = 5, 16, 64, 50, 512
 
 
 def conversion(file: Path, scratch: Path) -> None:

@@ -23,7 +23,9 @@ class SearchPane(Page):
         self.token = QLineEdit(placeholderText="hf_…", echoMode=QLineEdit.EchoMode.Password)
         self.token.setAccessibleName("Access token")
         self.status, self._list = Label(role="muted", wrap=True), column()
-        about = "Gated and private models need an access token. It is kept on this computer. Save none to delete it."
+        about = (
+            "Gated and private models need a token, which is kept on this computer. To delete it, save an empty field."
+        )
         self._token_form = frame(
             column(row(self.token, Button("Save", self._on_token_given)), Label(about, "small", wrap=True))
         )
@@ -72,7 +74,7 @@ class SearchPane(Page):
 
         button = Button("Look again" if is_open else "Show files", show_files)
         button.setAccessibleName(f"Show the files of {hit.address}")
-        downloads = None if hit.downloads is None else f"{hit.downloads:,} downloads in the last month"
+        downloads = None if hit.downloads is None else f"Downloads in the last month: {hit.downloads:,}"
         return card(Icon("folder-outline", "accent" if is_open else "muted", 24), hit.address, [downloads], button)
 
     async def _open(self, hits: list[models.Hit], hit: models.Hit) -> None:
