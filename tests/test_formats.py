@@ -7,12 +7,13 @@ from engine.case import read_case
 from engine.diagnostics.grid import grid_for
 from engine.inference.verdicts import read_verdicts
 from engine.lab.received import open_subject
+from engine.models.traits import read_traits
 from engine.runtimes.store import RuntimeEntry
 from engine.service import Service
 from tests.support import ROOT
 
 FIRST = ROOT / "tests" / "formats" / "1"
-SECOND = FIRST.with_name("2")
+SECOND, THIRD = FIRST.with_name("2"), FIRST.with_name("3")
 
 
 def test_a_data_folder_of_format_1_opens_whole(home):
@@ -48,3 +49,11 @@ def test_the_labs_data_and_a_case_and_a_report_of_format_2_open(home):
     assert [cell.status for cell in report.matrix] == [cell.status for cell in grid_for(home, case)] == ["ok", "crash"]
     assert read_json(home / "runtimes" / "0.13.1" / "runtime.json", RuntimeEntry).packages["onnxruntime"] == "1.24.4"
     assert [verdict.status for verdict in read_verdicts().values()] == ["ok"]
+
+
+def test_a_case_of_format_3_and_a_models_traits_open():
+    case, traits = read_case(THIRD / "case.json"), read_traits(THIRD)
+
+    asked, called, result = case.messages
+    assert asked.images[0].data.startswith(b"\x89PNG") and called.tool_calls[0].id == result.tool_call_id
+    assert (case.options.think, traits.sampling.temperature, traits.images.tile) == (False, 0.25, 512)

@@ -43,7 +43,7 @@ def test_with_no_run_yet_the_self_test_runs_with_verbose_logs(tmp_path):
 
     report = json.loads(files["report.json"])
     assert files.keys() == {"summary.md", "report.html", "report.json", "case.json", "logs/rerun.log"}
-    assert (report["version"], report["repeat"], report["case"]["model"]["name"]) == (2, "succeeded", "self-test")
+    assert (report["version"], report["repeat"], report["case"]["model"]["name"]) == (3, "succeeded", "self-test")
     assert sum(report["rerun"]["nodes"].values()) > 0 and " verbose onnxruntime" in files["logs/rerun.log"]
     assert {"System", "Packages", "GPUs", "Loaded in the worker", "Model"} == {r["section"] for r in report["versions"]}
     assert report["genai_config"]["model"]["type"] == "llama"
