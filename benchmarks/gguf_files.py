@@ -26,7 +26,8 @@ from benchmarks.apart import Apart
 from benchmarks.direct import Loop
 from benchmarks.report import MAIN
 from engine.case import Message
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.lab.bench import without_shortcuts
 from engine.models.entries import Model
 from engine.prompt.prompter import Prompter

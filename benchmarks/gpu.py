@@ -22,7 +22,8 @@ from benchmarks import files, filler, random_model
 from benchmarks.apart import Apart
 from benchmarks.direct import LoggedLoop, Loop
 from engine.inference.host import ModelHost
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.lab.bench import without_shortcuts
 from engine.service import Service
 

@@ -21,7 +21,8 @@ from benchmarks.llama import KINDS, Llama, write_gguf
 from engine.base.units import format_bytes
 from engine.case import Case, Message
 from engine.inference.host import ModelHost
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.lab.bench import without_shortcuts
 from engine.models.entries import Model
 from engine.models.names import DEFAULT_CONTEXT

@@ -20,6 +20,7 @@ OWN_DEFAULTS_FROM_VERSION = 3  # an earlier Case keeps the defaults that it had:
 SEED_LIMIT = 2**31  # the runtime takes a signed 32-bit seed
 
 Backend = Literal["auto", "direct", "genai"]
+Task = Literal["complete", "embed"]  # continue the messages' text as it stands; make a vector of each message
 Status = Literal["ok", "error", "crash", "hang"]
 Level = Literal["problem", "warning", "corrected"]  # the user can override a warning, but not a problem
 Optimization = Literal["none", "basic", "extended", "all"]
@@ -75,9 +76,13 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     guess_ahead: bool | None = None  # with the backend `direct` on the CPU: see engine.worker.guessing
     quick_prefill: bool | None = None  # likewise: see engine.models.loop.quick_prefill
     think: bool | None = None  # whether a model that can is to think before it answers; None leaves it to the template
-    tools: list[dict[str, Any]] | None = (
-        None  # those that the model may call, each as OpenAI's API describes a function
-    )
+    tools: list[dict[str, Any]] | None = None  # that the model may call, each as OpenAI's API describes a function
+    must_call: tuple[str, ...] = ()  # the reply consists of calls of these tools: see engine.prompt.grammar
+    single_call: bool | None = None  # the reply ends with its first tool call
+    task: Task | None = None  # None is a reply to the messages, through the model's chat template
+    # Whether what does not fit the context is left out or refused. None leaves out a chat's oldest messages, but cuts
+    # no text that is to be embedded.
+    trim: bool | None = None
 
 
 class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -225,6 +230,9 @@ class Outcome(msgspec.Struct, kw_only=True):
     thinking: str = ""
     answer: str = ""
     tool_calls: list[ToolCall] = []
+    thinking_tokens: int = 0  # how many of `output_tokens` came before the answer began
+    stop_string: str | None = None  # the one that ended the reply
+    embeddings: list[list[float]] = []  # for the task "embed": a vector of length 1 for each message
 
     @property
     def can_be_forced(self) -> bool:

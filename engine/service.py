@@ -37,6 +37,7 @@ class Service:
         diagnoser = diagnostics.Diagnoser(self.library, self.devices, self.last_run)
         self.host = ModelHost(self.library, self.devices, self._on_event, diagnoser)
         self.host.options.runtime = self.settings.values.runtime
+        self.embedder = ModelHost(self.library, self.devices, reviewer=diagnoser)  # so that both models stay loaded
         self.runner = ReleasedRunner(self.host)
 
     async def __aenter__(self) -> Self:
@@ -44,7 +45,13 @@ class Service:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.host.close()
+        for host in self.hosts:
+            await host.close()
+
+    @property
+    def hosts(self) -> tuple[ModelHost, ModelHost]:
+        """The host of the model that chats, and that of the model that makes embeddings."""
+        return self.host, self.embedder
 
     def sweep(self) -> None:
         """Delete what killed processes left of their downloads, conversions, moves and installations."""
@@ -60,8 +67,8 @@ class Service:
         return chats.History(path, on_problem, lambda chat: diagnostics.erase_copies(self.home, self.last_run, chat))
 
     def default_model(self) -> str | None:
-        """Return the model that was chosen last, or else the first in the library."""
-        names = [model.name for model in self.library.models()]
+        """Return the model that was chosen last, or else the first in the library that can chat."""
+        names = [model.name for model in self.library.models() if not model.entry.is_encoder]
         return self.settings.values.model if self.settings.values.model in names else next(iter(names), None)
 
     def device(self, choice: str) -> Device:
@@ -110,8 +117,8 @@ class Service:
 
     async def remove(self, name: str) -> Path:
         """Remove a model from the library, and return the folder that held it."""
-        if self.host.choice.model.casefold() == name.casefold():
-            await self.host.unload()
+        for host in self.hosts:
+            await host.release(name)
         path = await off_loop(self.library.remove, name)
         self._listener(LibraryChanged())
         return path
@@ -121,7 +128,7 @@ class Service:
         chosen = self.device(device)
         found = await off_loop(self.library.find, model)
         path = await in_thread(lambda r: self.library.prepare(found, chosen.layout, r), report)
-        context = context or await off_loop(lambda: models.default_context(found, chosen, self.host.worker_pid))
+        context = context or (await off_loop(models.defaults_of, found, chosen, self.host.worker_pid)).context
         runtime = await off_loop(self.runtimes.find, self.host.options.runtime)
         return await Preflight().check(path, chosen, context, self.host.worker_pid, runtime)
 
@@ -132,7 +139,8 @@ class Service:
 
     async def move_library(self, folder: Path, report: Reporter) -> Path:
         """Move the library, and return its new folder."""
-        await self.host.unload()
+        for host in self.hosts:
+            await host.unload()
         path = await in_thread(lambda r: models.move_library(self.library, self.settings, folder, r), report)
         self._listener(LibraryChanged())
         return path

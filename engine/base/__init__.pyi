@@ -14,6 +14,8 @@ from .files import read_limited as read_limited
 from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter
+from .secret_files import read_secret as read_secret
+from .secret_files import write_secret as write_secret
 from .settings import Settings as Settings
 from .settings import Theme as Theme
 from .staging import Unfinished as Unfinished

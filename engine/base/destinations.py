@@ -18,7 +18,15 @@ from engine.base.errors import UserError
 from engine.base.files import replacing, to_json
 
 # What the app keeps in its data folder. A history's journal and its damaged copies begin with its name.
-_OWN_DATA = ("history.sqlite*", "settings.json", "last-run.json", "last-matrix.json", "verdicts.json")
+_OWN_DATA = (
+    "history.sqlite*",
+    "settings.json",
+    "last-run.json",
+    "last-matrix.json",
+    "verdicts.json",
+    "hub-token.json",
+    "server-key.json",
+)
 _OWN_FOLDERS = ("adapters", "backups", "models", "runtimes")
 
 

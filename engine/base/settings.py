@@ -36,6 +36,14 @@ class Settings(msgspec.Struct):
     show_history: bool = True
     show_side_panel: bool = True  # in a window that is wide enough for it
     window_geometry: str | None = None  # the window's size, place and state: Qt's saveGeometry, in Base64
+    # The window's server. Its API key is in a file of its own.
+    server_is_on: bool = False
+    server_port: int | None = None  # None is the default port
+    server_is_shared: bool = False  # with other computers
+    server_origins: list[str] = []  # of the web pages and apps that may use it
+    server_host_names: list[str] = []  # further names that it answers to
+    server_stays_in_tray: bool = False
+    server_keeps_prompts: bool = False
 
 
 _FORMAT = JsonFormat(Settings, SETTINGS_VERSION)

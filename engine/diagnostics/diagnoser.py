@@ -10,7 +10,7 @@ from engine.providers.device_list import DeviceList
 
 
 class Diagnoser(Reviewer):
-    """Adds the known causes to a failed run. Given a `last_run`, it also saves every run there."""
+    """Adds the known causes to a failed run. Given a `last_run`, it also saves the runs there."""
 
     def __init__(self, library: Library, devices: DeviceList, last_run: LastRun | None = None) -> None:
         self._library, self._devices, self._last_run = library, devices, last_run
@@ -19,7 +19,8 @@ class Diagnoser(Reviewer):
         # Through the package, so that the rules and onnx are imported on the thread, and only after a failure.
         return await off_loop(lambda: diagnostics.explain_outcome(case, outcome, self._library, self._devices))
 
-    async def record(self, case: Case, outcome: Outcome, *, safety_checks: bool) -> str | None:
-        if self._last_run is None:
+    async def record(self, case: Case, outcome: Outcome, *, safety_checks: bool, is_private: bool) -> str | None:
+        if self._last_run is None or (is_private and outcome.status == "ok"):
             return None
-        return await off_loop(self._last_run.save, Run(case=case, outcome=outcome, guarded=safety_checks))
+        run = Run(case=case, outcome=outcome, guarded=safety_checks, is_private=is_private)
+        return await off_loop(self._last_run.save, run)

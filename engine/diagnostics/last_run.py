@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.base.errors import UserError, describe
 from engine.base.formats import JsonFormat
@@ -21,6 +22,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     case: Case
     outcome: Outcome | None = None
     guarded: bool = True  # whether chat's safety checks were on; the name is that of a released field
+    is_private: bool = False  # it is saved without what the user and the model wrote
 
 
 _FORMAT = JsonFormat(Run, LAST_RUN_VERSION)
@@ -47,7 +49,7 @@ class LastRun:
         with self._lock:
             self._run = run
             try:
-                _FORMAT.write(self.path, run)
+                _FORMAT.write(self.path, _without_text(run) if run.is_private else run)
             except (UserError, OSError) as error:  # which must not cost the user the reply
                 return f"This run could not be saved for a later report. {describe(error)}"
         return None
@@ -64,3 +66,12 @@ class LastRun:
         with contextlib.suppress(UserError, FileNotFoundError):  # a report without the run is better than none
             return _FORMAT.read(self.path, lambda run: take_unknown_options(run.get("case")))
         return None
+
+
+def _without_text(run: Run) -> Run:
+    from engine.diagnostics import privacy, redaction  # which read their tables, and are seldom needed
+
+    outcomes = [run.outcome] if run.outcome else []
+    redactor = redaction.Redactor(privacy.private_texts(run.case, outcomes), hide_token_ids=True)
+    outcome = run.outcome and privacy.redacted(privacy.without_reply(run.outcome), redactor)
+    return replace(run, case=privacy.without_messages(run.case, outcomes), outcome=outcome)

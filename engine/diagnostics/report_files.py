@@ -4,7 +4,6 @@ import zipfile
 from pathlib import Path
 
 import jinja2
-import msgspec
 from msgspec.structs import replace
 
 import resources
@@ -13,6 +12,7 @@ from engine.base.destinations import destination
 from engine.base.files import to_json
 from engine.case import Outcome
 from engine.diagnostics import grid
+from engine.diagnostics.privacy import private_texts, redacted, without_messages, without_reply
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import Report
 from engine.inference import outcome_text
@@ -79,25 +79,15 @@ def _redacted(report: Report, include_prompts: bool) -> Report:
     report, private = replace(report, minidump=None), list[str]()
     if not include_prompts:
         outcomes = [outcome for outcome in (report.original, report.rerun) if outcome]
-        private = [message.content for message in report.case.messages] + [outcome.text for outcome in outcomes]
-        private += report.case.options.stop
-        options = replace(report.case.options, stop=(), json_schema=None, tools=None)
-        length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), report.case.prompt_tokens)
+        private = private_texts(report.case, outcomes)
         report = replace(
             report,
             includes_prompts=False,
-            case=replace(report.case, options=options, messages=[], prompt_tokens=length or 1),
-            original=report.original and _without_reply(report.original),
-            rerun=report.rerun and _without_reply(report.rerun),
+            case=without_messages(report.case, outcomes),
+            original=report.original and without_reply(report.original),
+            rerun=report.rerun and without_reply(report.rerun),
         )
-    redactor = Redactor(private, hide_token_ids=not include_prompts)
-    # An image stays bytes, which are not searched: a short name could occur in its Base64 by chance.
-    document = redactor.document(msgspec.to_builtins(report, builtin_types=[bytes]))
-    return msgspec.convert(document, Report, builtin_types=[bytes])
-
-
-def _without_reply(outcome: Outcome) -> Outcome:
-    return replace(outcome, text="", logprobs=[], thinking="", answer="", tool_calls=[])
+    return redacted(report, Redactor(private, hide_token_ids=not include_prompts))
 
 
 def _template(name: str, *, html: bool) -> jinja2.Template:

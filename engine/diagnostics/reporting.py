@@ -65,7 +65,7 @@ class ReportMaker:
             gathered = await gather_report(run, library, self.devices, relay, repeat=repeat, minidump=minidump)
         if rerun := gathered.rerun:
             gathered = replace(gathered, rerun=replace(rerun, notices=[*rerun.notices, *notices]))
-        repeated = Run(case=run.case, outcome=gathered.rerun, guarded=run.guarded)
+        repeated = replace(run, outcome=gathered.rerun)
         if risk_of_repeating(repeated):  # so that the next report asks before it repeats this
             await off_loop(self.last_run.save, repeated)
         return gathered

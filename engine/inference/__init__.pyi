@@ -6,6 +6,7 @@ from .outcome_text import outcome_facts as outcome_facts
 from .outcome_text import outcome_headline as outcome_headline
 from .outcome_text import outcome_summary as outcome_summary
 from .plan import Choice as Choice
+from .planner import Measure as Measure
 from .preflight import Clearance as Clearance
 from .preflight import Preflight as Preflight
 from .released_runner import ReleasedRunner as ReleasedRunner

@@ -5,27 +5,30 @@ request itself is raised as a UserError.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.base.background import off_loop
-from engine.case import Candidate, Case, TokenLogprobs
-from engine.events import AdapterInUse, DevicesChanged, Listener, Progress, ProgressEnded, ReplyGrew
+from engine.case import Case
+from engine.events import AdapterInUse, DevicesChanged, Listener, Progress, ProgressEnded
 from engine.inference import backend_choice
+from engine.inference.following import Part, ReplyFollower
 from engine.inference.outcome_builder import OutcomeBuilder
-from engine.inference.plan import Choice, Plan, Planner
+from engine.inference.plan import Choice, Plan, PreparedPrompt
+from engine.inference.planner import Planner
 from engine.inference.supervisor import Placement, Supervisor
 from engine.inference.verdicts import BackendPick
 from engine.inference.worker_client import WorkerError
 from engine.models.loop.refusal import UnsupportedGraphError
-from engine.prompt.reply_parts import PartDelta, ReplyParts
-from engine.prompt.stops import StopFilter
 from engine.providers.device_list import DeviceList
 from engine.providers.evidence import WrongDeviceError
+from engine.providers.usage import available_ram_bytes
 from engine.worker import protocol
 
 _LOADING = Progress("Loading the model", task="load")
+_PARKING_SHARE = 4  # parked KV caches may take one part in this many of the free memory
 
 
 @dataclass
@@ -35,6 +38,7 @@ class HostOptions:
     runtime: str | None = None  # the release for a Case that names none; None is the app's own
     capture: bool = False  # switch the debug layers and the verbose logs on
     minidump: Path | None = None  # where to write one, if the worker crashes with capture on
+    parks_caches: bool = False  # for callers whose conversations take turns: see engine.worker.parking
     adjust: Callable[[protocol.Generate], protocol.Generate] = field(default=lambda request: request)  # for benchmarks
 
 
@@ -60,7 +64,7 @@ class Execution:
         self.choice, self.builder = choice, OutcomeBuilder(choice.model)
         self._parts, self._case, self._safety_checks = parts, case, safety_checks
         self._planner, self._supervisor, self._tell = parts.planner, parts.supervisor, parts.listener
-        self.on_part: Callable[[PartDelta], None] = lambda _: None
+        self.on_part: Callable[[Part], None] = lambda _: None
 
     async def run(self) -> None:
         try:
@@ -149,7 +153,9 @@ class Execution:
                 raise
             builder.backend = BackendPick("genai", error.why)
             return await self._attempt()
-        if self._case:
+        if self._case and self._case.options.task == "embed":
+            builder.texts = await plan.prepare_texts(self._case)
+        elif self._case:
             builder.prompt = await plan.prepare(self._case)
             builder.framing = await off_loop(builder.prompt.prompter.framing, self._case.messages)
         await self._use_worker(plan)
@@ -169,7 +175,9 @@ class Execution:
             builder.adapter = plan.mount.adapter
             self._tell(AdapterInUse(plan.mount.adapter, as_constants=not plan.mount.switchable))
             if self._case and builder.prompt:
-                await self._generate(self._parts.options.adjust(builder.prompt.request), plan, self._case)
+                await self._generate(builder.prompt, self._case)
+            elif builder.texts:
+                await self._embed(builder.texts.request)
         except WorkerError as error:
             builder.failure = error
             if supervisor.worker:
@@ -182,57 +190,30 @@ class Execution:
             if supervisor.worker:
                 builder.observations = supervisor.worker.observations(builder.failure)
 
-    async def _generate(self, request: protocol.Generate, plan: Plan, case: Case) -> None:
-        builder, total = self.builder, len(request.tokens)
-        is_continued = bool(case.messages) and case.messages[-1].role == "assistant"
-        assert builder.prompt and builder.framing
-        stream = builder.prompt.prompter.text_stream(after=request.tokens[-1:] if is_continued else [])
-        stops = StopFilter(case.options.stop)
-        builder.parts = parts = ReplyParts(
-            builder.framing.continues_in_thinking, plan.prompter.tool_format, case.options, total
-        )
-
-        def grow(text: str) -> None:
-            builder.text += text
-            deltas = parts.advance(builder.text, is_growing=True)
-            self._tell(ReplyGrew(text, builder.build()))
-            for delta in deltas:
-                self.on_part(delta)
-
-        def on_response(response: protocol.Response) -> None:
-            match response:
-                case protocol.Reused(_, tokens):
-                    builder.reused_tokens = tokens
-                case protocol.Prefilled(_, done):
-                    self._tell(_reading(done, total))
-                case protocol.Token(_, token, seconds, logprobs) if not stops.reached:
-                    builder.count_token(seconds)
-                    if logprobs:
-                        own, *top = (Candidate(plan.prompter.token_text(each), each, value) for each, value in logprobs)
-                        builder.logprobs.append(TokenLogprobs(own.token, own.id, own.logprob, top))
-                    if builder.output_tokens == 1:
-                        self._tell(ProgressEnded())
-                    grow(stops.push(stream.push(token)))
-                    if stops.reached and self._supervisor.worker:
-                        self._supervisor.worker.finish_early(response.id)
-
-        self._tell(_reading(0, total if request.chunk_tokens or plan.is_direct else 0))
+    async def _generate(self, prompt: PreparedPrompt, case: Case) -> None:
+        options, supervisor = self._parts.options, self._supervisor
+        assert supervisor.worker
+        parking_bytes = available_ram_bytes(None) // _PARKING_SHARE if options.parks_caches else 0
+        request = options.adjust(dataclasses.replace(prompt.request, parking_bytes=parking_bytes))
+        follower = ReplyFollower(self.builder, case, request, self._tell, self.on_part, supervisor.worker.finish_early)
         try:
-            reason = (await self._supervisor.generate(request, on_response)).reason
-            builder.finish_reason = "stop_string" if stops.reached else reason
+            follower.conclude((await supervisor.generate(request, follower.take)).reason)
         finally:
-            # A reply that was cut short drops its incomplete last character.
-            if rest := stops.push(stream.finish() if builder.finish_reason == "end" else "") + stops.finish():
-                grow(rest)
-            for delta in parts.advance(builder.text, is_growing=False):
-                self.on_part(delta)
+            follower.flush()
+
+    async def _embed(self, request: protocol.Embed) -> None:
+        vectors: dict[int, list[float]] = {}
+
+        def take(response: protocol.Response) -> None:
+            if isinstance(response, protocol.Embedded):
+                vectors.update(zip(response.indices, response.vectors, strict=True))
+                self._tell(Progress("Making embeddings", len(vectors), len(request.texts), task="prefill"))
+
+        self.builder.finish_reason = (await self._supervisor.generate(request, take)).reason
+        self.builder.embeddings = [vector for _, vector in sorted(vectors.items())]
 
 
 async def refresh_devices(devices: DeviceList, listener: Listener, *, force: bool = False) -> None:
     """List the devices again if they may have changed, and tell the listener if they did."""
     if await off_loop(devices.refresh, force=force):
         listener(DevicesChanged())
-
-
-def _reading(done: int, total: int) -> Progress:
-    return Progress("Reading the prompt", done, total, "tokens", task="prefill")

@@ -14,7 +14,8 @@ from engine.events import BackgroundFailure, Event, Listener, Progress, Progress
 from engine.inference.backend_choice import UNCHECKED
 from engine.inference.execution import Execution, HostOptions, HostParts, refresh_devices
 from engine.inference.outcome_builder import OutcomeBuilder, as_it_ran
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Measure, Planner
 from engine.inference.reply import Reply, TextDelta
 from engine.inference.supervisor import Supervisor
 from engine.inference.verdicts import Pairing
@@ -34,7 +35,7 @@ class Reviewer:
         """Return the known causes of a run that failed."""
         return []
 
-    async def record(self, case: Case, outcome: Outcome, *, safety_checks: bool) -> str | None:
+    async def record(self, case: Case, outcome: Outcome, *, safety_checks: bool, is_private: bool) -> str | None:
         """Keep the run for a later report. Return a notice for the user if that was not possible."""
         return None
 
@@ -75,11 +76,12 @@ class ModelHost:
         """The process id of the worker, while there is one."""
         return self._supervisor.worker_pid
 
-    def submit(self, case: Case, *, force: bool = False, safety_checks: bool = True) -> Reply:
+    def submit(self, case: Case, *, force: bool = False, safety_checks: bool = True, is_private: bool = False) -> Reply:
         """Queue a Case behind those that were submitted before it, and return its reply at once.
 
         `force` loads the model in spite of the check's warnings. Without `safety_checks`, the Case runs exactly as
-        written, even if that kills the worker. Options that can never work raise a UsageError here.
+        written, even if that kills the worker. The text of a run that `is_private` never reaches the disk. Options that
+        can never work raise a UsageError here.
         """
         validate(case.options)
         case = replace(case, runtime=case.runtime or self.options.runtime)
@@ -92,7 +94,7 @@ class ModelHost:
         async def conclude() -> Outcome:
             if not reply.has_begun:  # nothing ran, so it must not take the place of the last run
                 return reply.so_far()
-            return await self._review(case, reply.execution.builder, safety_checks=safety_checks)
+            return await self._review(case, reply.execution.builder, safety_checks=safety_checks, is_private=is_private)
 
         work = self._enqueue(self._execute(reply.execution, reply))
         self.replies.append(reply)
@@ -104,6 +106,16 @@ class ModelHost:
         """Submit a Case and wait for its Outcome, without streaming. Cancelling this stops the reply."""
         async with self.submit(case, force=force, safety_checks=safety_checks) as reply:
             return await reply.outcome
+
+    async def measure(self, case: Case) -> Measure:
+        """Count a Case's prompt at once, whatever is running. If `submit` would refuse the Case, this raises that."""
+        case = replace(case, runtime=case.runtime or self.options.runtime)
+        return await self._parts.planner.measure(case, self.worker_pid)
+
+    async def context_of(self, choice: Choice) -> int:
+        """Return the context that a model gets when it is loaded."""
+        choice = dataclasses.replace(choice, runtime=choice.runtime or self.options.runtime)
+        return await self._parts.planner.context_of(choice, self.worker_pid)
 
     def preload(self, choice: Choice) -> None:
         """Load a model in the background, so that the next message starts at once. A failure arrives as an event."""
@@ -134,6 +146,11 @@ class ModelHost:
                 work.cancel()
         async with self._turn:
             await self._supervisor.unload()
+
+    async def release(self, model: str) -> None:
+        """Unload a model if it is the one that this host has, so that its files can be removed or replaced."""
+        if self.choice.model.casefold() == model.casefold():
+            await self.unload()
 
     async def close(self) -> None:
         """Unload the model, and wait until every reply has its Outcome."""
@@ -204,13 +221,17 @@ class ModelHost:
 
         self._keep(asyncio.create_task(report()))
 
-    async def _review(self, case: Case, builder: OutcomeBuilder, *, safety_checks: bool) -> Outcome:
+    async def _review(
+        self, case: Case, builder: OutcomeBuilder, *, safety_checks: bool, is_private: bool = False
+    ) -> Outcome:
         outcome = builder.build()
         case = as_it_ran(case, builder)
         if outcome.status != "ok":
             _log.warning("A run ended with the status %s at the stage %s", outcome.status, outcome.stage)
             builder.findings = await self._reviewer.explain(case, outcome)
-        if notice := await self._reviewer.record(case, builder.build(), safety_checks=safety_checks):
+        if notice := await self._reviewer.record(
+            case, builder.build(), safety_checks=safety_checks, is_private=is_private
+        ):
             builder.last_notices.append(notice)
         return builder.build()
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from engine.case import Case, DeviceInUse, Finding, Outcome, TokenLogprobs
-from engine.inference.plan import PreparedPrompt, Target
+from engine.inference.plan import PreparedPrompt, PreparedTexts, Target
 from engine.inference.preflight import Clearance
 from engine.inference.verdicts import BackendPick
 from engine.inference.worker_client import Observations, WorkerClient, WorkerError
@@ -36,6 +36,7 @@ class OutcomeBuilder:
     clearance: Clearance | None = None
     is_blocked: bool = False
     prompt: PreparedPrompt | None = None
+    texts: PreparedTexts | None = None  # in place of a prompt, if the task is to embed
     framing: Framing | None = None
     device: DeviceInUse | None = None  # as the worker was seen to use it
     adapter: str | None = None
@@ -44,12 +45,15 @@ class OutcomeBuilder:
     parts: ReplyParts | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    embeddings: list[list[float]] = field(default_factory=list)
     failure: WorkerError | None = None
     refusal: str | None = None  # an error of our own, as opposed to the worker's
     observations: Observations = field(default_factory=Observations)
     findings: list[Finding] = field(default_factory=list)
     last_notices: list[str] = field(default_factory=list)
     output_tokens: int = 0
+    thinking_tokens: int = 0
     _first_token_s: float | None = None
     _latest_token_s: float = 0.0
 
@@ -64,6 +68,8 @@ class OutcomeBuilder:
         blocking = self.clearance if self.is_blocked else None
         error = blocking.reason if blocking else str(failure) if failure else self.refusal
         decoding_s = self._latest_token_s - (self._first_token_s or 0)
+        sized = prompt or self.texts or blocking
+        inputs = [prompt.request.tokens] if prompt else self.texts.request.texts if self.texts else []
         return Outcome(
             status=failure.status if failure else "ok" if error is None else "error",
             stage="load" if blocking else seen.stage,
@@ -73,9 +79,9 @@ class OutcomeBuilder:
             runtime=target.runtime.name if target else None,
             device=self.device or (unconfirmed(target.device) if target else None),
             adapter=self.adapter,
-            context=prompt.context if prompt else blocking.context if blocking else None,
+            context=sized.context if sized else None,
             search=prompt.request.search if prompt else {},
-            prompt_tokens=len(prompt.request.tokens) if prompt else 0,
+            prompt_tokens=sum(map(len, inputs)),
             reused_tokens=self.reused_tokens,
             left_out=prompt.left_out if prompt else 0,
             output_tokens=self.output_tokens,
@@ -99,6 +105,9 @@ class OutcomeBuilder:
             thinking=self.parts.thinking if self.parts else "",
             answer=self.parts.answer if self.parts else "",
             tool_calls=list(self.parts.tool_calls) if self.parts else [],
+            thinking_tokens=self.thinking_tokens,
+            stop_string=self.stop_string,
+            embeddings=self.embeddings,
         )
 
     def _notices(self) -> list[str]:

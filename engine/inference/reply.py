@@ -8,9 +8,9 @@ from typing import Any, Self
 from engine.case import Case, Outcome
 from engine.events import Progress, ProgressEnded
 from engine.inference.execution import Execution
+from engine.inference.following import Part
 from engine.inference.outcome_builder import as_it_ran
 from engine.prompt.reply_parts import AnswerDelta as AnswerDelta
-from engine.prompt.reply_parts import PartDelta
 from engine.prompt.reply_parts import ThinkingDelta as ThinkingDelta
 
 
@@ -21,7 +21,7 @@ class TextDelta:
     text: str
 
 
-Delta = Progress | ProgressEnded | TextDelta | PartDelta  # the text comes as it was written, and once more in its parts
+Delta = Progress | ProgressEnded | TextDelta | Part  # the text comes as it was written, and once more in its parts
 
 
 class Reply:

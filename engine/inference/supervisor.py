@@ -103,7 +103,7 @@ class Supervisor:
                 raise
         self._adapter_file = request.file
 
-    async def generate(self, request: protocol.Generate, on_response: OnResponse) -> protocol.Finished:
+    async def generate(self, request: protocol.Generate | protocol.Embed, on_response: OnResponse) -> protocol.Finished:
         assert self.worker
         metering = asyncio.create_task(self._keep_metering())
         try:

@@ -111,8 +111,8 @@ class WorkerClient:
         assert isinstance(result, kind)
         return result
 
-    async def generate(self, request: protocol.Generate, on_response: OnResponse) -> protocol.Finished:
-        """Write a reply, passing each of its responses to `on_response`.
+    async def generate(self, request: protocol.Generate | protocol.Embed, on_response: OnResponse) -> protocol.Finished:
+        """Write a reply or make embeddings, passing each response to `on_response`.
 
         If the caller is cancelled or `on_response` raises, the worker is told to stop. It is killed unless it does so
         within STOP_GRACE_S, or on the backend `direct` within CHUNK_PATIENCE_S. Call `settle` before the next request.
@@ -120,7 +120,10 @@ class WorkerClient:
         request = dataclasses.replace(request, id=next(self._ids))
         self.generators += 1
         self.stage = "generator"
-        self.note("app", "info", f"Generating from {len(request.tokens)} tokens with {request.search}")
+        if isinstance(request, protocol.Embed):
+            self.note("app", "info", f"Embedding {len(request.texts)} texts")
+        else:
+            self.note("app", "info", f"Generating from {len(request.tokens)} tokens with {request.search}")
         self._process.send(request)
         try:
             finished = await self._until_done(request.id, on_response)

@@ -25,7 +25,8 @@ from engine.case import Case, DeviceInUse, Message, ModelRef, Options, Outcome, 
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
 from engine.inference.outcome_builder import worker_outcome
-from engine.inference.plan import Choice, Plan, Planner
+from engine.inference.plan import Choice, Plan
+from engine.inference.planner import Planner
 from engine.inference.worker_client import WorkerClient, WorkerError
 from engine.lab.graphs import departure
 from engine.lab.graphs.feeds import for_prompt

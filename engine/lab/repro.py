@@ -17,7 +17,8 @@ from engine.case import Case, Outcome
 from engine.diagnostics.signature import signature_of
 from engine.events import Progress
 from engine.inference import codes
-from engine.inference.plan import Choice, Plan, Planner
+from engine.inference.plan import Choice, Plan
+from engine.inference.planner import Planner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
 from engine.runtimes.releases import parse_release

@@ -14,7 +14,7 @@ from .consent import withdraw_consent as withdraw_consent
 from .damage import REPAIR as REPAIR
 from .damage import check_finding as check_finding
 from .damage import damage_in as damage_in
-from .defaults import default_context as default_context
+from .defaults import defaults_of as defaults_of
 from .discovery import Found as Found
 from .discovery import discover as discover
 from .entries import Model as Model
@@ -41,6 +41,7 @@ from .moving import sweep_library as sweep_library
 from .moving import use_library_at as use_library_at
 from .names import DEFAULT_CONTEXT as DEFAULT_CONTEXT
 from .names import DEFAULT_PRECISION as DEFAULT_PRECISION
+from .names import EMBEDDER as EMBEDDER
 from .names import STARTER as STARTER
 from .names import Precision as Precision
 from .place import SettingsPlace as SettingsPlace
@@ -49,6 +50,7 @@ from .search import FileVerdict as FileVerdict
 from .search import Hit as Hit
 from .search import judge_files as judge_files
 from .search import search_hub as search_hub
+from .template import read_template as read_template
 from .upkeep import Condition as Condition
 from .upkeep import condition_of as condition_of
 from .upkeep import free_checkpoint as free_checkpoint

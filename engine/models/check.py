@@ -57,7 +57,7 @@ def inspect_model(path: Path, provider: str) -> Inspection:
     if not folder.is_plain_utf8:
         saved = f"It was saved with a byte-order mark or as UTF-16, so the runtime gets a clean copy of {CONFIG_NAME}."
         findings.append(check_finding("config-parse", "corrected", saved, f"{CONFIG_NAME} is not plain UTF-8"))
-    if not _has_template(folder):
+    if not folder.traits.encoding and not _has_template(folder):
         findings.append(check_finding("no-chat-template", "corrected", "It is given a plain transcript instead."))
     if not folder.config.model.decoder.filename:  # a pipeline, whose needs only the runtime can tell
         return Inspection(findings, folder)

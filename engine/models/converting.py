@@ -84,6 +84,13 @@ def convert_into(out: Path, checkpoint: Path, entry: ModelEntry, report: Reporte
     write_manifest(out)
 
 
+def holds_encoder(checkpoint: Path) -> bool:
+    """Return whether a checkpoint's folder holds an embedding model of BERT's kind."""
+    from engine.models.convert.sources.encoder import open_encoder  # as above
+
+    return open_encoder(checkpoint) is not None
+
+
 def fingerprint(checkpoint: Path) -> str:
     """Return a hash of samples from all over a checkpoint's weights, which tells it from a retrained one at once."""
     digest = hashlib.sha256()

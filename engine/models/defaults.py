@@ -1,39 +1,42 @@
-"""The context that a model gets if none is asked for: as long as the device's memory comfortably allows.
+"""What a model gets if nothing is asked for: its makers' sampling, and as long a context as the memory allows.
 
-A model that was in a library before there was this rule keeps DEFAULT_CONTEXT, as does a folder that is named by its
-path. The same goes for the sampling settings in engine.models.traits.
+A model that was in a library before there was this rule keeps the app's defaults, as does a folder that is named by
+its path.
 """
 
 from collections.abc import Callable
 
 from engine.models.check import inspect_model
 from engine.models.entries import Model
+from engine.models.folder import stamp_of
 from engine.models.memory import Estimate
 from engine.models.names import DEFAULT_CONTEXT
+from engine.models.traits import Defaults
 from engine.providers.devices import Device
 from engine.providers.table import provider_of
 
 _ROOMY_CONTEXTS = (32768, 16384, 8192)
 _TIGHT_CONTEXTS = (DEFAULT_CONTEXT, 2048)
 _ROOMY_SHARE, _CACHE_SHARE = 0.7, 0.2  # of the budget: what the model may take in all, and what its KV cache may
-_chosen: dict[object, int] = {}
+_chosen: dict[object, Defaults] = {}
 
 
-def default_context(model: Model, device: Device, worker_pid: int | None) -> int | None:
-    """Return the context for a model that is converted already, or None if it has no default of its own.
+def defaults_of(model: Model, device: Device, worker_pid: int | None) -> Defaults:
+    """Return a model's own defaults on a device. `worker_pid` is a worker whose memory the model would get.
 
     The first answer stands for as long as the app runs, because another would mean loading the model again. That first
-    time can wake the GPU. `worker_pid` is a worker whose memory the model would get.
+    time can wake the GPU.
     """
     if not model.entry.has_own_defaults:
-        return None
-    inspection = inspect_model(model.path_for(device.layout), device.provider)
-    if inspection.folder is None or inspection.graph is None:
-        return None
-    if (key := (inspection.folder.stamp, device.key)) not in _chosen:
+        return Defaults()
+    if (key := (model.home, stamp_of(model.path), device.key)) not in _chosen:
+        inspection = inspect_model(model.present_path_for(device.layout), device.provider)
+        if inspection.folder is None or inspection.graph is None:
+            return Defaults()
         budget = provider_of(device).budget_bytes(device, worker_pid)
         context = context_within(budget, lambda tokens: inspection.estimate(tokens, device.provider))
-        _chosen[key] = min(context, inspection.folder.config.model.context_length)
+        longest = inspection.folder.config.model.context_length
+        _chosen.setdefault(key, Defaults(min(context, longest), inspection.folder.traits.sampling))
     return _chosen[key]
 
 

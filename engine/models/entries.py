@@ -45,6 +45,7 @@ class ModelEntry(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str | None = None  # of a checkpoint of the user's, who may put other weights in its place
     quantisation: str | None = None  # of a GGUF file, such as Q4_K_M
     has_own_defaults: bool = False  # see engine.models.defaults; an entry of an earlier release lacks this
+    is_encoder: bool = False  # it makes embeddings, and cannot chat
 
     def is_same_model(self, other: "ModelEntry") -> bool:
         """Return whether two entries have the same origin. A revision or fingerprint that is unknown matches any."""
@@ -123,6 +124,10 @@ class Model:
         can_have = own.exists() or self.checkpoint.exists()
         can_borrow = provider_named(provider).is_gpu and provider_named(provider).runs_cpu_graphs
         return self.path if can_borrow and not can_have else own
+
+    def present_path_for(self, provider: str) -> Path:
+        """Return `path_for`, or until that is converted the first folder, which has the same tokenizer and shape."""
+        return path if (path := self.path_for(provider)).exists() else self.path
 
     def reference(self, provider: str) -> ModelRef:
         """Return what identifies this model in a Case, including the hashes of its files for `provider`.

@@ -22,6 +22,7 @@ from engine.base.progress import Progress, Reporter
 from engine.base.retrying import Retries
 from engine.models.gguf.files import has_gguf_name
 from engine.models.hub_token import token_in_use
+from engine.models.names import POOLING_NAME
 
 LISTING_TIMEOUT_S = 20.0
 _FIRST_CONTACT_S = 3.0  # a user who is offline should hear so at once
@@ -56,6 +57,11 @@ class RemoteFile:
     size: int
     sha256: str | None  # the hub has this for large files, and git's own hash for the rest
     git_hash: str
+
+    @property
+    def saved_name(self) -> str:
+        """Its name in a download, which has no subfolders."""
+        return POOLING_NAME if self.path.match("*_Pooling/config.json") else self.path.name
 
 
 def parse_address(text: str) -> Address:
@@ -215,7 +221,7 @@ class Repository:
         for file in files:
             download = Download(self._url_of(file), file.size, file.sha256, file.git_hash, self._hub.headers())
             with self._hub.explained():
-                fetch(download, folder / file.path.name, meter)
+                fetch(download, folder / file.saved_name, meter)
 
     def _list(self) -> Iterator[RemoteFile]:
         url = f"{self._api}/tree/{self.revision}?recursive=true"

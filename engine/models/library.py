@@ -85,11 +85,16 @@ class Library:
         if gguf := None if (path / CONFIG_NAME).exists() else files.gguf_at(path):
             natural, entry = files.name_of(gguf), _gguf_entry(gguf, precision, provider)
         elif is_checkpoint(path):
-            precision, mark = precision or DEFAULT_PRECISION, converting.fingerprint(path)
-            entry = ModelEntry(folder=provider, checkpoint=str(path), precision=precision, fingerprint=mark)
+            is_encoder = converting.holds_encoder(path)
+            entry = ModelEntry(
+                folder=provider,
+                checkpoint=str(path),
+                precision="fp32" if is_encoder else precision or DEFAULT_PRECISION,
+                fingerprint=converting.fingerprint(path),
+                is_encoder=is_encoder,
+            )
         else:
-            open_folder(path)
-            entry = ModelEntry(folder=str(path))
+            entry = ModelEntry(folder=str(path), is_encoder=open_folder(path).traits.encoding is not None)
         entry = replace(entry, has_own_defaults=True)
         with self.staging.job(entry.origin, report) as job:
             if existing := self.existing(name, natural, entry):

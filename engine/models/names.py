@@ -13,10 +13,12 @@ DEFAULT_PRECISION: Precision = "int8"
 DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+POOLING_NAME = "pooling_config.json"  # under which a download keeps the config.json of a model's pooling module
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 CHECKPOINT_FILES = (  # what a conversion reads besides the weights
     *TOKENIZER_FILES, "config.json", "generation_config.json", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json", "modules.json",
+    "processor_config.json", "modules.json", POOLING_NAME,
 )  # fmt: skip
 # The converter's marks in a folder and in its graph.
 DIRECT_ONLY_TYPE = "dmlchat_direct"  # the model's type, if only our own decode loop can run it

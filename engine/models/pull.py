@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,12 +11,13 @@ from msgspec.structs import replace
 
 from engine.base.download import Download, matches
 from engine.base.errors import NoSpaceError, UserError
-from engine.base.files import delete, link, read_json
+from engine.base.files import convert_json, decode_json, delete, link
 from engine.base.progress import Reporter
 from engine.base.staging import Job
 from engine.models import converting, remote_gguf
 from engine.models.convert import plan_conversion, require_experts
 from engine.models.convert.sources.checkpoint import read_config
+from engine.models.convert.sources.encoder import is_encoder, read_encoder_config
 from engine.models.convert.sources.source import UnsupportedModelError
 from engine.models.entries import CHECKPOINT, READY, Model, ModelEntry, homes_in
 from engine.models.folder import CONFIG_NAME, choose_variant, open_folder
@@ -23,7 +25,7 @@ from engine.models.gguf import files as gguf_files
 from engine.models.hub import Address, RemoteFile, Repository, parse_address
 from engine.models.library import Library
 from engine.models.manifest import write_manifest
-from engine.models.names import CHECKPOINT_FILES, DEFAULT_PRECISION, Precision
+from engine.models.names import CHECKPOINT_FILES, DEFAULT_PRECISION, POOLING_NAME, Precision
 
 # The most disk space that a conversion takes, as a multiple of a 16-bit checkpoint's size.
 _CONVERTED_SHARE = {"fp32": 2.4, "int8": 0.8, "int4": 0.6}
@@ -37,6 +39,7 @@ class _Wanted:
     name: str
     files: list[RemoteFile]
     converted_bytes: int
+    require_convertible: Callable[[], None] | None = None  # raises a UserError if a checkpoint's settings rule that out
 
 
 def pull_model(
@@ -56,12 +59,8 @@ def pull_model(
         is_pinned = asked.revision not in (None, "main")  # a browser's address has "main" in it
         if existing := library.existing(name, wanted.name, entry if is_pinned else replace(entry, revision=None)):
             return existing
-        if entry.checkpoint and not entry.quantisation:
-            repository.download(
-                [file for file in wanted.files if file.path.name == "config.json"], job.work, lambda _: None
-            )
-            family, config = read_config(read_json(job.work / "config.json", dict[str, Any]), asked.repository)
-            require_experts(family.describe(config, {}), asked.repository, provider)
+        if wanted.require_convertible:
+            wanted.require_convertible()
         download = _fetch(repository, wanted, job, report)
         (home := job.work / "home").mkdir()
         try:
@@ -120,25 +119,42 @@ def _want_folder(repository: Repository, precision: Precision | None, provider: 
     files = repository.files_in(address.subfolder)
     if any(file.path.name == CONFIG_NAME for file in files):
         return _Wanted(ModelEntry(folder=READY, source=str(address)), name, files, 0)
-    files, precision = _checkpoint_files(address, files), precision or DEFAULT_PRECISION
-    entry = ModelEntry(folder=provider, checkpoint=CHECKPOINT, precision=precision, source=str(address))
-    return _Wanted(entry, name, files, int(sum(file.size for file in files) * _CONVERTED_SHARE[precision]))
+    poolings = [file for file in repository.files if file.path.parent.parent == PurePosixPath(address.subfolder)]
+    files = _checkpoint_files(address, files + [file for file in poolings if file.saved_name == POOLING_NAME][:1])
+    named, config_name = {file.saved_name: file for file in files}, f"The config.json of {address}"
+    document = convert_json(
+        decode_json(repository.read(named["config.json"]), config_name), dict[str, Any], config_name
+    )
+
+    def require_convertible() -> None:
+        if embeds:
+            read_encoder_config(document, address.repository, has_modules="modules.json" in named)
+        else:
+            family, config = read_config(document, address.repository)
+            require_experts(family.describe(config, {}), address.repository, provider)
+
+    precision = "fp32" if (embeds := is_encoder(document)) else precision or DEFAULT_PRECISION
+    entry = ModelEntry(
+        folder=provider, checkpoint=CHECKPOINT, precision=precision, source=str(address), is_encoder=embeds
+    )
+    converted_bytes = int(sum(file.size for file in files) * _CONVERTED_SHARE[precision])
+    return _Wanted(entry, name, files, converted_bytes, require_convertible)
 
 
 def _fetch(repository: Repository, wanted: _Wanted, job: Job, report: Reporter) -> Path:
     """Return a folder with exactly the wanted files. Those that the library has are shared through hard links."""
     entry, files = wanted.entry, wanted.files
     folder = job.download_folder(entry.origin, sum(file.size for file in files))
-    names = {file.path.name for file in files}
+    names = {file.saved_name for file in files}
     for path in folder.iterdir():
         if path.name not in names and path.name.removesuffix(".part") not in names:
             delete(path)
     known = [home / (entry.checkpoint or READY) for home in homes_in(job.root)]
     for file in files:
-        for candidate in (each / file.path.name for each in known if not (folder / file.path.name).exists()):
+        for candidate in (each / file.saved_name for each in known if not (folder / file.saved_name).exists()):
             with contextlib.suppress(OSError):
                 if matches(candidate, Download("", file.size, file.sha256, file.git_hash)):
-                    _share(candidate, folder / file.path.name)
+                    _share(candidate, folder / file.saved_name)
     repository.download(files, folder, report, wanted.converted_bytes)
     for name in names:
         if f"{name}.part" not in names:
@@ -172,9 +188,9 @@ def _choose_subfolder(repository: Repository, provider: str) -> str:
 
 def _checkpoint_files(address: Address, files: list[RemoteFile]) -> list[RemoteFile]:
     """Return those of `files` that the converter needs, or raise a UserError if they do not make a checkpoint."""
-    names = {file.path.name for file in files}
+    names = {file.saved_name for file in files}
     weights = [file for file in files if file.path.match("model*.safetensors")]
     missing = [name for name in ("config.json", "tokenizer.json") if name not in names]
     if missing or not weights:
         raise UnsupportedModelError(f"it has no {(missing or ['model.safetensors'])[0]}", address.repository)
-    return [file for file in files if file.path.name in CHECKPOINT_FILES] + weights
+    return [file for file in files if file.saved_name in CHECKPOINT_FILES] + weights

@@ -24,6 +24,13 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] | None = None
 
 
+class Defaults(msgspec.Struct, frozen=True):
+    """What a model gets for the options that a Case leaves open: see engine.models.defaults."""
+
+    context: int | None = None
+    sampling: Sampling = Sampling()
+
+
 class ImageFormat(msgspec.Struct, frozen=True, kw_only=True):
     """How an image is cut up for a model's vision tower. engine.prompt.images has the rules of each `style`."""
 
@@ -37,11 +44,19 @@ class ImageFormat(msgspec.Struct, frozen=True, kw_only=True):
     most_tokens: _Side = 1024
 
 
+class Encoding(msgspec.Struct, frozen=True):
+    """How an embedding model's states, of which there is one for each token, become the vector of a text."""
+
+    pooling: Literal["mean", "first"]
+    width: Annotated[int, msgspec.Meta(gt=0)]
+
+
 class Traits(msgspec.Struct, frozen=True, kw_only=True):
     version: int = TRAITS_VERSION
     sampling: Sampling = Sampling()
     images: ImageFormat | None = None
     is_embedder: bool = False  # it was trained to make embeddings of texts
+    encoding: Encoding | None = None  # of an encoder, which makes embeddings and cannot chat
     direct_context_length: Annotated[int, msgspec.Meta(gt=1)] | None = None  # if it is longer than GenAI's
 
 

@@ -3,7 +3,10 @@ from .attachments import is_image as is_image
 from .attachments import read_attachment as read_attachment
 from .attachments import require_few as require_few
 from .attachments import with_attachments as with_attachments
+from .budget import PromptTooLongError as PromptTooLongError
 from .budget import prompt_for as prompt_for
+from .budget import texts_for as texts_for
+from .image_files import checked_image as checked_image
 from .image_files import read_image as read_image
 from .limits import require_short as require_short
 from .meter import ContextUsage as ContextUsage
@@ -11,7 +14,7 @@ from .meter import TokenMeter as TokenMeter
 from .options import OptionError as OptionError
 from .options import search_options as search_options
 from .options import validate as validate
-from .options import with_recommended as with_recommended
+from .options import with_defaults as with_defaults
 from .options import with_speed_settings as with_speed_settings
 from .prompter import Prompter as Prompter
 from .schema import read_schema as read_schema

@@ -1,4 +1,4 @@
-"""Fit a conversation into the model's context by leaving out its oldest messages."""
+"""Fit a Case into the model's context by leaving out its oldest messages, or say by how much it is too long."""
 
 import bisect
 import functools
@@ -9,6 +9,15 @@ from engine.case import Case, Message
 from engine.prompt.prompter import Prompter, TooManyTokensError
 
 _REPLY_TOKENS = 512  # the most room that is kept free for the reply
+_LONGEST_TOKEN = 100  # in characters
+
+
+class PromptTooLongError(UserError):
+    """A prompt has `needed` tokens, and does not fit the `context`. Far beyond it, that number is an estimate."""
+
+    def __init__(self, message: str, needed: int, context: int) -> None:
+        super().__init__(message)
+        self.needed, self.context = needed, context
 
 
 class Trimmed(NamedTuple):
@@ -24,6 +33,8 @@ def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[lis
 
     If `context` is None, nothing is left out or refused. A Case without messages gets `prompt_tokens` tokens of filler.
     """
+    if case.messages and context and (case.options.task or case.options.trim is False):
+        return _whole(prompter, case.messages, context, "The prompt", reply_tokens=1), 0
     if case.messages and context:
         return fit(prompter, case.messages, context, case.options.max_tokens)
     if case.messages:
@@ -32,6 +43,35 @@ def prompt_for(case: Case, prompter: Prompter, context: int | None) -> tuple[lis
         raise UserError("The Case has neither messages nor prompt_tokens. Add one of them.")
     filler = prompter.encode([Message("user", "The sea is wide. " * (case.prompt_tokens // 4 + 1))])
     return filler[-case.prompt_tokens :], 0
+
+
+def texts_for(case: Case, prompter: Prompter, context: int) -> list[list[int]]:
+    """Return the tokens of each text that a Case wants embedded. One that is too long is refused, or cut if asked."""
+    if not case.messages:
+        return [prompt_for(case, prompter, None)[0][-context:]]
+    if case.options.trim:
+        starts = ([Message("user", each.content[: context * _LONGEST_TOKEN])] for each in case.messages)
+        return [tokens[:-1][: context - 1] + tokens[-1:] for tokens in map(prompter.encode, starts)]
+    return [_whole(prompter, [each], context, f"Text {number}") for number, each in enumerate(case.messages, 1)]
+
+
+def _whole(prompter: Prompter, messages: list[Message], context: int, what: str, reply_tokens: int = 0) -> list[int]:
+    try:
+        tokens = prompter.encode(messages, context)
+        needed, about = len(tokens), ""
+    except TooManyTokensError as error:
+        tokens, needed, about = [], error.estimate, "about "
+    if (excess := needed + reply_tokens - context) > 0:
+        reply, step = (", and a reply needs one more", ", or raise the context") if reply_tokens else ("", "")
+        raise PromptTooLongError(
+            f"{what} has {about}{needed} tokens{reply}, but the context holds {context}. Shorten it by {about}{excess} "
+            f"tokens{step}.",
+            needed,
+            context,
+        )
+    if not tokens:
+        raise UserError(f"{what} is empty. Give it some text.")
+    return tokens
 
 
 def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> tuple[list[int], int]:

@@ -20,13 +20,17 @@ _KEPT_BYTES, _KEPT_SIDE = 2 * 2**20, 2560  # no model looks closer, and a Case s
 def read_image(path: Path) -> Image:
     """Read an image, or raise a UserError that says why it cannot be used. A large one is scaled down."""
     with path.open("rb") as stream:
-        image = Image(name := name_of(path), read_limited(stream, FILE_LIMIT_BYTES, name))
+        return checked_image(Image(name := name_of(path), read_limited(stream, FILE_LIMIT_BYTES, name)))
+
+
+def checked_image(image: Image) -> Image:
+    """Do what `read_image` does, for the content of a file."""
     picture = decode(image)
     if len(image.data) <= _KEPT_BYTES and max(picture.size) <= _KEPT_SIDE:
         return image
     picture.thumbnail((_KEPT_SIDE, _KEPT_SIDE), pillow.Resampling.LANCZOS)
     picture.save(data := io.BytesIO(), "JPEG", quality=92)
-    return Image(name, data.getvalue())
+    return Image(image.name, data.getvalue())
 
 
 def decode(image: Image) -> pillow.Image:

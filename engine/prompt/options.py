@@ -11,8 +11,9 @@ from engine.base.settings import Settings
 from engine.case import SEED_LIMIT, Options
 from engine.models.folder import Config
 from engine.models.names import DEFAULT_CONTEXT
-from engine.models.traits import Sampling
+from engine.models.traits import Defaults
 from engine.prompt.schema import grammar_for
+from engine.prompt.tool_calls import function_of
 
 DEFAULT_TEMPERATURE, DEFAULT_TOP_K, DEFAULT_TOP_P = 0.6, 50, 0.9
 MOST_STOPS, LONGEST_STOP = 16, 200
@@ -52,6 +53,8 @@ def validate(options: Options) -> None:
         grammar_for(options.json_schema)
     if options.tools:
         _validate_tools(options.tools)
+    if unknown := set(options.must_call) - {function_of(tool)["name"] for tool in options.tools or []}:
+        raise UsageError(f"The tool '{min(unknown)[:100]}' has to be called, but is not among the tools. Add it there.")
 
 
 def _validate_tools(tools: list[dict[str, Any]]) -> None:
@@ -61,15 +64,15 @@ def _validate_tools(tools: list[dict[str, Any]]) -> None:
         size = TOOLS_LIMIT_CHARACTERS + 1
     if size > TOOLS_LIMIT_CHARACTERS:
         raise OptionError("tools", f"take more than {TOOLS_LIMIT_CHARACTERS:,} characters, the limit. Offer fewer.")
-    functions = (tool.get("function", tool) for tool in tools)
+    functions = map(function_of, tools)
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         raise OptionError("tools", 'must each be like {"type": "function", "function": {"name": …}}. Correct them.')
 
 
-def with_recommended(options: Options, sampling: Sampling) -> Options:
-    """Return the options with a model's recommended settings in place of those that the user left open."""
-    recommended = {name: value for name, value in asdict(sampling).items() if getattr(options, name) is None}
-    return replace(options, **recommended)
+def with_defaults(options: Options, defaults: Defaults) -> Options:
+    """Return the options with a model's own defaults in place of those that the user left open."""
+    own = asdict(defaults.sampling) | {"context": defaults.context}
+    return replace(options, **{name: value for name, value in own.items() if getattr(options, name) is None})
 
 
 def with_speed_settings(options: Options, settings: Settings) -> Options:

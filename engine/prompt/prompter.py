@@ -17,7 +17,7 @@ from engine.case import Message, Options
 from engine.models.abilities import tool_format
 from engine.models.template import template_source
 from engine.models.traits import read_traits
-from engine.prompt import thinking, tool_calls
+from engine.prompt import grammar, thinking, tool_calls
 from engine.prompt.limits import require_short
 from engine.prompt.seeing import IMAGE_TOKEN, Seeing, images_in
 from engine.prompt.template import ModelTemplate
@@ -67,6 +67,8 @@ class Prompter:
         self.seeing, self.tool_format = Seeing(read_traits(folder).images), tool_format(source)
         self._template = ModelTemplate(source, variables, folder, self.seeing.placeholder)
         self._choices: dict[str, object] = {}
+        self._thinking_tag, self._start = thinking.tag_in(source or ""), str(variables.get("bos_token", ""))
+        self._options = Options()
         end = self._tokenizer.token_to_id(str(variables.get("eos_token", "")))
         self.end_tokens: list[int] = [] if end is None else [end]
         self._mark = uuid.uuid4().hex
@@ -83,7 +85,7 @@ class Prompter:
         self._control_start = re.compile(f"(?=(?:{longest_first}|{image_mark}))(.)", re.DOTALL)
 
     def using(self, options: Options) -> "Prompter":
-        """Return a Prompter whose template gets the options' tools, and their choice about thinking."""
+        """Return a Prompter for the options' task, tools, and choice about thinking."""
         own, choices = copy.copy(self), _thinking_choices(options.think)
         if options.tools:
             if not self.tool_format:
@@ -92,7 +94,7 @@ class Prompter:
                 )
             choices["tools"] = self._masked_data(options.tools)
             own._hidden = self._hidden - {*map(self._tokenizer.token_to_id, tool_calls.marker_tokens(self.tool_format))}
-        own._choices = choices
+        own._choices, own._options = choices, options
         return own
 
     def encode(self, messages: list[Message], most_tokens: int | None = None) -> list[int]:
@@ -104,26 +106,28 @@ class Prompter:
         """
         for message in messages:
             require_short(message.content)
-        earlier, begun = _split_off_begun(messages)
-        prompt = self.seeing.expand(self._render(earlier), images_in(earlier), self._image_alias)
-        begun_text = self._masked_reply(begun)
-        if (tag := thinking.opening_tag(begun)) and thinking.opens_thinking(prompt):  # one opening tag is enough
-            begun_text = begun_text.partition(tag)[2].removeprefix("\n")
-        text = self._control.sub(lambda match: self._aliases[match[0]], prompt + begun_text)
-        text = text.replace(self._split_mark, "")
+        if task := self._options.task:
+            text = "".join(message.content for message in messages)
+            is_framed = task == "complete" and bool(self._start) and text.startswith(self._start)
+        else:
+            text, is_framed = self._prompt(messages), self.has_template
+        if task != "embed":  # the text of a completion stands in for a template, and so may have control tokens
+            text = self._control.sub(lambda match: self._aliases[match[0]], text).replace(self._split_mark, "")
         if most_tokens is not None and len(text) > _PART_CHARACTERS:
             for parts, (end, tokens) in enumerate(self._counts(text), 1):
                 if tokens - parts * _TOKENS_PER_CUT > most_tokens:
                     raise TooManyTokensError(tokens * len(text) // end)
-        ids = self._tokenise(text, add_special_tokens=not self.has_template)
+        ids = self._tokenise(text, add_special_tokens=not is_framed)
         return [self._real_ids.get(token, token) for token in ids]
 
     def framing(self, messages: list[Message]) -> Framing:
         """Return how the template frames the reply to these messages. Only the system prompt and last turn matter."""
+        if self._options.task:
+            return Framing(False, False, [])
         earlier, begun = _split_off_begun(messages)
         start = max((at for at, message in enumerate(earlier) if message.role == "user"), default=len(earlier) - 1)
         last_turn = [message for message in earlier[: max(start, 0)] if message.role == "system"] + earlier[start:]
-        is_open = bool(last_turn) and thinking.opens_thinking(self._render(last_turn))
+        is_open = bool(last_turn and thinking.opens_thinking(self._render(last_turn)))
         is_moved = any(message.role == "system" for message in earlier) and not self._template.takes_system_prompt
         notices = [_SYSTEM_PROMPT_MOVED] if is_moved else []
         if "enable_thinking" in self._choices and last_turn:
@@ -132,6 +136,15 @@ class Prompter:
                 notices.append(_NO_THINKING_SWITCH)
         begins = is_open or bool(thinking.opening_tag(begun))
         return Framing(begins, thinking.split_thinking(begun, begins).is_thinking, notices)
+
+    def grammar(self, messages: list[Message]) -> str | None:
+        """Return the grammar that the options hold the reply to, or None if they leave it free."""
+        if not grammar.is_constrained(self._options):
+            return None
+        is_new = not self._options.task and not _split_off_begun(messages)[1]
+        writer = grammar.GrammarWriter(self._options, self.tool_format, self.token_id)
+        begins = is_new and self.framing(messages).begins_in_thinking
+        return writer.write(self._thinking_tag if is_new else "", begins_in_thinking=begins)
 
     def count(self, text: str) -> int:
         """Return how many tokens a text has by itself, without the chat template."""
@@ -159,6 +172,14 @@ class Prompter:
         space.
         """
         return TextStream(self._tokenizer, self._hidden, after)
+
+    def _prompt(self, messages: list[Message]) -> str:
+        earlier, begun = _split_off_begun(messages)
+        prompt = self.seeing.expand(self._render(earlier), images_in(earlier), self._image_alias)
+        begun_text = self._masked_reply(begun)
+        if (tag := thinking.opening_tag(begun)) and thinking.opens_thinking(prompt):  # one opening tag is enough
+            begun_text = begun_text.partition(tag)[2].removeprefix("\n")
+        return prompt + begun_text
 
     def _counts(self, text: str) -> Iterator[tuple[int, int]]:
         """Count a text in parts, cut before a space. Yield where each part ends, and the tokens up to there."""

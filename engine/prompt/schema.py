@@ -34,26 +34,26 @@ def read_schema(path: Path) -> dict[str, Any]:
 
 
 def grammar_for(schema: dict[str, Any]) -> str:
-    """Return llguidance's grammar for a schema. Raise a UsageError if it could not enforce all of the schema."""
+    """Return a schema as a rule of llguidance's grammars. Raise a UsageError if it could not enforce all of it."""
     text = json.dumps({key: value for key, value in schema.items() if key != "x-guidance"})
     if len(text) > SCHEMA_LIMIT_BYTES:
         raise UsageError(f"The JSON schema is larger than the limit of {format_bytes(SCHEMA_LIMIT_BYTES)}. Shorten it.")
-    return _grammar(text)
+    rule, problem = _compiled(text)
+    if problem:
+        raise UsageError(f"The JSON schema is not supported: {problem}. Change that part of it, and try again.")
+    return rule
 
 
-@functools.lru_cache(maxsize=4)
-def _grammar(schema: str) -> str:
+@functools.lru_cache(maxsize=256)  # an agent sends the same dozens of tools with each request
+def _compiled(schema: str) -> tuple[str, str | None]:
     from llguidance import LLMatcher  # most replies have no schema
 
     try:
-        grammar = LLMatcher.grammar_from_json_schema(_with_finite_integers(json.loads(schema)), overrides=_STRICT)
-        _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+        text = json.dumps(_with_finite_integers(json.loads(schema)) | {"x-guidance": _STRICT})
+        _, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(text))
     except (ValueError, RecursionError) as error:
-        problems = [str(error)]
-    if problems:
-        reason = " ".join(problems[0].split())[:300].rstrip(".")
-        raise UsageError(f"The JSON schema is not supported: {reason}. Change that part of it, and try again.")
-    return grammar
+        text, problems = "", [str(error)]
+    return f"%json {text}", " ".join(problems[0].split())[:300].rstrip(".") if problems else None
 
 
 def _with_finite_integers(part: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
 
 _THINK, _GEMMA, _ANALYSIS = "<think>", "<|channel>thought", "<|channel|>analysis<|message|>"
-_CLOSING_TAGS = {  # by their opening tags
+CLOSING_TAGS = {  # by their opening tags
     _THINK: "</think>",
     _GEMMA: "<channel|>",
     "[THINK]": "[/THINK]",
@@ -47,7 +47,7 @@ def split_thinking(reply: str, began_in_thinking: bool | None = None, *, is_grow
     thinking. While the reply `is_growing`, an ending that may be the first characters of a marker is left out.
     """
     reply = with_opening_tag(reply, began_in_thinking)
-    if is_growing and any(tag.startswith(reply.lstrip()) for tag in (*_CLOSING_TAGS, *_CHANNEL_STARTS)):
+    if is_growing and any(tag.startswith(reply.lstrip()) for tag in (*CLOSING_TAGS, *_CHANNEL_STARTS)):
         return Parts("", "", bool(began_in_thinking))
     spans = spans_of(reply, is_growing=is_growing)
     if len(spans) > 1:
@@ -70,19 +70,24 @@ def with_opening_tag(reply: str, began_in_thinking: bool | None) -> str:
     """Return a reply as a message that any model can read, with the opening tag that its prompt held."""
     if not began_in_thinking or opening_tag(reply):
         return reply
-    tag = next((tag for tag, closing in _CLOSING_TAGS.items() if closing in reply), _THINK)
+    tag = next((tag for tag, closing in CLOSING_TAGS.items() if closing in reply), _THINK)
     return f"{tag}\n{reply}"
 
 
 def opening_tag(reply: str) -> str:
     """Return the tag with which a reply opens its thinking, or the empty string."""
     text = reply.lstrip()
-    return next((tag for tag in _CLOSING_TAGS if text.startswith(tag)), "")
+    return next((tag for tag in CLOSING_TAGS if text.startswith(tag)), "")
 
 
-def opens_thinking(prompt: str) -> bool:
-    """Return whether a rendered prompt ends with an opening tag, so that the reply begins inside its thinking."""
-    return prompt.rstrip().endswith(tuple(_CLOSING_TAGS))
+def opens_thinking(prompt: str) -> str:
+    """Return the opening tag with which a rendered prompt ends, if the reply begins inside its thinking."""
+    return next((tag for tag in CLOSING_TAGS if prompt.rstrip().endswith(tag)), "")
+
+
+def tag_in(template: str) -> str:
+    """Return the opening tag that a chat template knows, or the empty string."""
+    return next((tag for tag, closing in CLOSING_TAGS.items() if tag in template or closing in template), "")
 
 
 def as_earlier_reply(reply: str) -> str:
@@ -94,12 +99,12 @@ def as_earlier_reply(reply: str) -> str:
     tag, parts = opening_tag(reply), split_thinking(reply, began_in_thinking=False)
     if tag == _GEMMA or reply.lstrip().startswith(_CHANNEL_STARTS):
         return parts.answer
-    return f"{reply}\n{_CLOSING_TAGS[tag]}" if parts.is_thinking else reply
+    return f"{reply}\n{CLOSING_TAGS[tag]}" if parts.is_thinking else reply
 
 
 def marker_tokens(control_tokens: Container[str]) -> list[str]:
     """Return those of a model's control tokens that mark its thinking, and so must stay in the text of a reply."""
-    markers = [*_CLOSING_TAGS, *_CLOSING_TAGS.values(), "<|channel>"]
+    markers = [*CLOSING_TAGS, *CLOSING_TAGS.values(), "<|channel>"]
     if "<|channel|>" in control_tokens:  # other models use some of these names for other purposes
         markers += ["<|channel|>", "<|constrain|>", _HEADER_END, *_CHANNEL_ENDS]
     return [marker for marker in markers if marker in control_tokens]
@@ -113,9 +118,9 @@ def spans_of(reply: str, *, is_growing: bool = False) -> list[Span]:
         is_cut_tag = reply.startswith("<|channel>") and _GEMMA.startswith(reply)  # the only tag of several tokens
         return [Span("marker" if is_cut_tag else "answer", reply)]
     start = reply.index(tag) + len(tag)
-    thinking, closing, answer = reply[start:].partition(_CLOSING_TAGS[tag])
+    thinking, closing, answer = reply[start:].partition(CLOSING_TAGS[tag])
     if not closing and is_growing:
-        thinking = without_start_of(thinking, _CLOSING_TAGS[tag])
+        thinking = without_start_of(thinking, CLOSING_TAGS[tag])
     spans = [Span("marker", reply[:start]), Span("thinking", thinking)]
     return [*spans, Span("marker", closing), Span("answer", answer)] if closing else spans
 

@@ -17,6 +17,7 @@ Call = tuple[str, dict[str, Any]]
 Tools = list[dict[str, Any]]
 _NOT_A_CALL = (ValueError, SyntaxError, TypeError, LookupError, AttributeError, RecursionError, MemoryError)
 _GEMMA_QUOTE = '<|"|>'
+_IS_JSON = re.compile(r'\s*(\[?\s*\{|[\w.:-]+(\[ARGS\])?\{")')
 _HARMONY_CALL = re.compile(r"to=functions\.([\w.-]+)[^{}]{0,100}?<\|message\|>")
 
 
@@ -27,6 +28,14 @@ class Syntax(NamedTuple):
     end: str | None
     parse: Callable[[str, Tools], list[Call]]
     inner_markers: tuple[str, ...] = ()
+    # How a call is written under a grammar, which can hold only JSON to a schema. Every parser takes that too.
+    as_json: str = '\n{"name": "NAME", "arguments": ARGUMENTS}\n'
+    separator: str = ""  # between two such calls
+
+
+def function_of(tool: dict[str, Any]) -> Any:
+    """Return the name, description and parameters of a tool, which may or may not be wrapped as OpenAI's are."""
+    return tool.get("function", tool)
 
 
 def _loads(text: str) -> Any:
@@ -52,21 +61,31 @@ def _mistral(body: str, tools: Tools) -> list[Call]:
 
 def _xml(body: str, tools: Tools) -> list[Call]:
     """Every value is written as bare text, so only the tool's own schema says which are strings."""
+    if _IS_JSON.match(body):
+        return _json(body, tools)
     head, *parameters = body.split("<parameter=")
     name = head.partition("<function=")[2].partition(">")[0].strip()
-    described = (tool.get("function", tool) for tool in tools)
-    schema = next((each.get("parameters") or {} for each in described if each.get("name") == name), {})
+    schema = next((each.get("parameters") for each in map(function_of, tools) if each.get("name") == name), None)
     arguments: dict[str, Any] = {}
     for key, _, text in (each.partition("</parameter>")[0].partition(">") for each in parameters):
         arguments[key] = text = text.removeprefix("\n").removesuffix("\n")
-        kind = schema.get("properties", {}).get(key, {}).get("type")
+        kind = _within(schema, "properties", key, "type")
         if "string" not in (kind if isinstance(kind, list) else [kind]):
             with contextlib.suppress(*_NOT_A_CALL):
                 arguments[key] = _literal(ast.parse(text.strip(), mode="eval").body)
     return [(name, arguments)]
 
 
-def _python(body: str, _: Tools) -> list[Call]:
+def _within(schema: Any, *keys: str) -> Any:
+    """Follow keys into a schema, any part of which may be missing or a bare `true`."""
+    for key in keys:
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema
+
+
+def _python(body: str, tools: Tools) -> list[Call]:
+    if _IS_JSON.match(body):
+        return _json(body, tools)
     tree = ast.parse(body.strip(), mode="eval").body
     calls: list[Any] = tree.elts if isinstance(tree, ast.List) else [tree]
     if any(call.args or None in [each.arg for each in call.keywords] for call in calls):
@@ -87,20 +106,24 @@ def _literal(node: ast.expr) -> Any:
 def _gemma(body: str, _: Tools) -> list[Call]:
     """This is JSON with bare keys, and with strings between markers that need no escapes."""
     name, brace, rest = body.strip().removeprefix("call:").partition("{")
+    with contextlib.suppress(ValueError):
+        return [(name.strip(), _loads(brace + rest))]
     pieces = (brace + rest).split(_GEMMA_QUOTE)
     pieces[1::2] = map(json.dumps, pieces[1::2])
     pieces[::2] = (re.sub(r"([{,]\s*)([^\s{}\[\],:\"]+)\s*:", r'\1"\2":', piece) for piece in pieces[::2])
     return [(name.strip(), _loads("".join(pieces)))]
 
 
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 SYNTAXES: dict[ToolFormat, Syntax] = {
-    "json": Syntax("<tool_call>", "</tool_call>", _json),
-    "json list": Syntax("<|tool_call|>", "<|/tool_call|>", _json),
-    "bare json": Syntax("<|python_tag|>", None, _json),  # the marker is optional if the call is the whole reply
-    "xml": Syntax("<tool_call>", "</tool_call>", _xml),
-    "python": Syntax("<|tool_call_start|>", "<|tool_call_end|>", _python),
-    "gemma": Syntax("<|tool_call>", "<tool_call|>", _gemma, (_GEMMA_QUOTE,)),
-    "mistral": Syntax("[TOOL_CALLS]", None, _mistral, ("[ARGS]", "[CALL_ID]")),
+    "json": Syntax("<tool_call>", "</tool_call>", _json, separator="\n"),
+    "json list": Syntax("<|tool_call|>", "<|/tool_call|>", _json, as_json=f"[{_OBJECT}]"),
+    # The marker is optional if the call is the whole reply.
+    "bare json": Syntax("<|python_tag|>", None, _json, as_json='{"name": "NAME", "parameters": ARGUMENTS}'),
+    "xml": Syntax("<tool_call>", "</tool_call>", _xml, separator="\n"),
+    "python": Syntax("<|tool_call_start|>", "<|tool_call_end|>", _python, as_json=f"[{_OBJECT}]"),
+    "gemma": Syntax("<|tool_call>", "<tool_call|>", _gemma, (_GEMMA_QUOTE,), "call:NAMEARGUMENTS"),
+    "mistral": Syntax("[TOOL_CALLS]", None, _mistral, ("[ARGS]", "[CALL_ID]"), "NAME[ARGS]ARGUMENTS"),
 }
 
 
@@ -146,7 +169,7 @@ def _to_the_end(rest: str, syntax: Syntax) -> tuple[str, str, str]:
     """Cut at the marker that ends a call. One inside a JSON string does not, which shows by an open quotation."""
     end = syntax.end or syntax.start
     body, found, after = rest.partition(end)
-    while found and syntax.parse is _json and re.sub(r"\\.", "", body).count('"') % 2:
+    while found and _IS_JSON.match(body) and re.sub(r"\\.", "", body).count('"') % 2:
         more, found, after = after.partition(end)
         body += end + more
     return body, found, after
@@ -154,7 +177,7 @@ def _to_the_end(rest: str, syntax: Syntax) -> tuple[str, str, str]:
 
 def _parsed(syntax: Syntax, body: str, tools: Tools, *, must_be_known: bool = False) -> list[Call]:
     with contextlib.suppress(*_NOT_A_CALL):
-        calls, known = syntax.parse(body, tools), [tool.get("function", tool).get("name") for tool in tools]
+        calls, known = syntax.parse(body, tools), [function_of(tool).get("name") for tool in tools]
         json.dumps(calls, ensure_ascii=False, allow_nan=False).encode()  # which refuses half of a surrogate pair
         if all(name and isinstance(name, str) and isinstance(given, dict) for name, given in calls):
             return [] if must_be_known and any(name not in known for name, _ in calls) else calls

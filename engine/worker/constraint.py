@@ -45,7 +45,7 @@ class Constraint:
         try:
             tokenizer = _tokenizer(self._extras.tokenizer, vocabulary, self._end_tokens)
         except ValueError as error:
-            raise ConstraintError(f"This model's tokenizer cannot be used with a JSON schema: {error}") from error
+            raise ConstraintError(f"This model's tokenizer cannot be used with a grammar: {error}") from error
         self._matcher = llguidance.LLMatcher(tokenizer, self._extras.grammar, log_level=0)
         self._matcher.consume_tokens(tokenizer.tokenize_str(self._extras.begun))
 

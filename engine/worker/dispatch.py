@@ -22,6 +22,7 @@ if sys.platform == "win32":
     from engine.windows.processes import isolate_this_process
 
 if TYPE_CHECKING:
+    from engine.worker.encoder import LoadedEncoder
     from engine.worker.loaded_model import LoadedModel
 
 _PR_SET_PDEATHSIG = 1
@@ -38,6 +39,7 @@ class _Dispatcher:
     def __init__(self, channel: Channel) -> None:
         self._channel, self._monitor = channel, DeviceMonitor(channel)
         self._model: LoadedModel | None = None
+        self._encoder: LoadedEncoder | None = None
 
     def run(self) -> None:
         while True:
@@ -53,6 +55,10 @@ class _Dispatcher:
 
     def _answer(self, request: protocol.Work) -> protocol.Result:
         match request:
+            case protocol.Load() if request.pooling:
+                return self._load_encoder(request)
+            case protocol.Embed() if self._encoder:
+                return self._encoder.embed(request)
             case protocol.Load():
                 return self._load(request)
             case protocol.ParseConfig():
@@ -61,7 +67,7 @@ class _Dispatcher:
                 return self._query_machine(request)
             case protocol.RunGraph():
                 return self._run_graph(request)
-        if self._model is None:
+        if self._model is None or isinstance(request, protocol.Embed):
             raise RuntimeError("No model is loaded.")
         match request:
             case protocol.Activate():
@@ -83,6 +89,14 @@ class _Dispatcher:
 
         self._model = LoadedModel(self._channel, self._monitor, backend, request)
         return protocol.Loaded(request.id, self._model.device_type, self._monitor.luid, backend.runtime)
+
+    def _load_encoder(self, request: protocol.Load) -> protocol.Loaded:
+        self._channel.send(protocol.Entered(request.id, "import"))
+        from engine.worker.encoder import LoadedEncoder  # these need ONNX Runtime
+        from engine.worker.sessions import RUNTIME
+
+        self._encoder = LoadedEncoder(self._channel, self._monitor, request)
+        return protocol.Loaded(request.id, self._encoder.device_type, self._monitor.luid, RUNTIME)
 
     def _parse_config(self, request: protocol.ParseConfig) -> protocol.ConfigParsed:
         self._channel.send(protocol.Entered(request.id, "import"))

@@ -10,6 +10,7 @@ from engine.worker import protocol
 from engine.worker.backends.interface import Backend, Logits
 from engine.worker.channel import Channel
 from engine.worker.device_monitor import DeviceMonitor
+from engine.worker.parking import Parking
 from engine.worker.protocol import Entered, Finished
 from engine.worker.sampling import Sampler
 from engine.worker.sequence import KeptSequence, Sequence, greedy
@@ -24,6 +25,7 @@ class LoadedModel:
         """Load the model that `request` names."""
         self._channel, self._monitor, self._backend = channel, monitor, backend
         self._kept: KeptSequence | None = None
+        self._parking = Parking(backend)
         self._confirmed_adapters: set[str] = set()
         self._base_logits: Logits = None
         channel.send(Entered(request.id, "load"))
@@ -37,6 +39,7 @@ class LoadedModel:
     def activate(self, request: protocol.Activate) -> protocol.Activated:
         self._channel.send(Entered(request.id, "adapter"))
         self._kept = None  # its cache was computed under another adapter
+        self._parking.clear()
         self._backend.end()
         if request.file and request.confirm and request.file not in self._confirmed_adapters:
             if self._base_logits is None:
@@ -103,6 +106,7 @@ class LoadedModel:
         return Sequence(self._backend, search, prompt)
 
     def _kept_sequence(self, request: protocol.Generate) -> Sequence:
+        self._kept = self._kept and self._parking.exchange(self._kept, request)
         if self._kept and self._kept.rewind_for(request):
             self._channel.send(protocol.Reused(request.id, self._kept.read_tokens))
         else:

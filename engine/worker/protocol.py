@@ -21,7 +21,7 @@ from engine.shared_types import (
     StoredTensor,
 )
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 ADAPTER_TEST_CONTEXT = 16  # the room in which a worker confirms that an adapter has an effect
 
 Logprobs = list[tuple[int, float]]  # a token and then its likeliest alternatives, each with its log-probability
@@ -46,6 +46,7 @@ class Load:
     config: dict[str, Any] | None = None  # stands in for a genai_config.json that the runtime cannot parse
     graph: str | None = None  # a file that stands in for the model's graph, and shares its weights
     capture: bool = False  # switch the debug layers and the verbose logs on
+    pooling: str | None = None  # for an embedding model, whose `graph` needs no backend: see engine.worker.encoder
     stamp: str = ""  # changes when the model's files do, so that the app knows to load them again
     id: int = 0
 
@@ -124,6 +125,15 @@ class Generate:
     repetition_penalty: float = 1.0  # the one in effect, which is the model's own unless `search` sets one
     extras: Extras | None = None
     tiles: list[Tile] = field(default_factory=list)
+    parking_bytes: int = 0  # with `keep`, the memory in which the KV caches of other conversations may wait
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Make the vector of each text, and send them in batches."""
+
+    texts: list[list[int]]
     id: int = 0
 
 
@@ -156,7 +166,7 @@ class RunGraph:
 
 @dataclass(frozen=True)
 class Cancel:
-    """Finish the Generate with this id after the token or the chunk that is under way."""
+    """Finish the Generate or the Embed with this id after the token or the chunk that is under way."""
 
     id: int
 
@@ -208,6 +218,15 @@ class Token:
     token: int
     seconds: float  # since the request began, by the worker's clock
     logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The vectors of some of the texts, by their indices."""
+
+    id: int
+    indices: list[int]
+    vectors: list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -288,10 +307,11 @@ class Failed:
     removed_reason: int = 0  # the device's HRESULT, if it has been removed
 
 
-Work = Load | Activate | Generate | Trace | RunGraph | QueryMachine | ParseConfig
+Work = Load | Activate | Generate | Embed | Trace | RunGraph | QueryMachine | ParseConfig
 Request = Work | Cancel
 Result = Loaded | Activated | Finished | Traced | GraphRan | MachineQueried | ConfigParsed
-Response = Result | Failed | Hello | Entered | Reused | Prefilled | Token | VideoMemory | Libraries | Layers | Note
+Update = Entered | Reused | Prefilled | Token | Embedded | VideoMemory | Libraries | Layers | Note
+Response = Result | Failed | Hello | Update
 
 _MESSAGE_START = b'{"type":'
 _KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Response))}

@@ -45,12 +45,15 @@ class KeptSequence(Sequence):
 
     def rewind_for(self, request: protocol.Generate) -> bool:
         """Keep the start that the request's prompt shares with the cache. Return False if a new cache is needed."""
-        prompt = request.tokens if request.reuse else []
-        shared = len(list(itertools.takewhile(bool, map(operator.eq, self.tokens, prompt))))
-        shared = min([shared, *(start for start, _ in self._images ^ _images_in(request))])
         if _fixed_options(self._backend, request.search) != self._fixed_options:
             return False
-        return self._rewind(min(shared, len(prompt) - self._backend.shortest_chunk_tokens))
+        return self._rewind(min(self.shared_with(request), len(request.tokens) - self._backend.shortest_chunk_tokens))
+
+    def shared_with(self, request: protocol.Generate) -> int:
+        """Return how many tokens at the start of the request's prompt this sequence has read."""
+        prompt = request.tokens if request.reuse else []
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, self.tokens, prompt))))
+        return min([shared, self.read_tokens, *(start for start, _ in self._images ^ _images_in(request))])
 
     def serve(self, request: protocol.Generate) -> None:
         """Take on the request's prompt."""

@@ -9,7 +9,8 @@ import pytest
 from engine.base.errors import UserError
 from engine.events import BackgroundFailure, Logged, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from engine.inference import TextDelta
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.inference.worker_client import WorkerClient
 from engine.prompt.reply_parts import AnswerDelta
 from engine.service import Service

@@ -13,7 +13,8 @@ from safetensors.numpy import load_file, save_file
 from engine.base.errors import UserError
 from engine.events import ModelLoaded, Progress
 from engine.inference import worker_client
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.lab.bench import Workload, run_bench
 from engine.models.convert import convert
 from engine.models.tiny import write_tiny_checkpoint

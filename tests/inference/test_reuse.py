@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from engine.inference.host import ModelHost
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.models.convert import convert
 from tests.support import case, stop_and_keep_the_worker
 from tests.support.models import write_scripted_checkpoint

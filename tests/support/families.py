@@ -17,7 +17,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.case import Image
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.models.tiny import write_tiny_checkpoint
 from engine.prompt.images import cut
 from engine.service import Service

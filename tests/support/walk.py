@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.service import Service
 from engine.worker import protocol
 from tests.reference import cases

@@ -6,7 +6,8 @@ import zipfile
 import onnx
 import pytest
 
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.lab import spot_check
 from engine.lab.spot_check import SpotCheck
 from engine.models.convert import convert

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from engine.base.errors import UserError
 from engine.diagnostics.self_test import PROMPT, TOKENS
 from engine.events import GpuMemory, ModelLoaded
-from engine.inference.plan import Choice, Planner
+from engine.inference.plan import Choice
+from engine.inference.planner import Planner
 from engine.inference.worker_client import WorkerClient
 from engine.lab.bench import Workload, run_bench
 from engine.providers.device_list import DeviceList

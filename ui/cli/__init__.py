@@ -27,6 +27,7 @@ from ui.cli import (
     lab,
     models,
     runtimes,
+    serve,
     shortcut,
 )
 from ui.cli.output import OutputError, print_json, warn, write
@@ -45,6 +46,7 @@ for _command in (
     ask.ask,
     chat.chat,
     chats.chats_group,
+    serve.serve,
     devices.devices,
     models.models_group,
     models.check,
@@ -107,5 +109,5 @@ def _run(arguments: list[str]) -> int:
     if "--json" in arguments and arguments[0] in _PRINT_OUTCOMES:
         print_json(inference.refused_outcome(message), one_line=arguments[0] == "chat")
     elif "--json" in arguments:
-        print_json({"status": "error", "error": message})
+        print_json({"status": "error", "error": message}, one_line=arguments[0] == "serve")
     return status

@@ -32,18 +32,24 @@ async def check_backends(service: Service, outcome: Outcome) -> None:
     """After a reply, run the check that decides what `auto` means on its GPU, unless that is decided already."""
     import asyncio  # slow to import, and `dmlchat --help` does without it
 
-    host = service.host
-    if outcome.status != "ok" or outcome.finish_reason == "stopped" or not host.awaits_check():
+    if outcome.status != "ok" or outcome.finish_reason == "stopped" or not service.host.awaits_check():
         return
-    check = await base.off_loop(lambda: lab.SpotCheck(service.library, service.devices, host.choice))
     warn("Checking the direct backend on this GPU. This happens once for each model; Ctrl+C skips it.")
-    running = asyncio.ensure_future(asyncio.wait_for(check.run("genai", host.unload), CHECK_LIMIT_S))
+    running = asyncio.ensure_future(decide_backend(service, CHECK_LIMIT_S))
     with on_ctrl_c(running.cancel):
         await asyncio.wait([running])
-    if running.cancelled():
-        return
-    try:
+    if not running.cancelled():
         running.result()
+
+
+async def decide_backend(service: Service, limit_s: float | None) -> None:
+    """Check both backends with the model that ran last, and say which of them `auto` means from now on."""
+    import asyncio  # as above
+
+    host = service.host
+    check = await base.off_loop(lambda: lab.SpotCheck(service.library, service.devices, host.choice))
+    try:
+        await asyncio.wait_for(check.run("genai", host.unload), limit_s)
     except TimeoutError:
         await base.off_loop(check.give_up)
     except (UserError, OSError) as error:

@@ -43,7 +43,7 @@ class Controller(QObject):
         self.service = Service(self._on_event)
         settings = self.service.settings.values
         self.service.host.options.capture = settings.capture
-        self.models = self.service.library.models()  # as last read, so that no widget has to wait for the disk
+        self.library_models = self.service.library.models()  # as last read, so that no widget waits for the disk
         self.model: str | None = settings.model
         self.device, self.context, self.adapter = settings.device, settings.context, settings.adapter
         self._missing: tuple[str, str | None] | None = None  # the chosen model and adapter, while the model is gone
@@ -57,6 +57,11 @@ class Controller(QObject):
         self._reading_library: asyncio.Task[None] | None = None
         self._model_may_be_gone = False
         self._apply_idle_limit()
+
+    @property
+    def models(self) -> list[Model]:
+        """Those of the library's models that can chat."""
+        return [model for model in self.library_models if not model.entry.is_encoder]
 
     def start(self) -> None:
         """Tell the widgets what is selected, and the user what is wrong. Call this once the widgets listen."""
@@ -74,7 +79,8 @@ class Controller(QObject):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.closing.emit()
         await self._save_settings()
-        await self.service.host.close()
+        for host in self.service.hosts:
+            await host.close()
         self.bugs.close()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
@@ -257,6 +263,8 @@ class Controller(QObject):
 
     def offer_model(self, model: Model) -> None:
         """Offer a model that has just arrived. It is selected unasked only if it replaces no other."""
+        if model.entry.is_encoder:  # the Library shows it, and there is nothing to select
+            return
         if self.model in (None, model.name):
             self.select(model=model.name)
         else:
@@ -264,8 +272,8 @@ class Controller(QObject):
 
     async def _repair(self, name: str, report: Reporter) -> Model:
         service, layout = self.service, self.service.device(self.device).layout
-        if service.host.choice.model == name:
-            await service.host.unload()  # Windows cannot replace the files of a loaded model
+        for host in service.hosts:
+            await host.release(name)  # Windows cannot replace the files of a loaded model
         model = await in_thread(lambda report: models.repair_model(service.library, name, layout, report), report)
         self._on_event(LibraryChanged())
         return model
@@ -276,7 +284,7 @@ class Controller(QObject):
         def look() -> object:
             return service.library.root, service.library.models(), service.adapters.names()
 
-        service, known = self.service, self.models
+        service, known = self.service, self.library_models
         await off_loop(service.sweep)
         seen = await off_loop(look)
         if known != await off_loop(service.library.models):
@@ -321,15 +329,15 @@ class Controller(QObject):
 
     async def _read_library(self) -> None:
         """List the models and the adapters again, and let go of a selected one that has been removed."""
-        service, before = self.service, (self.models, self.model)
-        self.models = await off_loop(service.library.models)
+        service, before = self.service, (self.library_models, self.model)
+        self.library_models = await off_loop(service.library.models)
         if self._model_may_be_gone:
             had_model = self.model is not None
             self._follow_library()
             for problem in self._about_missing_model() if had_model else []:
                 self.problem.emit(problem)
         self._model_may_be_gone = False
-        if (self.models, self.model) != before:
+        if (self.library_models, self.model) != before:
             self.selection_changed.emit()
         fitting = []
         with contextlib.suppress(UserError, OSError):  # loading the model says what is wrong with it
@@ -343,7 +351,8 @@ class Controller(QObject):
 
     def _apply_idle_limit(self) -> None:
         minutes = min(self.service.settings.values.idle_minutes, LONGEST_IDLE_MINUTES)
-        self.service.host.unload_when_idle(minutes * _MINUTE_S if minutes > 0 else None)
+        for host in self.service.hosts:
+            host.unload_when_idle(minutes * _MINUTE_S if minutes > 0 else None)
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, LibraryChanged | DevicesChanged):

@@ -72,7 +72,7 @@ class Shortcuts:
             self._add(about, {key: partial(self._in_chat, action) for key, action in keys.items()})
         self._add("Show or hide the side panel", {"Ctrl+J": commands.toggle_side_panel})
         self._add(
-            "Go to Chat, Models, Diagnostics or Lab",
+            "Go to Chat, Models, Diagnostics, Lab or Server",
             {f"Ctrl+{number}": button.click for number, button in enumerate(views, 1)},
         )
         self._add(

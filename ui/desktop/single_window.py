@@ -96,5 +96,6 @@ class SingleWindow(QObject):
 
 def bring_to_front(window: QWidget) -> None:
     window.setWindowState(window.windowState() & ~Qt.WindowState.WindowMinimized)
+    window.show()  # it may have been in the tray
     window.raise_()
     window.activateWindow()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QResizeEvent
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QResizeEvent, QShowEvent
 from PySide6.QtWidgets import QMainWindow, QStackedWidget, QWidget
 
 from engine.base import off_loop
@@ -26,6 +26,8 @@ from ui.desktop.fitting import restore_place, saved_place
 from ui.desktop.keyboard import Shortcuts, move_focus
 from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
+from ui.desktop.server.control import ServerControl
+from ui.desktop.server.tray import Tray, has_tray
 from ui.desktop.side_panel import SidePanel
 from ui.desktop.slow_imports import import_tools
 from ui.desktop.stronger_model import StrongerModelOffer
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from ui.desktop.diagnostics.view import DiagnosticsView
     from ui.desktop.lab.view import LabView
     from ui.desktop.models.view import ModelsView
+    from ui.desktop.server.view import ServerView
 
 View = TypeVar("View", bound=QWidget)
 USUAL_SIZE = QSize(1360, 840)
@@ -56,6 +59,8 @@ class Window(QMainWindow):
         super().__init__()
         self.closed = asyncio.Event()
         self.controller = controller = Controller()
+        self.server_control = ServerControl(controller)
+        self.tray: Tray | None = None  # shows while the window is closed, and the app goes on for its server
         self.setWindowTitle("DML Chat")
         self.setAcceptDrops(True)
         self.setWindowIcon(app_icon())
@@ -68,6 +73,7 @@ class Window(QMainWindow):
             "models": RailButton("Models", "cube-outline"),
             "diagnostics": RailButton("Diagnostics", "stethoscope"),
             "lab": RailButton("Lab", "flask-outline"),
+            "server": RailButton("Server", "server-network"),
         }
         for name, button in self.buttons.items():
             button.clicked.connect(partial(self._on_rail_clicked, name))
@@ -108,6 +114,7 @@ class Window(QMainWindow):
         self.chat.welcome.models_requested.connect(self._on_models_requested)
         controller.start()
         self.chat.state.start()
+        self.server_control.start()
         self._fit_panels()
         self.show_view(self.chat)
 
@@ -134,6 +141,12 @@ class Window(QMainWindow):
         from ui.desktop.lab.view import LabView
 
         return self._add_view("lab", LabView(self.controller))
+
+    @cached_property
+    def server(self) -> "ServerView":
+        from ui.desktop.server.view import ServerView
+
+        return self._add_view("server", ServerView(self.server_control))
 
     def show_view(self, view: QWidget) -> None:
         self.buttons[self._names[view]].setChecked(True)
@@ -201,9 +214,19 @@ class Window(QMainWindow):
             self.controller.add(path)
 
     def closeEvent(self, event: QCloseEvent) -> None:
-        self.controller.service.settings.change(window_geometry=saved_place(self))  # the controller saves it
-        self.closed.set()
+        settings = self.controller.service.settings
+        settings.change(window_geometry=saved_place(self))  # the controller saves it
+        if settings.values.server_stays_in_tray and self.server_control.url and has_tray():
+            self.tray = self.tray or Tray(self, self.server_control, self.closed.set)
+            self.tray.show()
+        else:
+            self.closed.set()
         super().closeEvent(event)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        super().showEvent(event)
+        if self.tray:
+            self.tray.hide()
 
     @property
     def _is_narrow(self) -> bool:

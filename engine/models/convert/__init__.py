@@ -3,6 +3,7 @@
 `sources` reads the files, `families` describes the model, and `blocks` builds its graph.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ from engine.events import Progress, Reporter
 from engine.models import memory
 from engine.models.conversions import record_conversion
 from engine.models.convert.blocks.decoder import build_decoder
+from engine.models.convert.blocks.encoder import build_encoder
 from engine.models.convert.blocks.tower import build_tower
 from engine.models.convert.config import UnsupportedFeatureError
 from engine.models.convert.description import Decoder
 from engine.models.convert.graph import GraphWriter
-from engine.models.convert.sources.checkpoint import open_checkpoint
+from engine.models.convert.sources.checkpoint import copy_tokenizer, open_checkpoint
+from engine.models.convert.sources.encoder import Encoder, open_encoder
 from engine.models.convert.sources.gguf import open_gguf
 from engine.models.convert.sources.source import Source, explained
 from engine.models.folder import CONFIG_NAME
 from engine.models.gguf.files import gguf_at
 from engine.models.graph_facts import cache_width, idle_bytes
 from engine.models.names import DIRECT_ONLY_TYPE, TOWER_NAME, Precision
-from engine.models.traits import Traits, write_traits
+from engine.models.traits import Encoding, Traits, write_traits
 from engine.providers.provider import Provider
 from engine.providers.table import provider_named
 
@@ -95,23 +98,14 @@ def convert(
     """Convert the model at `path` into a new folder `out`, laid out for `provider`.
 
     `out` must not exist, because rewriting weights that a worker has loaded kills that worker. On a GPU, the precision
-    fp32 means fp16. Without a precision, the weights stay as the file has them.
+    fp32 means fp16. Without a precision, the weights stay as the file has them. An embedding model is always
+    in fp32.
     """
+    if encoder := open_encoder(path):
+        _convert_encoder(encoder, path, out, provider_named(provider), report)
+        return
     conversion = plan_conversion(source := open_source(path), provider, precision)
-    label, done_bytes, told = f"Converting for {conversion.provider.title_in_a_sentence}", 0, -1
-
-    def on_progress(more_bytes: int) -> None:
-        nonlocal done_bytes, told
-        done_bytes += more_bytes
-        if (step := done_bytes * _PROGRESS_STEPS // conversion.size_bytes) > told:
-            report(Progress(label, told := step, _PROGRESS_STEPS, task="convert"))
-
-    on_progress(0)
-    out.mkdir(parents=True)
-    require_space(out, conversion.size_bytes, f"The conversion of {source.name}")
-    end_tokens = source.write_tokenizer(out)
-    for graph in conversion.graphs:
-        graph.write(out, on_progress)
+    end_tokens = _write(conversion.graphs, source.write_tokenizer, source.name, out, conversion.provider, report)
     config = _genai_config(conversion, end_tokens)
     write_json(out / CONFIG_NAME, config)
     is_cut = config["model"]["context_length"] < conversion.context_length
@@ -123,6 +117,47 @@ def convert(
     )
     write_traits(out, traits)
     record_conversion(out)
+
+
+def _convert_encoder(encoder: Encoder, path: Path, out: Path, provider: Provider, report: Reporter) -> None:
+    """The folder is laid out like any other, so that the library checks, moves and repairs it in the same way."""
+    with explained(path, is_gguf=False):
+        graph, config = build_encoder(encoder), encoder.config
+    _write([graph], lambda out: copy_tokenizer(path, out), str(path), out, provider, report)
+    decoder = {"filename": graph.name, "num_attention_heads": config.num_attention_heads}
+    model = {"type": DIRECT_ONLY_TYPE, "vocab_size": config.vocab_size, "context_length": config.context_length}
+    write_json(
+        out / CONFIG_NAME, {"model": model | {"decoder": decoder}, "search": {"past_present_share_buffer": True}}
+    )
+    write_traits(out, Traits(is_embedder=True, encoding=Encoding(encoder.pooling, config.hidden_size)))
+    record_conversion(out)
+
+
+def _write(
+    graphs: list[GraphWriter],
+    write_tokenizer: Callable[[Path], Any],
+    name: str,
+    out: Path,
+    provider: Provider,
+    report: Reporter,
+) -> Any:
+    """Write the tokenizer and the graphs into a new folder, and return what `write_tokenizer` returned."""
+    size_bytes, done_bytes, told = sum(graph.size_bytes for graph in graphs), 0, -1
+
+    def on_progress(more_bytes: int) -> None:
+        nonlocal done_bytes, told
+        done_bytes += more_bytes
+        if (step := done_bytes * _PROGRESS_STEPS // size_bytes) > told:
+            label = f"Converting for {provider.title_in_a_sentence}"
+            report(Progress(label, told := step, _PROGRESS_STEPS, task="convert"))
+
+    on_progress(0)
+    out.mkdir(parents=True)
+    require_space(out, size_bytes, f"The conversion of {name}")
+    end_tokens = write_tokenizer(out)
+    for graph in graphs:
+        graph.write(out, on_progress)
+    return end_tokens
 
 
 def _genai_config(conversion: Conversion, end_tokens: Any) -> dict[str, Any]:

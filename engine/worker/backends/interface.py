@@ -22,6 +22,14 @@ class Draw:
     numbers: Any  # from 0 to 1: a random number for the token at each position
 
 
+@dataclass(frozen=True)
+class CacheCopy:
+    """The start of a KV cache, in the host's memory. Only the backend that made it can read `content`."""
+
+    size_bytes: int
+    content: Any
+
+
 class Backend(ABC):
     """Runs one model, with one sequence of tokens at a time."""
 
@@ -54,6 +62,14 @@ class Backend(ABC):
 
         Return None if the cache cannot be rewound.
         """
+
+    def copy_cache(self, position: int, most_bytes: int) -> CacheCopy | None:
+        """Return a copy of the cache up to `position`, or None if that is larger than allowed or cannot be made."""
+        return None
+
+    def restore_cache(self, copy: CacheCopy) -> None:
+        """Put a copy back into the cache. `rewind` has to follow."""
+        raise NotImplementedError
 
     def expect(self, prompt_tokens: int, tiles: list[protocol.Tile]) -> None:
         """Learn the length and the images of the prompt that is about to be read."""

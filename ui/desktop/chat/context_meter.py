@@ -65,8 +65,8 @@ class ContextMeter(QWidget):
         def work(_: object) -> prompt.ContextUsage:
             messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
             found = service.library.find(model or "")
-            options = settings.options(
-                context or models.default_context(found, service.device(device), service.host.worker_pid)
+            options = prompt.with_defaults(
+                settings.options(context), models.defaults_of(found, service.device(device), service.host.worker_pid)
             )
             return self._meter_for(found.path).measure(messages, draft.attachments, options)
 

@@ -12,7 +12,7 @@ from engine import models
 from engine.base import UsageError, UserError, describe, off_loop
 from engine.case import Options
 from engine.chats import ChatSettings, clean_title
-from engine.prompt import OptionError, search_options, validate, with_recommended
+from engine.prompt import OptionError, search_options, validate, with_defaults
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
@@ -112,14 +112,8 @@ class SettingsDialog(QDialog):
 
         def read() -> tuple[Options, models.Config]:
             model = service.library.find(controller.model or "")
-            folder, worker_pid = models.open_folder(model.path), service.host.worker_pid
-            options = Options(
-                context=controller.context
-                or models.default_context(model, service.device(controller.device), worker_pid)
-            )
-            return with_recommended(
-                options, folder.traits.sampling
-            ) if model.entry.has_own_defaults else options, folder.config
+            own = models.defaults_of(model, service.device(controller.device), service.host.worker_pid)
+            return with_defaults(Options(context=controller.context), own), models.open_folder(model.path).config
 
         controller, service = self._state.controller, self._state.controller.service
         with contextlib.suppress(UserError, OSError):  # the error is shown when the model is loaded

@@ -87,7 +87,7 @@ class LibraryPane(Page):
             controls.append(Button("Repair", lambda: controller.repair(name), "wrench-outline"))
         if condition.checkpoint_bytes and not condition.damage:
             controls.append(Button("Free space…", lambda: self._ask_to_free(condition), role="flat"))
-        if not condition.damage:
+        if not condition.damage and not (model and model.entry.is_encoder):
             controls.append(
                 Label("Selected", "ok") if selected else Button("Use", lambda: controller.select(model=name))
             )

@@ -25,11 +25,10 @@ _Json = dict[str, Any]
 
 
 def open_checkpoint(folder: Path) -> Source:
-    shards = sorted(folder.glob("model*.safetensors"))
-    require_inside(folder, [*(shard.name for shard in shards), *indexed_shards(folder), *CHECKPOINT_FILES])
+    _shards_in(folder)  # before any file is read
     document = read_json(folder / "config.json", _Json)
     family, config = read_config(document, folder)
-    stored = {name: tensor for shard in shards for name, tensor in _tensors_in(shard).items()}
+    stored = read_tensors(folder)
     processor = _optional(folder, "processor_config.json").get("image_processor")
     with source.explained(folder, is_gguf=False):
         tensors = naming.of_decoder(stored, family.checkpoint_names)
@@ -42,7 +41,7 @@ def open_checkpoint(folder: Path) -> Source:
     search = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
     def write_tokenizer(out: Path) -> Any:
-        _copy_tokenizer(folder, out)
+        copy_tokenizer(folder, out)
         return settings.get("eos_token_id", 0)
 
     return Source(
@@ -60,6 +59,11 @@ def open_checkpoint(folder: Path) -> Source:
     )
 
 
+def read_tensors(folder: Path) -> Tensors:
+    """Return all tensors of a checkpoint, without reading their values."""
+    return {name: tensor for shard in _shards_in(folder) for name, tensor in _tensors_in(shard).items()}
+
+
 def read_config(document: _Json, model: object) -> tuple[Family, Config]:
     """Return the family and the settings in a config.json, or raise an UnsupportedModelError that names `model`."""
     text = _text_part(document)
@@ -74,6 +78,13 @@ def read_config(document: _Json, model: object) -> tuple[Family, Config]:
         config = msgspec.convert(text, family.config)
         family.describe(config, {})
     return family, config
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    """Return the files of weights, or raise a UserError if any of the checkpoint's files leads out of its folder."""
+    shards = sorted(folder.glob("model*.safetensors"))
+    require_inside(folder, [*(shard.name for shard in shards), *indexed_shards(folder), *CHECKPOINT_FILES])
+    return shards
 
 
 def _text_part(document: _Json) -> _Json:
@@ -107,7 +118,7 @@ def _tensors_in(path: Path) -> Tensors:
     }
 
 
-def _copy_tokenizer(folder: Path, out: Path) -> None:
+def copy_tokenizer(folder: Path, out: Path) -> None:
     if not (folder / "tokenizer.json").is_file():
         raise UserError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
     if isinstance(template := _optional(folder, "chat_template.json").get("chat_template"), str):

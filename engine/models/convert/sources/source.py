@@ -30,7 +30,8 @@ class UnsupportedModelError(UserError):
         step = "Choose another model: 'dmlchat models search' says which files run." if is_gguf else builder
         titles = ", ".join(family.title for family in FAMILIES)
         super().__init__(
-            f"DML Chat cannot convert {model if is_gguf else 'this model'}: {what}. It converts {titles}. {step}"
+            f"DML Chat cannot convert {model if is_gguf else 'this model'}: {what}. It converts {titles}, "
+            f"and for embeddings BERT and RoBERTa from safetensors. {step}"
         )
 
 

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from engine.worker import protocol, sessions
 from engine.worker.backends.direct.runner import Runner
-from engine.worker.backends.interface import Backend, Draw, Logits
+from engine.worker.backends.interface import Backend, CacheCopy, Draw, Logits
 
 _RUNNERS = {"in_memory": "InMemoryRunner", "queued": "QueuedRunner", "compiled": "CompiledRunner"}
 _GREEDY = Draw(1, 1.0, 1.0, None)
@@ -65,6 +65,20 @@ class DirectBackend(Backend):
             self._runner.set_states(self._snapshots.get(position := max(self._snapshots, default=0)))
         self._position, self._stepped = position, None
         return position
+
+    def copy_cache(self, position: int, most_bytes: int) -> CacheCopy | None:
+        starts = [cache[:, :, :position] for cache in self._runner.caches()]
+        states = (state for snapshot in self._snapshots.values() for state in snapshot.values())
+        if not starts or (size_bytes := sum(each.nbytes for each in (*starts, *states))) > most_bytes:
+            return None
+        tiles = self._runner.feeder.tiles
+        return CacheCopy(size_bytes, ([start.copy() for start in starts], dict(self._snapshots), tiles))
+
+    def restore_cache(self, copy: CacheCopy) -> None:
+        starts, snapshots, self._runner.feeder.tiles = copy.content
+        for cache, start in zip(self._runner.caches(), starts, strict=True):
+            cache[:, :, : start.shape[2]] = start
+        self._snapshots, self._position = dict(snapshots), -1  # the recurrent states belong to no position now
 
     def expect(self, prompt_tokens: int, tiles: list[protocol.Tile]) -> None:
         self._runner.feeder.tiles, ends = tiles, (prompt_tokens - _REWRITTEN_TOKENS, prompt_tokens)

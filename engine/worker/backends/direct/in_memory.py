@@ -63,6 +63,9 @@ class InMemoryRunner(Runner):
     def logits(self) -> Logits:
         return self._rows[-1]
 
+    def caches(self) -> list[Any]:
+        return [self._outputs[name].numpy() for name in self.loop.caches]
+
     def _fetch_state(self, state: Buffer) -> Any:
         return self._inputs[state.name].numpy().copy()
 

@@ -63,6 +63,10 @@ class Runner(ABC):
         for state in self.loop.carried.values():
             self._set_state(state, states[state.name] if states else zeros_for(state))
 
+    def caches(self) -> list[Any]:
+        """Return the KV caches themselves as arrays, or none if they are not in the host's memory."""
+        return []
+
     def run_ahead(self, token: int, start: int, draw: Draw, count: int) -> list[int]:
         """Take `count` steps from `token` without leaving the device, and return the tokens that they chose."""
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The Server view, and the server that the window runs."""
