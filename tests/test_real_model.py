@@ -1,8 +1,10 @@
 """Real models against what transformers says. They have to be downloaded, so this runs only when asked for."""
 
+import itertools
 import json
 import os
 
+import numpy as np
 import pytest
 
 from engine.case import Image, Message
@@ -10,6 +12,7 @@ from engine.events import ModelLoaded
 from engine.prompt.prompter import Prompter
 from tests.support import SHARED, case, dmlchat_json, needs_shared, on
 from tests.support.models import cpu_generator, edit_json
+from tests.support.server import DIALECTS, WEATHER, Talk, serving
 
 pytestmark = [
     needs_shared,
@@ -108,3 +111,30 @@ async def test_smolvlm_gives_every_token(service, home):
         question = Message("user", reference["messages"][0]["content"][1]["text"], images=(image,))
 
         await agrees(service, folder, [question], reference)
+
+
+async def test_minilm_gives_the_reference_vectors(service, home):
+    options = {"env": _ENVIRONMENT | {"DMLCHAT_HOME": str(home)}}
+    dmlchat_json("models", "pull", "sentence-transformers/all-MiniLM-L6-v2", "--device", "cpu", **options)
+    references = json.loads((SHARED / "reference" / "minilm.json").read_bytes())
+
+    async with serving(service) as clients:
+        reply = await clients.ollama.embed("all-MiniLM-L6-v2", [each["text"] for each in references])
+
+    assert abs(np.array(reply.embeddings) - [each["embedding"] for each in references]).max() < 0.001
+
+
+@slow
+@pytest.mark.timeout(600)
+async def test_granite_completes_a_tool_exchange_in_each_dialect(service, home):
+    pulled("ibm-granite/granite-4.0-350m", home)
+
+    async with serving(service) as clients:
+        for dialect, streams in itertools.product(DIALECTS, (False, True)):
+            talk = Talk(clients, dialect, "granite-4.0-350m", streams, [WEATHER])
+
+            called = await talk.say("What is the weather in Paris?")
+            answered = await talk.give_results('{"temperature": 17, "sky": "rain"}')
+
+            assert (called.text, called.calls) == ("", [("get_weather", {"city": "Paris"})])
+            assert "17" in answered.text and not answered.calls

@@ -57,7 +57,7 @@ class ReplyFollower:
         is_whole = self._builder.finish_reason == "end"
         if rest := self._stops.push(self._stream.finish() if is_whole else "") + self._stops.finish():
             self._grow(rest)
-        for delta in self._parts.advance(self._builder.text, is_growing=False, is_cut=not is_whole):
+        for delta in self._parts.advance(self._builder.text, is_growing=False, is_cut=self._is_over or not is_whole):
             self._on_part(delta)
 
     @property

@@ -50,7 +50,7 @@ def split_thinking(reply: str, began_in_thinking: bool | None = None, *, is_grow
     if is_growing and any(tag.startswith(reply.lstrip()) for tag in (*CLOSING_TAGS, *_CHANNEL_STARTS)):
         return Parts("", "", bool(began_in_thinking))
     spans = spans_of(reply, is_growing=is_growing)
-    if len(spans) > 1:
+    if len(spans) > 1 or reply.lstrip().startswith(_CHANNEL_STARTS):
         thinking = "\n\n".join(filter(None, (text.strip() for kind, text in spans if kind == "thinking")))
         answers = [text.lstrip("\n") for kind, text in spans if kind == "answer"]
         return Parts(thinking, "\n\n".join(filter(None, answers)), not answers)

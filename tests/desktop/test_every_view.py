@@ -28,6 +28,7 @@ from tests.support.chats import REQUEST, answer, stored, talk
 from ui.desktop import dialogs, fitting
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 from ui.desktop.lab.parts import OutcomeDialog
+from ui.desktop.server.settings_dialog import ServerSettings
 from ui.desktop.theme import theme
 
 LAPTOP = QSize(960, 460)  # 1920×1080 at 200%, less the taskbar and the title bar
@@ -72,7 +73,11 @@ async def every_view(window, monkeypatch):
             tabs.setCurrentIndex(index)
             await laid_out()
             yield tabs.tabText(index), window
+    window.show_view(window.server)
+    await laid_out()
+    yield "Server", window
     for show in (
+        lambda: dialogs.show(ServerSettings(window.server_control, window)),
         window.show_preferences,
         window.chat.header.show_settings,
         window.shortcuts.show_list,

@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -81,3 +82,15 @@ def dmlchat_json(*arguments, status=0, **options):
     done = dmlchat(*arguments, "--json", **options)
     assert done.returncode == status, done.stdout + done.stderr
     return json.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def serve_command(*arguments, **options):
+    """Yield the process of `dmlchat serve`, with its `url`."""
+    line = command("serve", "--port", 0, "--json", *arguments)
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
+        try:
+            process.url = json.loads(process.stdout.readline())["url"]
+            yield process
+        finally:
+            process.kill()

@@ -31,7 +31,8 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, repository, folder, subfolder=""):
         files = self.repositories.setdefault(repository, {})
-        files |= {f"{subfolder}/{path.name}".lstrip("/"): path.read_bytes() for path in folder.iterdir()}
+        found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        files |= {f"{subfolder}/{name}".lstrip("/"): path.read_bytes() for name, path in found.items()}
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

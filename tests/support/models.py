@@ -30,7 +30,7 @@ def _byte_alphabet():
     return alphabet
 
 
-def write_scripted_checkpoint(folder, reply):
+def write_scripted_checkpoint(folder, reply, **changes):
     """A real model that gives `reply` to every prompt, in tokens of a few bytes that cut through characters."""
     data, alphabet, token_bytes = reply.encode(), _byte_alphabet(), []
     while data:
@@ -40,7 +40,7 @@ def write_scripted_checkpoint(folder, reply):
         data = data[size:]
     spelled = ["".join(alphabet[byte] for byte in token) for token in token_bytes]
     assert len(token_bytes) < 127
-    write_tiny_checkpoint(folder, extra_tokens=spelled)
+    write_tiny_checkpoint(folder, extra_tokens=spelled, **changes)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     chain = [tokenizer.token_to_id(token) for token in (alphabet[10], *spelled)] + [END_TOKEN]
     # With the layers silenced, the next token depends on the current one alone.

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.base.errors import UserError
+from engine.case import Message
 from engine.diagnostics.self_test import PROMPT, TOKENS
 from engine.events import GpuMemory, ModelLoaded
 from engine.inference.plan import Choice
@@ -19,8 +20,8 @@ from engine.providers.device_list import DeviceList
 from engine.providers.webgpu import WebGpu
 from engine.runtimes.store import RuntimeStore
 from engine.worker import protocol
-from tests.reference import cases
-from tests.support import case, dmlchat_json
+from tests.reference import cases, encoders
+from tests.support import case, dmlchat_json, on
 from tests.support.reuse import ask_both_ways, chat_of
 from ui.cli import run_command
 
@@ -189,3 +190,12 @@ def test_a_report_repeats_the_run_on_the_gpu(checkpoint, tmp_path):
     rerun = json.loads(zipfile.ZipFile(tmp_path / "report.zip").read("report.json"))["rerun"]
     assert (rerun["status"], rerun["device"]["provider"]) == ("ok", "webgpu")
     assert rerun["nodes"]["WebGpuExecutionProvider"] > 0
+
+
+async def test_embeddings_on_the_gpu_are_transformers(service, tmp_path):
+    name = await add(service, encoders.write_encoder(tmp_path / "encoder"))
+    texts = [Message("user", text) for text in encoders.TEXTS]
+
+    outcome = await service.embedder.run(on("auto", case(name, texts, device="gpu:0", task="embed")))
+
+    assert outcome.device.provider == "webgpu" and abs(outcome.embeddings - encoders.expected("bert")).max() < 0.001

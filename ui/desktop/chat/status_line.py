@@ -123,6 +123,8 @@ class StatusLine(QWidget):
         self._slow_save.timeout.connect(lambda: self.saving.show_progress(Progress("Saving your message")))
         for changed in state.changed, state.attaching.changed:
             changed.connect(self._on_changed)
+        state.reply_started.connect(lambda: QTimer.singleShot(_SLOW_SAVE_MS, self, self._show_turn))
+        state.reply_ended.connect(self._show_turn)
         controller.happened.connect(self._on_event)
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
@@ -146,6 +148,14 @@ class StatusLine(QWidget):
         else:
             self._slow_save.stop()
             self.saving.show_progress(None)
+
+    def _show_turn(self) -> None:
+        """Say so while the reply waits for one that the server asked for. Its own progress then takes this place."""
+        replies = self._state.controller.service.host.replies
+        if self._state.is_busy and replies[1:]:
+            self.activity.show_progress(Progress("Waiting for the model, which is answering another program"))
+        elif replies and not self._state.is_busy:
+            self.activity.show_progress(None)
 
     def _on_cancel_clicked(self) -> None:
         if self._state.is_busy:

@@ -62,7 +62,7 @@ class ServerControl(QObject):
             try:
                 if new_key is not None:
                     await off_loop(write_secret, _KEY_FILE, new_key)
-                self.api_key = await off_loop(read_secret, _KEY_FILE) or ""
+                self.api_key = await off_loop(lambda: read_secret(_KEY_FILE) or "")
                 if self.is_wanted and not self._is_closing:
                     await self._start()
             except (UserError, OSError) as error:

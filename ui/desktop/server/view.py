@@ -11,8 +11,8 @@ from ui.desktop.switch import Switch
 from ui.desktop.widgets import Button, CopyButton, Label, column, frame, row, set_role
 
 _ABOUT = (
-    "Let editors, agents and scripts use your models. They share the loaded model with chat, and run on the device that "
-    "is chosen above."
+    "Let editors, agents and scripts use your models. They share the loaded model with chat, and run on the device "
+    "that is chosen above."
 )
 
 
