@@ -32,9 +32,7 @@ SAMPLING: dict[str, dict[str, Any]] = {"greedy": {"temperature": 0}, "sampled": 
 
 
 def model_of(shape: str) -> Path:
-    if not (folder := files() / f"random-{shape}-webgpu").exists():
-        random_model.write_onnx(random_model.SHAPES[shape], "webgpu", folder)
-    return folder
+    return random_model.onnx_folder(shape, "webgpu")
 
 
 def llama_speeds(shape: str) -> tuple[float, float]:

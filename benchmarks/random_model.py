@@ -7,8 +7,11 @@ from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks import files
 from engine.base.files import read_json, write_json
 from engine.models.convert import convert
+from engine.models.convert.quantising import Blocks
+from engine.models.convert.tensor import Tensor, Tensors, computed
 from engine.models.tiny import write_tiny_checkpoint
 
 _KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -16,27 +19,29 @@ SHAPES = {  # the keys above, and then the number of KV heads
     "360M": (49152, 960, 2560, 32, 15, 5),  # SmolLM2
     "3B": (128256, 3072, 8192, 28, 24, 8),  # Llama 3.2
 }
+_TINY_TOKENS = 259
 _random = np.random.default_rng(0)
 
 
-class _RandomCheckpoint:
-    """Stands in for a checkpoint. Only its embeddings have values, as `_codes` makes up the other weights."""
+def _tensors(shape: tuple[int, ...]) -> Tensors:
+    """Stand in for a checkpoint's tensors. Only the embeddings have values, as `_codes` makes up the other weights."""
+    vocabulary, hidden, inner, layers, heads, kv_heads = shape
+    kv, sizes = hidden // heads * kv_heads, {"lm_head": (vocabulary, hidden)}
+    gains = ["model.norm"]
+    for stem in (f"model.layers.{layer}" for layer in range(layers)):
+        heights = {"q": hidden, "k": kv, "v": kv, "o": hidden}
+        sizes |= {f"{stem}.self_attn.{part}_proj": (height, hidden) for part, height in heights.items()}
+        sizes |= {f"{stem}.mlp.{part}_proj": (inner, hidden) for part in ("gate", "up")}
+        sizes[f"{stem}.mlp.down_proj"] = hidden, inner
+        gains += [f"{stem}.input_layernorm", f"{stem}.post_attention_layernorm"]
 
-    def __init__(self, _: Path) -> None:
-        self._shapes: dict[str, tuple[int, ...]] = {}
+    def zeros(size: tuple[int, int]) -> Tensor:
+        return Tensor("F32", size, lambda rows: np.broadcast_to(np.float32(0), (len(rows), size[1])))
 
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def require(self, name: str, *shape: int) -> None:
-        self._shapes[name] = shape
-
-    def vector(self, name: str, size: int) -> Any:
-        return np.ones(size, np.float32)
-
-    def rows(self, name: str) -> list[Any]:
-        shape = self._shapes[name]
-        return [_random.random(shape, np.float32) * 8 - 4 if "embed" in name else np.broadcast_to(np.float32(0), shape)]
+    table = Tensor("F32", (vocabulary, hidden), lambda rows: _random.random((len(rows), hidden), np.float32) * 8 - 4)
+    found = {name: zeros(size) for name, size in sizes.items()} | {"model.embed_tokens": table}
+    found |= dict.fromkeys(gains, computed((hidden,), lambda: np.ones(hidden)))
+    return {f"{name}.weight": tensor for name, tensor in found.items()}
 
 
 def _codes(rows: Any, bits: int, block: int, dtype: Any) -> tuple[Any, Any]:
@@ -45,17 +50,22 @@ def _codes(rows: Any, bits: int, block: int, dtype: Any) -> tuple[Any, Any]:
     return _random.integers(0, 256, (*blocks, block * bits // 8), np.uint8), scales
 
 
-def write_onnx(shape: tuple[int, ...], provider: str, out: Path) -> None:
-    """Write a GenAI folder through the app's own converter."""
+def onnx_folder(shape: str, provider: str) -> Path:
+    """Return a GenAI folder in one of the SHAPES, which the app's own converter writes on first use."""
+    if (folder := files() / f"random-{shape}-{provider}").exists():
+        return folder
+    sizes = SHAPES[shape]
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        patch("engine.models.convert.Checkpoint", _RandomCheckpoint),
-        patch("engine.models.convert.decoder.quantize", _codes),
+        tempfile.TemporaryDirectory(dir=files()) as scratch,
+        patch("engine.models.convert.sources.checkpoint.read_tensors", lambda _: _tensors(sizes)),
+        patch("engine.models.convert.tensor.quantize", lambda *given: Blocks(given[1], *_codes(*given))),
     ):
-        write_tiny_checkpoint(source := Path(scratch, "source"), max_position_embeddings=8192)
-        sizes = dict(zip((*_KEYS, "num_key_value_heads"), shape, strict=True)) | {"head_dim": shape[1] // shape[4]}
-        write_json(source / "config.json", read_json(source / "config.json", dict[str, Any]) | sizes)
-        convert(source, out, provider, "int4")
+        words = [f"Ġw{number}" for number in range(sizes[0] - _TINY_TOKENS)]  # so that each token has a text
+        write_tiny_checkpoint(source := Path(scratch, "source"), extra_tokens=words, max_position_embeddings=8192)
+        settings = dict(zip((*_KEYS, "num_key_value_heads"), sizes, strict=True)) | {"head_dim": sizes[1] // sizes[4]}
+        write_json(source / "config.json", read_json(source / "config.json", dict[str, Any]) | settings)
+        convert(source, Path(scratch, "model"), provider, "int4")
+        return Path(scratch, "model").rename(folder)
 
 
 def write_gguf(shape: tuple[int, ...], out: Path) -> None:

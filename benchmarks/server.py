@@ -1,6 +1,8 @@
 """Measure `dmlchat serve` as a client sees it: a stream against `ask`, the cache of prefixes, and a disconnect.
 
-python -m benchmarks.server MODEL [DEVICE]
+python -m benchmarks.server MODEL|SHAPE [DEVICE]
+
+A SHAPE, such as 360M, is a model with random weights.
 """
 
 import contextlib
@@ -15,7 +17,8 @@ from typing import Any
 
 import httpx2
 
-from benchmarks import QUESTIONS, STORY
+from benchmarks import QUESTIONS, STORY, random_model
+from engine.providers import DeviceList
 
 ROUNDS, TOKENS, PREFIX_TOKENS = 7, 200, 2000
 _MAIN = [sys.executable, str(Path(__file__).parents[1] / "main.py")]
@@ -41,7 +44,7 @@ def decode(http: httpx2.Client, model: list[str]) -> None:
         (first_s, _), *_, (last_s, _), (_, end) = chunks(http, STORY, TOKENS)
         ratios.append((end["usage"]["completion_tokens"] - 1) / (last_s - first_s) / asked)
         time.sleep(2)  # in which the server's worker reads its reply into the cache
-    print(f"Decode through a stream / ask: {_spread(ratios)}")
+    print(f"Decode through a stream / ask ({asked:.0f} tokens a second): {_spread(ratios)}")
 
 
 def prefixes(http: httpx2.Client) -> None:
@@ -68,7 +71,7 @@ def prefixes(http: httpx2.Client) -> None:
 
 
 def disconnects(http: httpx2.Client) -> None:
-    """Leave a request after a moment, and time a short one that follows it, against the same on an idle server."""
+    """Leave a request after a moment, and time a short one that follows it. On an idle server that takes `idle_s`."""
 
     def short_s() -> float:
         (seconds, _), *_ = chunks(http, "Hi", 1)
@@ -76,13 +79,13 @@ def disconnects(http: httpx2.Client) -> None:
 
     idle_s = min(short_s() for _ in range(3))
     for stage, prompt in ("decoding", STORY), ("reading a prompt", STORY * 200):
-        delays_s = []
+        waits_s = []
         for number in range(ROUNDS):
             body = {"messages": [{"role": "user", "content": f"{number} {prompt}"}]}
             with contextlib.suppress(httpx2.ReadTimeout):
                 http.post("/v1/chat/completions", json=body, timeout=0.7 + number / 10)
-            delays_s.append(short_s() - idle_s)
-        print(f"A client that left while {stage} held the next one up for at most {max(delays_s):.2f} s")
+            waits_s.append(short_s())
+        print(f"First token after a client left while {stage}: at most {max(waits_s):.2f} s (idle: {idle_s:.2f})")
 
 
 def _count(http: httpx2.Client, text: str) -> int:
@@ -95,6 +98,8 @@ def _spread(ratios: list[float]) -> str:
 
 
 def main(name: str, device: str = "cpu") -> None:
+    if name in random_model.SHAPES:
+        name = str(random_model.onnx_folder(name, DeviceList().resolve(device).layout))
     model = ["--model", name, "--device", device, "--backend", "direct"]
     with subprocess.Popen([*_MAIN, "serve", "--port", "0", "--json", *model], stdout=subprocess.PIPE) as server:
         assert server.stdout
