@@ -20,7 +20,7 @@ import httpx2
 from benchmarks import QUESTIONS, STORY, random_model
 from engine.providers import DeviceList
 
-ROUNDS, TOKENS, PREFIX_TOKENS = 7, 200, 2000
+ROUNDS, DECODE_ROUNDS, TOKENS, PREFIX_TOKENS = 7, 21, 128, 2000
 _MAIN = [sys.executable, str(Path(__file__).parents[1] / "main.py")]
 
 
@@ -38,7 +38,7 @@ def chunks(http: httpx2.Client, prompt: str, tokens: int) -> Iterator[tuple[floa
 def decode(http: httpx2.Client, model: list[str]) -> None:
     """`ask` reports the speed by the worker's own clock. The stream is timed by the client."""
     ratios = []
-    for _ in range(ROUNDS):
+    for _ in range(DECODE_ROUNDS):
         line = [*_MAIN, "ask", STORY, *model, "--max-tokens", str(TOKENS), "--temperature", "0", "--json"]
         asked = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)["tokens_per_second"]
         (first_s, _), *_, (last_s, _), (_, end) = chunks(http, STORY, TOKENS)

@@ -22,7 +22,7 @@ import psutil
 from benchmarks import QUESTIONS
 from engine.base import off_loop
 
-CLIENTS, REQUESTS, WARM_UP_REQUESTS, TOKENS = 32, 1000, 100, 16
+CLIENTS, REQUESTS, WARM_UP_REQUESTS, TOKENS = 32, 1000, 100, 48
 _ROUTES = ("/v1/chat/completions", "/v1/messages", "/api/chat")
 _LEAVING_SHARE, _KILL_EVERY = 0.15, 50
 
@@ -85,16 +85,22 @@ async def soak(model: str, device: str) -> None:
     async def chat() -> None:
         while True:
             await asyncio.sleep(2)
-            began_s = time.perf_counter()
             window.chat.new_chat()
+            await state.settled()
+            began_s = time.perf_counter()
             window.chat.composer.editor.setPlainText("Hello")
             window.chat.composer.button.click()
             await state.settled()
             while state.is_busy and not state.conversation.turns[-1].reply:
                 await asyncio.sleep(0.01)
-            waits_s.append(time.perf_counter() - began_s)
+            waits_s.extend([time.perf_counter() - began_s] if state.conversation.turns[-1].reply else [])
             state.stop()
             await state.reply_over()
+
+    def kill_worker() -> None:
+        if host.worker_pid:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(host.worker_pid).kill()
 
     def memory_bytes() -> int:
         return sum(psutil.Process(pid).memory_info().rss for pid in (None, host.worker_pid))
@@ -107,10 +113,9 @@ async def soak(model: str, device: str) -> None:
         chatting = chatting or asyncio.create_task(chat())
         if ending == "right" and host.worker_pid and endings.total() >= WARM_UP_REQUESTS:
             sizes.append(memory_bytes())
-        if endings.total() % _KILL_EVERY == _KILL_EVERY // 2 and host.worker_pid:
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(host.worker_pid).kill()
-    assert clients.wait() == 0 and chatting and chatting.cancel()
+        if endings.total() % _KILL_EVERY == _KILL_EVERY // 2:
+            asyncio.get_running_loop().call_later(random.uniform(0, 1), kill_worker)
+    assert clients.wait() == 0 and chatting and (chatting.cancel() or chatting.result())
     first, last = (statistics.median(part) for part in (sizes[:50], sizes[-50:]))
     print(f"{endings.total()} requests ended: {dict(endings)}")
     usual_s = statistics.median(waits_s)

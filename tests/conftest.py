@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -22,6 +23,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """If the tests fill every core, each process keeps to one. The runtime's threads would spin against each other."""
+    if hasattr(os, "sched_getaffinity") and (name := os.environ.get("PYTEST_XDIST_WORKER")):
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) == int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
+            os.sched_setaffinity(0, {cores[int(name.removeprefix("gw")) % len(cores)]})
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each collection of garbage would go through every library that any test imports
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from engine.base.errors import UserError
 from engine.case import Case, Message
+from engine.prompt.limits import MESSAGE_LIMIT_CHARACTERS
 from engine.prompt.prompter import Prompter, TooManyTokensError
 
 _REPLY_TOKENS = 512  # the most room that is kept free for the reply
 _LONGEST_TOKEN = 100  # in characters
+_SAMPLE_CHARACTERS = 20_000  # from which the tokens of a prompt past the limit are estimated
 
 
 class PromptTooLongError(UserError):
@@ -57,6 +59,9 @@ def texts_for(case: Case, prompter: Prompter, context: int) -> list[list[int]]:
 
 def _whole(prompter: Prompter, messages: list[Message], context: int, what: str, reply_tokens: int = 0) -> list[int]:
     try:
+        if (size := sum(len(message.content) for message in messages)) > MESSAGE_LIMIT_CHARACTERS:
+            sample = max((message.content for message in messages), key=len)[:_SAMPLE_CHARACTERS]
+            raise TooManyTokensError(max(context + 1, prompter.count(sample) * size // len(sample)))
         tokens = prompter.encode(messages, context)
         needed, about = len(tokens), ""
     except TooManyTokensError as error:

@@ -130,7 +130,7 @@ class Prompter:
         is_open = bool(last_turn and thinking.opens_thinking(self._render(last_turn)))
         is_moved = any(message.role == "system" for message in earlier) and not self._template.takes_system_prompt
         notices = [_SYSTEM_PROMPT_MOVED] if is_moved else []
-        if "enable_thinking" in self._choices and last_turn:
+        if last_turn and (self._options.think or (self._options.think is False and self._thinking_tag)):
             listed = [self._for_template(message) for message in last_turn]
             if len({self._template.render(listed, **_thinking_choices(think)) for think in (True, False)}) == 1:
                 notices.append(_NO_THINKING_SWITCH)

@@ -39,8 +39,8 @@ async def test_one_switch_serves_chats_model_and_a_crash_has_a_report_button(ope
         heard = await Talk(clients, "chat", "scripted", streams=True).say("My secret plan")
         await until(lambda: "Done" in row(window))
         assert (heard.text, host.worker_pid) == ("Hi there", worker)
-        assert row(window)[1:4] == ["/v1/chat/completions", "scripted", window.side.device.text()]
-        assert row(window)[4].startswith(str(heard.prompt_tokens)) and row(window)[5] == str(heard.output_tokens)
+        assert row(window)[1:3] == ["scripted\n/v1/chat/completions", window.side.device.text()]
+        assert row(window)[3].startswith(f"{heard.prompt_tokens} in, {heard.output_tokens} out")
 
         endless = asyncio.create_task(clients.post(model="tiny", messages=said("My secret plan")))
         await until(lambda: host.replies and host.replies[0].so_far().text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 
 import anthropic
@@ -90,7 +91,10 @@ async def test_the_default_context_is_listed_too_and_not_the_models_own_limit(cl
     listed = (await clients.openai.models.retrieve("tiny")).context_length
 
     assert listed == (await service.ask(case("tiny"))).context < 131072
-    assert f"holds {listed}." in (await clients.post(model="tiny", messages=said("a" * 2_000_000))).text
+    for size in 200_000, 20_000_000:  # each character is a token
+        error = (await clients.post(model="tiny", messages=said("a" * size))).json()["error"]
+        estimate = int(re.search(rf"about (\d+) tokens.* holds {listed}\.", error["message"])[1])
+        assert error["code"] == "context_length_exceeded" and 0.9 < estimate / size < 1.1
 
 
 async def test_a_stream_ends_with_its_reason_then_its_usage_then_done(clients):

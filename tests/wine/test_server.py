@@ -33,18 +33,16 @@ def test_the_command_serves_a_reply_and_embeddings_on_directml(home, model, tmp_
 async def test_the_window_serves_on_directml_and_names_an_access_violation(open_window, model):
     window = await open_window()
     host, server, request = window.controller.service.host, window.server_control, {"messages": MESSAGES}
+    window.controller.remember(backend="genai")
+    window.controller.set_context(2048)
     server.configure(server_is_on=True, server_port=0)
 
     async with httpx2.AsyncClient(base_url=await until(lambda: server.url), timeout=150) as http:
-        async with http.stream("POST", "/api/chat", json=request) as response:
-            await anext(line async for line in response.aiter_lines() if '"content":""' not in line)
-        await until(lambda: not host.replies)
-
         crashing = asyncio.create_task(http.post("/v1/chat/completions", json=request))
         await until(lambda: host.replies and host.replies[0].so_far().text, 120)
         cause_access_violation(host.worker_pid)
 
         assert "0xC0000005" in (await crashing).json()["error"]["message"]
         assert (await http.post("/v1/messages", json=request | {"max_tokens": 2})).json()["usage"]["output_tokens"] == 2
-    assert [entry.state for entry in server.log.entries] == ["cancelled", "failed", "done"]
-    assert server.log.entries[1].run.outcome.device.provider == "dml"
+    assert [entry.state for entry in server.log.entries] == ["failed", "done"]
+    assert server.log.entries[0].run.outcome.device.provider == "dml"

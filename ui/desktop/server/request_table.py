@@ -12,17 +12,7 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column
 from ui.server.request_log import Entry
 
-_COLUMNS = {
-    "Time": 8,
-    "Route": 19,
-    "Model": 0,
-    "Device": 0,
-    "Tokens in": 15,
-    "Out": 5,
-    "Seconds": 8,
-    "Result": 12,
-    "": 10,
-}
+_COLUMNS = {"Time": 8, "Model": 0, "Device": 0, "Tokens": 15, "Seconds": 7, "Result": 12, "": 8}
 _RESULT, _BUTTON = len(_COLUMNS) - 2, len(_COLUMNS) - 1
 _COLOURS = {"failed": "danger", "refused": "warning", "running": "accent", "cancelled": "muted", "waiting": "muted"}
 _INTERVAL_MS = 250  # drawing at every change would take processor time from the worker
@@ -37,7 +27,7 @@ class RequestTable(QWidget):
         self.table.setAccessibleName("Requests")
         self.table.setHorizontalHeaderLabels(list(_COLUMNS))
         self.table.horizontalHeader().setDefaultAlignment(Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter)
-        self.table.horizontalHeader().setMinimumSectionSize(48)
+        self.table.horizontalHeader().setMinimumSectionSize(72)
         self.table.verticalHeader().hide()
         self.table.setEditTriggers(QAbstractItemView.EditTrigger.NoEditTriggers)
         self.table.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
@@ -70,7 +60,7 @@ class RequestTable(QWidget):
                 index, QHeaderView.ResizeMode.Fixed if digits else QHeaderView.ResizeMode.Stretch
             )
             header.resizeSection(index, digits * digit + 20)
-        self.table.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 16)
+        self.table.verticalHeader().setDefaultSectionSize(2 * self.fontMetrics().lineSpacing() + 14)
         for at, (entry, _) in enumerate(self._shown):
             self._fill(at, entry)
 
@@ -105,21 +95,20 @@ class RequestTable(QWidget):
         selected = [index.row() for index in self.table.selectionModel().selectedRows()]
         entries = [self._shown[at][0] for at in selected] or [entry for entry, _ in self._shown if entry.remarks]
         if entries:
-            when, _, *facts = _cells(entries[0])
-            self.remarks.setText(f"{when}  {' '.join(entries[0].remarks) or ' on '.join(filter(None, facts[:2]))}")
+            entry, where = entries[0], filter(None, [entries[0].model, entries[0].device])
+            self.remarks.setText(f"{_cells(entry)[0]}  {' '.join(entry.remarks) or ' on '.join(where)}")
         else:
             self.remarks.setText("" if self._shown else _NONE_YET)
 
 
 def _cells(entry: Entry) -> list[str]:
-    cached = f" ({entry.reused_tokens:,} cached)" if entry.reused_tokens else ""
+    counts = {"in": entry.prompt_tokens, "out": entry.output_tokens}
+    tokens = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
     return [
         time.strftime("%H:%M:%S", time.localtime(entry.arrived_at)),
-        entry.route,
-        entry.model or "",
+        f"{entry.model or '–'}\n{entry.route}",
         entry.device or "",
-        f"{entry.prompt_tokens:,}{cached}" if entry.prompt_tokens else "",
-        f"{entry.output_tokens:,}" if entry.output_tokens else "",
+        tokens + (f"\n{entry.reused_tokens:,} cached" if entry.reused_tokens else ""),
         "" if entry.seconds is None else f"{entry.seconds:.2f}",
         entry.state.capitalize() + (f" ({entry.status})" if entry.state in ("refused", "failed") else ""),
     ]

@@ -25,6 +25,7 @@ class Tray(QSystemTrayIcon):
         menu.addSeparator()
         add_action(menu, "Stop the server and quit", quit_app)
         self.setContextMenu(menu)
+        server.controller.closing.connect(self.hide)  # Windows would go on showing the icon of an app that has ended
         self._describe()
         server.changed.connect(self._describe)
         self.activated.connect(self._on_activated)

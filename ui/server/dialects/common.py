@@ -72,6 +72,8 @@ def tool_call(name: str, arguments: str | Json | None, call_id: str, param: str)
 
 def tool(name: str, description: str | None, parameters: Json | bool | None, strict: bool | None = None) -> Json:
     """Describe a tool as chat templates expect it. Its schema is passed on whole."""
+    if not name:
+        raise invalid("tools", "has a tool without a name. Give it one.")
     if not isinstance(parameters, dict):
         parameters = ANY_OBJECT if parameters else {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
