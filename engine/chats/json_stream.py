@@ -1,6 +1,6 @@
 """Read a JSON document that is too large for memory, one value at a time.
 
-Only the outer object and its arrays are walked here. Each value in them goes to Python's own parser, which keeps large
+Only the outer value and its arrays are walked here. Each value in them goes to Python's own parser, which keeps large
 integers exact and lets half of a surrogate pair be noticed. The streaming libraries built on YAJL do neither.
 """
 
@@ -29,6 +29,9 @@ class JsonStream:
             key = self.value()
             self._take(":")
             yield key
+        self.require_end()
+
+    def require_end(self) -> None:
         if self.peek():
             raise self._error("Extra data", self._at)
 

@@ -1,4 +1,4 @@
-"""Read a text, code or PDF file into a message. The text is copied, so the chat does not depend on the file."""
+"""Read a text file or a document into a message. The text is copied, so the chat does not depend on the file."""
 
 import contextlib
 import re
@@ -10,11 +10,15 @@ import msgspec
 from engine.base.errors import UserError
 from engine.base.files import Decoded, decode_text, read_limited
 from engine.base.markdown import fenced
+from engine.prompt.documents.isolation import Kind, document_text
 
 FILE_LIMIT_BYTES = 32 * 2**20
 TEXT_LIMIT_CHARACTERS = 1_000_000
 MOST_PAGES = 500
 MOST_ATTACHMENTS = 20
+_OFFICE_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip, and the container of the old formats
+_PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
+_WHOLE_PAGE = re.compile(r"<(!doctype html|html|body)\b", re.IGNORECASE)
 _IMAGE_START = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|hei|mif)", re.DOTALL
 )
@@ -37,15 +41,14 @@ class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def read_attachment(path: Path) -> Attachment:
-    """Read a text or PDF file, or raise a UserError that says why it cannot be attached."""
+    """Read a text file or a document, or raise a UserError that says why it cannot be attached."""
     if not path.is_file():
         cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
         raise UserError(f"{path} {cause}.")
     name = name_of(path)
     with path.open("rb") as stream:
         data = read_limited(stream, FILE_LIMIT_BYTES, name)
-    is_pdf = data.startswith(b"%PDF-") or path.suffix.lower() == ".pdf"
-    text, code_page = (_pdf_text(data, name), None) if is_pdf else _plain_text(data, name)
+    text, code_page = _text_of(data, name, path.suffix.lower())
     if not text.strip():
         raise UserError(f"{name} is empty. Attach a file that has text in it.")
     if len(text) > TEXT_LIMIT_CHARACTERS:
@@ -77,21 +80,30 @@ def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
     return "\n\n".join(filter(None, (*files, prompt)))
 
 
+def _text_of(data: bytes, name: str, suffix: str) -> Decoded:
+    if data.startswith(b"%PDF-") or suffix == ".pdf":
+        return Decoded(_document_text("pdf", data, name), None)
+    if data.startswith(_OFFICE_STARTS):
+        return Decoded(_document_text("office", data, name), None)
+    decoded = _plain_text(data, name)
+    if suffix in _PAGE_SUFFIXES and _WHOLE_PAGE.search(decoded.text):  # a fragment or a template is source code
+        return decoded._replace(text=_document_text("page", decoded.text.encode(errors="replace"), name))
+    return decoded
+
+
 def _plain_text(data: bytes, name: str) -> Decoded:
     with contextlib.suppress(UserError):
         # A binary file may happen to decode, but its padding gives it away as a run of NULs.
         if "\0\0" not in (decoded := decode_text(data, name)).text:
             return decoded
     raise UserError(
-        f"{name} is neither a PDF nor text. Save a document as a PDF or as UTF-8 text, and attach that. "
+        f"{name} is neither text nor a PDF or an Office file. Save it as one of those, and attach that. "
         "To ask about an image, use: dmlchat ask --file IMAGE"
     )
 
 
-def _pdf_text(data: bytes, name: str) -> str:
-    from engine.prompt.pdf import pdf_text  # slow to import, and the window starts without it
-
-    return _encodable(pdf_text(data, name, MOST_PAGES, TEXT_LIMIT_CHARACTERS))
+def _document_text(kind: Kind, data: bytes, name: str) -> str:
+    return _encodable(document_text(kind, data, name, MOST_PAGES, TEXT_LIMIT_CHARACTERS))
 
 
 def _encodable(text: str) -> str:

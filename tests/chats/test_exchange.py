@@ -8,6 +8,7 @@ from engine.base.errors import UserError
 from engine.base.files import to_json
 from engine.chats import exporting, importing, json_stream
 from engine.chats.branches import Tree
+from engine.chats.import_sources import ChatReader
 from engine.chats.records import Chat, ChatSettings, Draft
 from engine.chats.store import History, history_path
 from tests.support import ROOT
@@ -94,7 +95,7 @@ def test_an_export_imports_however_it_was_saved_and_is_read(tmp_path, monkeypatc
     text = json.dumps(export, sort_keys=True, indent=1, ensure_ascii=chunk_characters == 7).replace("\n", "\r\n")
     (tmp_path / "chats.json").write_bytes(text.encode(encoding))
 
-    (chat,) = importing.read_export(tmp_path / "chats.json")
+    (chat,) = ChatReader().read(tmp_path / "chats.json")
 
     assert len(chat.turns) == 3 and chat.turns[0].prompt == '🎉 \\ "]}, \u2028'
 
@@ -138,4 +139,4 @@ def test_a_store_and_an_export_of_format_1_open_whole(history, home):
     assert last.state == "interrupted" and history.search("灯台", 5)[0].turn == last.id
     assert history.note("draft", chat.id, Draft).text == "Unsent" and history.note("window", "chat", str) == chat.id
     assert history.note("preset", "Brief", ChatSettings) == chat.settings
-    assert to_json([*importing.read_export(SAMPLES / "export.json")]) == to_json([chat])
+    assert to_json([*ChatReader().read(SAMPLES / "export.json")]) == to_json([chat])

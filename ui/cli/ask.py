@@ -103,7 +103,7 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
     "files",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Attach a text, code or PDF file, or an image for a model that can see. Can be repeated.",
+    help="Attach text, code, a PDF, an Office file, a web page, or an image for a model that can see. Can be repeated.",
 )
 @runtime_option
 @click.option(

@@ -79,14 +79,18 @@ def export(
 
 
 @chats_group.command("import")
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path))
 @json_option
 def import_(file: Path, as_json: bool) -> None:
-    """Add the chats in a JSON export to the history. Nothing that is already there is overwritten."""
+    """Add chats to the history. Nothing that is already there is overwritten.
+
+    FILE is a JSON export of DML Chat's, ChatGPT's export (the zip or its conversations.json), or one of LM Studio's
+    conversation files or a folder of them.
+    """
     with _history() as history, ProgressLine() as line:
         imported = chats.import_chats(history, file, line.show)
     if as_json:
-        print_json({"imported": imported.gained, "chats": imported.chats})
+        print_json({"imported": imported.gained, "chats": imported.chats, "left_out": dict(imported.left_out)})
     else:
         write(f"{imported.summary()}\n")
 

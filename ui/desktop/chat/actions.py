@@ -54,7 +54,12 @@ class ChatActions(QObject):
             add_action(menu, f"Undo deleting “{deleted.title}”", partial(self.undo, deleted.id))
         add_action(menu, "Export all as Markdown…", partial(self.ask_to_export, None, "markdown"))
         add_action(menu, "Export all as JSON…", partial(self.ask_to_export, None, "json"))
-        add_action(menu, "Import…", lambda: dialogs.choose_file(self._parent, "Import a JSON export", self.import_file))
+        of_file, of_folder = (
+            "Import chats from DML Chat, ChatGPT or LM Studio",
+            "Choose LM Studio's conversations folder",
+        )
+        add_action(menu, "Import…", lambda: dialogs.choose_file(self._parent, of_file, self.import_file))
+        add_action(menu, "Import a folder…", lambda: dialogs.choose_folder(self._parent, of_folder, self.import_file))
 
     def ask_to_rename(self, chat: ChatEntry | Chat) -> None:
         def rename(title: str) -> None:

@@ -74,7 +74,9 @@ class Composer(QFrame):
         self.editor.setAccessibleDescription("Enter sends, and Shift+Enter starts a new line")
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
-        set_tooltip(self.attach, "Attach text, code or PDF files. You can also drop them on the window.")
+        set_tooltip(
+            self.attach, "Attach text, code, PDFs, Office files or web pages. You can also drop them on the window."
+        )
         self.think = Button("Think", self._on_think_clicked, "lightbulb-outline", "flat")
         self.think.setObjectName("think")
         self.think.setCheckable(True)
@@ -155,7 +157,7 @@ class Composer(QFrame):
             self._state.edit(turns[-1])
 
     def _on_attach_clicked(self) -> None:
-        dialogs.choose_files(self, "Attach text, code or PDF files", self._state.attach)
+        dialogs.choose_files(self, "Attach files", self._state.attach)
 
     def _on_button_clicked(self) -> None:
         if self._state.is_busy:

@@ -76,7 +76,7 @@ class OwnModelOffer(QFrame):
             return
         model, adapter = self._own
         if model not in [each.name for each in controller.models]:
-            text, can_switch = f"This chat used {model}, which is not in your library any more.", False
+            text, can_switch = f"This chat used {model}, which is not in your library.", False
         elif adapter and adapter not in controller.stored_adapters:
             text = f"This chat used {model} with the adapter {adapter}, which has been removed."
             can_switch = (model, None) != chosen

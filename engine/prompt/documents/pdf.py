@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from typing import Any
 
 import pypdfium2
@@ -10,7 +9,6 @@ import pypdfium2.raw as pdfium
 
 from engine.base.errors import UserError
 
-_lock = threading.Lock()  # PDFium must never run on two threads at once
 logging.getLogger("pypdfium2").setLevel(logging.ERROR)  # it warns of each kind of form that it reads only in part
 
 
@@ -19,7 +17,7 @@ def pdf_text(data: bytes, name: str, most_pages: int, most_characters: int) -> s
     pages: list[str] = []
     size = 0
     try:
-        with _lock, contextlib.closing(pypdfium2.PdfDocument(data)) as document:
+        with contextlib.closing(pypdfium2.PdfDocument(data)) as document:
             document.init_forms()
             if len(document) > most_pages:
                 raise UserError(f"{name} has {len(document):,} pages; the limit is {most_pages}. Attach a part of it.")
