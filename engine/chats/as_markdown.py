@@ -42,7 +42,8 @@ def _blocks(chat: Chat) -> Iterator[str]:
             yield from ("## System prompt", _typed(system))
         yield "## You"
         for file in turn.attachments:
-            yield from (f"Attached: {plain_line(file.name)}", fenced(file.text))
+            yield f"Attached: {plain_line(file.name)}"
+            yield fenced(file.text) if file.image is None else "*The image is only in the JSON export.*"
         if turn.prompt:
             yield _typed(turn.prompt)
         yield "## Assistant"

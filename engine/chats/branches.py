@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine.case import Case, Message, ModelRef
 from engine.chats.records import Chat, Turn
-from engine.prompt.attachments import with_attachments
+from engine.prompt.attachments import user_message
 from engine.prompt.thinking import with_opening_tag
 
 
@@ -49,7 +49,7 @@ class Tree:
     def case(self, turn: Turn) -> Case:
         """Return the Case that gave, or will give, this turn's reply."""
         request, earlier = turn.request, self.branch_to(turn)[:-1]
-        messages = messages_for(request.system, earlier, with_attachments(turn.prompt, turn.attachments))
+        messages = messages_for(request.system, earlier, user_message(turn.prompt, turn.attachments))
         if turn.kept_characters:
             messages.append(
                 Message("assistant", with_opening_tag(turn.reply[: turn.kept_characters], self._began(turn)))
@@ -84,19 +84,24 @@ def mended(turns: Sequence[Turn]) -> list[Turn]:
     return list(placed.values())
 
 
-def messages_for(system: str, earlier: Sequence[Turn], prompt: str) -> list[Message]:
+def messages_for(system: str, earlier: Sequence[Turn], prompt: Message) -> list[Message]:
     """Return the messages that a model reads for `prompt`, after the `earlier` turns.
 
     A partial reply counts. A prompt that got none joins the next one, as many templates need roles to alternate.
     """
     messages, unanswered = [Message("system", system)] if system else [], []
     for turn in earlier:
-        unanswered.append(with_attachments(turn.prompt, turn.attachments))
+        unanswered.append(user_message(turn.prompt, turn.attachments))
         if turn.reply.strip():
             reply = with_opening_tag(turn.reply, turn.began_in_thinking)
-            messages += [Message("user", "\n\n".join(unanswered)), Message("assistant", reply)]
+            messages += [_joined(unanswered), Message("assistant", reply)]
             unanswered = []
-    return [*messages, Message("user", "\n\n".join([*unanswered, prompt]))]
+    return [*messages, _joined([*unanswered, prompt])]
+
+
+def _joined(prompts: Sequence[Message]) -> Message:
+    images = tuple(image for prompt in prompts for image in prompt.images)
+    return Message("user", "\n\n".join(prompt.content for prompt in prompts), images)
 
 
 def turns_left_out(earlier: Sequence[Turn], messages_left_out: int) -> int:

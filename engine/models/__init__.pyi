@@ -1,5 +1,6 @@
 from .abilities import abilities_of as abilities_of
 from .catalog import Offer as Offer
+from .catalog import able_to_see as able_to_see
 from .catalog import offers as offers
 from .catalog import recommended as recommended
 from .catalog import step_up as step_up

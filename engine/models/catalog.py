@@ -96,6 +96,14 @@ def recommended(device: Device, budget_bytes: int | None) -> Offer | None:
     return next((offer for offer in roomy if offer.fits and offer.is_fast_enough and not offer.is_older), None)
 
 
+def able_to_see(device: Device, budget_bytes: int | None) -> Offer | None:
+    """Return the smallest model with vision that does not exceed the budget. There may be none."""
+    seeing = (
+        each for each in offers(device, None, budget_bytes) if "vision" in each.abilities and each.fits is not False
+    )
+    return min(seeing, key=lambda offer: offer.download_bytes, default=None)
+
+
 def step_up(device: Device, budget_bytes: int | None, library: list[Model]) -> Offer | None:
     """Return the model to offer to a user who has only the starter, if a stronger one suits the device."""
     best = recommended(device, budget_bytes) if [model.entry.source for model in library] == [STARTER] else None

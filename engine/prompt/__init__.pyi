@@ -1,13 +1,14 @@
 from .attachments import Attachment as Attachment
-from .attachments import is_image as is_image
+from .attachments import image_attachment as image_attachment
 from .attachments import read_attachment as read_attachment
 from .attachments import require_few as require_few
+from .attachments import user_message as user_message
 from .attachments import with_attachments as with_attachments
 from .budget import PromptTooLongError as PromptTooLongError
 from .budget import prompt_for as prompt_for
 from .budget import texts_for as texts_for
 from .image_files import checked_image as checked_image
-from .image_files import read_image as read_image
+from .image_files import preview as preview
 from .limits import require_short as require_short
 from .meter import ContextUsage as ContextUsage
 from .meter import TokenMeter as TokenMeter

@@ -1,4 +1,4 @@
-"""Read a text file or a document into a message. The text is copied, so the chat does not depend on the file."""
+"""Read a text file, a document or an image into a message. It is copied, so the chat does not depend on the file."""
 
 import contextlib
 import re
@@ -10,6 +10,7 @@ import msgspec
 from engine.base.errors import UserError
 from engine.base.files import Decoded, decode_text, read_limited
 from engine.base.markdown import fenced
+from engine.case import Image, Message
 from engine.prompt.documents.isolation import Kind, document_text
 
 FILE_LIMIT_BYTES = 32 * 2**20
@@ -26,11 +27,12 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".t
 
 
 class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A file that was attached to a message: its name, and the text that was read from it."""
+    """A file that was attached to a message: its name, and the text that was read from it or its image."""
 
     name: str
     text: str
     encoding: str | None = None  # the code page that the file was read in, unless it was Unicode
+    image: bytes | None = None  # the content of an image's file, which has no text
 
     @property
     def notice(self) -> str | None:
@@ -41,13 +43,15 @@ class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def read_attachment(path: Path) -> Attachment:
-    """Read a text file or a document, or raise a UserError that says why it cannot be attached."""
+    """Read a file, or raise a UserError that says why it cannot be attached."""
     if not path.is_file():
         cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
         raise UserError(f"{path} {cause}.")
     name = name_of(path)
     with path.open("rb") as stream:
         data = read_limited(stream, FILE_LIMIT_BYTES, name)
+    if _IMAGE_START.match(data) or path.suffix.lower() in _IMAGE_SUFFIXES:
+        return image_attachment(name, data)
     text, code_page = _text_of(data, name, path.suffix.lower())
     if not text.strip():
         raise UserError(f"{name} is empty. Attach a file that has text in it.")
@@ -56,12 +60,11 @@ def read_attachment(path: Path) -> Attachment:
     return Attachment(name, text.strip("\n").rstrip(), code_page)
 
 
-def is_image(path: Path) -> bool:
-    """Return whether a file is meant as an image, by its first bytes or else by its name."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return bool(_IMAGE_START.match(stream.read(16))) or path.suffix.lower() in _IMAGE_SUFFIXES
+def image_attachment(name: str, data: bytes) -> Attachment:
+    """Return the content of an image's file as an attachment, or raise a UserError. A large one is scaled down."""
+    from engine.prompt.image_files import checked_image  # slow to import, and the window starts without it
+
+    return Attachment(name, "", image=checked_image(Image(name, data)).data)
 
 
 def name_of(path: Path) -> str:
@@ -76,8 +79,16 @@ def require_few(count: int) -> None:
 
 def with_attachments(prompt: str, attachments: Sequence[Attachment]) -> str:
     """Return one message with the files in code blocks and then the prompt, since small models heed the end best."""
-    files = (f"File: {attachment.name}\n{fenced(attachment.text)}" for attachment in attachments)
+    files = (
+        f"File: {attachment.name}\n{fenced(attachment.text)}" for attachment in attachments if attachment.image is None
+    )
     return "\n\n".join(filter(None, (*files, prompt)))
+
+
+def user_message(prompt: str, attachments: Sequence[Attachment]) -> Message:
+    """Return the message that a model gets for a prompt with its files and images."""
+    images = tuple(Image(each.name, each.image) for each in attachments if each.image is not None)
+    return Message("user", with_attachments(prompt, attachments), images)
 
 
 def _text_of(data: bytes, name: str, suffix: str) -> Decoded:
@@ -96,10 +107,7 @@ def _plain_text(data: bytes, name: str) -> Decoded:
         # A binary file may happen to decode, but its padding gives it away as a run of NULs.
         if "\0\0" not in (decoded := decode_text(data, name)).text:
             return decoded
-    raise UserError(
-        f"{name} is neither text nor a PDF or an Office file. Save it as one of those, and attach that. "
-        "To ask about an image, use: dmlchat ask --file IMAGE"
-    )
+    raise UserError(f"{name} is neither text nor a PDF, an Office file or an image. Save it as one of those.")
 
 
 def _document_text(kind: Kind, data: bytes, name: str) -> str:

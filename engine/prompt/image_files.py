@@ -1,36 +1,36 @@
-"""Read an image file into a message, and decode it as a person would see it."""
+"""Check an image for a message, and decode it as a person would see it."""
 
+import functools
 import io
 import warnings
-from pathlib import Path
 
 from PIL import Image as pillow
 from PIL import ImageOps
 
 from engine.base.errors import UserError
-from engine.base.files import read_limited
 from engine.case import Image
-from engine.prompt.attachments import FILE_LIMIT_BYTES, name_of
 
 MOST_PIXELS = 120_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of the others are read by running a program
 _KEPT_BYTES, _KEPT_SIDE = 2 * 2**20, 2560  # no model looks closer, and a Case stays small
 
 
-def read_image(path: Path) -> Image:
-    """Read an image, or raise a UserError that says why it cannot be used. A large one is scaled down."""
-    with path.open("rb") as stream:
-        return checked_image(Image(name := name_of(path), read_limited(stream, FILE_LIMIT_BYTES, name)))
-
-
 def checked_image(image: Image) -> Image:
-    """Do what `read_image` does, for the content of a file."""
+    """Return an image as a message keeps it, or raise a UserError that says why not. A large one is scaled down."""
     picture = decode(image)
     if len(image.data) <= _KEPT_BYTES and max(picture.size) <= _KEPT_SIDE:
         return image
     picture.thumbnail((_KEPT_SIDE, _KEPT_SIDE), pillow.Resampling.LANCZOS)
     picture.save(data := io.BytesIO(), "JPEG", quality=92)
     return Image(image.name, data.getvalue())
+
+
+@functools.lru_cache(maxsize=32)
+def preview(data: bytes, most_side: int) -> bytes:
+    """Return a small copy of an image as a PNG, to show it as the model sees it."""
+    (picture := decode(Image("The image", data))).thumbnail((most_side, most_side), pillow.Resampling.LANCZOS)
+    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def decode(image: Image) -> pillow.Image:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.case import Message, Options
 from engine.models.folder import open_folder
-from engine.prompt.attachments import Attachment, with_attachments
+from engine.prompt.attachments import Attachment, user_message
 from engine.prompt.budget import trim
 from engine.prompt.options import context_for
 from engine.prompt.prompter import Prompter
@@ -41,11 +41,14 @@ class TokenMeter:
         """Return the usage of `messages`, which already include the `attachments`, and each attachment's share."""
         context = min(context_for(options.context, self._config), self._config.model.context_length)
         _, needed, left_out = trim(self._prompter.using(options), messages, context, options.max_tokens)
-        self._costs = {
-            file: self._costs.get(file) or self._prompter.count(with_attachments("", [file])) for file in attachments
-        }
+        self._costs = {file: self._costs.get(file) or self._cost_of(file) for file in attachments}
         thinks = self._usually_thinks if None in (self._usually_thinks, options.think) else options.think
         return ContextUsage(needed, context, left_out, self._costs, thinks)
+
+    def _cost_of(self, file: Attachment) -> int:
+        if not (message := user_message("", [file])).images:
+            return self._prompter.count(message.content)
+        return len(self._prompter.encode([message])) - len(self._prompter.encode([Message("user", "")]))
 
     def _prompt_with(self, think: bool | None) -> list[int]:
         return self._prompter.using(Options(think=think)).encode([Message("user", "Hello.")])

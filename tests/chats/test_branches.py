@@ -50,7 +50,7 @@ def test_regenerating_samples_on_the_same_model_and_keeps_the_seed_on_another(hi
 def test_a_prompt_that_got_no_reply_joins_the_next_one():
     earlier = [Turn(prompt=prompt, reply=reply, request=REQUEST) for prompt, reply in ("aA", ("b", ""), "cC", "dD")]
 
-    contents = [message.content for message in messages_for("S", earlier, "e")]
+    contents = [message.content for message in messages_for("S", earlier, Message("user", "e"))]
 
     assert contents == ["S", "a", "A", "b\n\nc", "C", "d", "D", "e"]
     assert [turns_left_out(earlier, messages) for messages in (0, 2, 4, 6)] == [0, 1, 3, 4]

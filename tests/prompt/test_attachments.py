@@ -76,7 +76,7 @@ def test_a_pdf_gives_its_pages_even_if_it_only_forbids_changes(tmp_path):
         (lambda path: write_pdf(path, "x", password="secret"), "encrypted"),
         (lambda path: write_pdf(path, *"abcd"), "4 pages; the limit is 3"),
         (lambda path: path.write_bytes(b"%PDF-1.7 and no more"), "damaged"),
-        (lambda path: path.write_bytes((ROOT / "docs/images/report.png").read_bytes()), "neither text nor a PDF"),
+        (lambda path: path.write_bytes((ROOT / "docs/images/report.png").read_bytes()[:99]), "damaged"),
         (lambda path: path.write_bytes(b"\x01\0\0\0" * 3 + b"\0"), "neither text nor a PDF"),
         (lambda path: path.write_text(" \n"), "empty"),
         (lambda path: path.write_text("x" * 1_000_001), "over 1,000,000 characters"),

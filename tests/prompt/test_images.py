@@ -11,7 +11,8 @@ from PIL import Image as pillow
 
 from engine.base.errors import UserError
 from engine.case import Image, Message
-from engine.prompt.image_files import decode, read_image
+from engine.prompt.attachments import read_attachment, user_message
+from engine.prompt.image_files import decode
 from tests.reference import families
 from tests.support import case, dmlchat_json, on
 
@@ -88,9 +89,9 @@ def test_an_image_as_people_save_it_looks_like_the_clean_one():
 
 def test_a_large_photo_is_scaled_down_and_a_damaged_or_huge_one_is_refused(tmp_path):
     (path := tmp_path / "photo.png").write_bytes(data := saved(pillow.new("1", (5120, 1024)), "PNG"))
-    assert decode(read_image(path)).size == (2560, 512)
+    assert decode(user_message("", [read_attachment(path)]).images[0]).size == (2560, 512)
 
     for content, cause in (data[:-200], "damaged"), (saved(pillow.new("1", (12_000, 12_000)), "PNG"), "the limit"):
         path.write_bytes(content)
         with pytest.raises(UserError, match=f"photo.png .*{cause}"):
-            read_image(path)
+            read_attachment(path)

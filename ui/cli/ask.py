@@ -141,11 +141,10 @@ def ask(
     given, question = chosen(given), _read_prompt(question)
     prompt.require_few(len(files))
     messages = [Message("system", system)] if (system := given.pop("system", "")) else []
-    images = tuple(prompt.read_image(file) for file in files if prompt.is_image(file))
-    attachments = [prompt.read_attachment(file) for file in files if not prompt.is_image(file)]
+    attachments = [prompt.read_attachment(file) for file in files]
     for notice in filter(None, (attachment.notice for attachment in attachments)):
         warn(f"Note: {notice}")
-    messages.append(Message("user", prompt.with_attachments(question, attachments), images))
+    messages.append(prompt.user_message(question, attachments))
     prompt.require_short(messages[-1].content)
 
     async def work(service: Service, report: Reporter) -> Outcome:

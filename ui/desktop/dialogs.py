@@ -56,7 +56,7 @@ def show_text(parent: QWidget, title: str, text: str) -> None:
     box = QPlainTextEdit(readOnly=True, tabChangesFocus=True)
     box.setFont(theme().code_font)
     box.setPlainText(text)
-    _show_sheet(parent, title, box, 520)
+    show_sheet(parent, title, box, 520)
 
 
 def show_facts(parent: QWidget, title: str, facts: Mapping[str, str]) -> None:
@@ -70,7 +70,7 @@ def show_facts(parent: QWidget, title: str, facts: Mapping[str, str]) -> None:
     )
     box.setHtml(f"<table>{''.join(f'<tr>{each}</tr>' for each in rows)}</table>")
     box.setTextInteractionFlags(box.textInteractionFlags() | Qt.TextInteractionFlag.TextSelectableByKeyboard)
-    _show_sheet(parent, title, box, len(facts) * (parent.fontMetrics().height() + 9) + 110)
+    show_sheet(parent, title, box, len(facts) * (parent.fontMetrics().height() + 9) + 110)
 
 
 def choose_files(parent: QWidget, title: str, on_chosen: Callable[[list[Path]], object]) -> None:
@@ -99,7 +99,8 @@ def _choose(dialog: QFileDialog, on_chosen: Callable[[Path], object]) -> None:
     show(dialog)
 
 
-def _show_sheet(parent: QWidget, title: str, content: QWidget, height: int) -> None:
+def show_sheet(parent: QWidget, title: str, content: QWidget, height: int) -> None:
+    """Show a widget in a dialog whose only button is Close."""
     dialog = QDialog(parent)
     dialog.setWindowTitle(title)
     content.setAccessibleName(title)

@@ -26,6 +26,7 @@ from ui.desktop.fitting import restore_place, saved_place
 from ui.desktop.keyboard import Shortcuts, move_focus
 from ui.desktop.preferences import Preferences
 from ui.desktop.rail import Rail, RailButton
+from ui.desktop.seeing_model import SeeingModelOffer
 from ui.desktop.server.control import ServerControl
 from ui.desktop.server.tray import Tray, has_tray
 from ui.desktop.side_panel import SidePanel
@@ -109,6 +110,7 @@ class Window(QMainWindow):
         self.chat.state.reply_started.connect(self.notice.hide)
         self._stronger_model = StrongerModelOffer(controller, self.suggestion)
         self.chat.state.reply_ended.connect(self._stronger_model.on_reply_ended)
+        self._seeing_model = SeeingModelOffer(self.chat.state, self.suggestion)
         self.chat.state.opened.connect(self.side.forget_reply)
         self.chat.fold_requested.connect(self.toggle_history)
         self.chat.welcome.models_requested.connect(self._on_models_requested)

@@ -6,7 +6,6 @@ from bs4 import BeautifulSoup
 from markdownify import MarkdownConverter
 
 _UNSEEN = "script, style, noscript, template, svg, iframe, [hidden]"
-_AS_WRITTEN = {"escape_asterisks": False, "escape_underscores": False}
 
 
 def page_text(html: str) -> str:
@@ -17,5 +16,7 @@ def page_text(html: str) -> str:
         image.replace_with(f"[Image: {image['alt']}]" if image.get("alt") else "")
     for title in page.select("title"):
         title.name = "p"
-    converter = MarkdownConverter(heading_style="atx", strip=["a"], table_infer_header=True, **_AS_WRITTEN)
+    converter = MarkdownConverter(
+        heading_style="atx", strip=["a"], table_infer_header=True, escape_asterisks=False, escape_underscores=False
+    )
     return re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page)).strip()

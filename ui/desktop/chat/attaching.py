@@ -9,8 +9,10 @@ from PySide6.QtCore import QObject, Signal
 
 from engine.base import UserError, describe, off_loop
 from engine.chats import Conversation
-from engine.prompt import Attachment, read_attachment, require_few
+from engine.prompt import Attachment, require_few
 from ui.desktop.controller import Controller
+
+Reader = Callable[[Path], Attachment]
 
 
 @dataclass(eq=False)
@@ -66,7 +68,9 @@ class Attaching(QObject):
         name = conversation.draft_name
         return [r for r in self.readings if r.claimed is None and (r.conversation or conversation).draft_name == name]
 
-    def begin(self, paths: Sequence[Path], conversation: Conversation | None, already_attached: int) -> None:
+    def begin(
+        self, paths: Sequence[Path], conversation: Conversation | None, already_attached: int, read: Reader
+    ) -> None:
         def on_done(_: object) -> None:
             self.readings.remove(reading)
             self.changed.emit()
@@ -74,7 +78,7 @@ class Attaching(QObject):
         with self._controller.reporting():
             require_few(already_attached + len(paths))
             self.readings.append(reading := Reading(list(paths), conversation))
-            reading.task = self._controller.spawn(self._read(reading))
+            reading.task = self._controller.spawn(self._read(reading, read))
             reading.task.add_done_callback(on_done)
             self.changed.emit()
 
@@ -82,10 +86,10 @@ class Attaching(QObject):
         for task in [reading.task for reading in self.readings if reading.task]:
             task.cancel()
 
-    async def _read(self, reading: Reading) -> None:
+    async def _read(self, reading: Reading, read: Reader) -> None:
         for path in list(reading.unread):
             try:
-                await self._deliver(reading, await off_loop(read_attachment, path))
+                await self._deliver(reading, await off_loop(read, path))
             except (UserError, OSError) as error:
                 self._controller.problem.emit(describe(error))
             else:

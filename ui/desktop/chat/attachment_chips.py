@@ -8,19 +8,31 @@ from PySide6.QtWidgets import QScrollArea
 
 from engine.prompt import Attachment
 from ui.desktop import dialogs
+from ui.desktop.chat.pictures import load_picture, show_picture
 from ui.desktop.widgets import Button, IconButton, Label, clear, frame, row
 
 _NAME_PIXELS = 200
 
 
 class AttachmentButton(Button):
-    """A button with an attached file's name. A click shows the text that the model gets from that file."""
+    """A button with an attached file's name. A click shows what the model gets from that file."""
 
     def __init__(self, file: Attachment, role: str = "") -> None:
-        super().__init__("", lambda: dialogs.show_text(self.window(), file.name, file.text), role=role)
-        name = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
-        self.present(f"{name} ({file.encoding})" if file.encoding else name, "file-document-outline")
-        self.describe(f"Show the text of {file.name}" + (f". {file.notice}" if file.notice else ""))
+        super().__init__("", self._on_clicked, role=role)
+        self._file, name = file, self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
+        if file.image is None:
+            self.present(f"{name} ({file.encoding})" if file.encoding else name, "file-document-outline")
+            self.describe(f"Show the text of {file.name}" + (f". {file.notice}" if file.notice else ""))
+        else:
+            self.present(name, "")
+            self.describe(f"Show the image {file.name}")
+            load_picture(self, file, self.setIcon)
+
+    def _on_clicked(self) -> None:
+        if self._file.image is None:
+            dialogs.show_text(self.window(), self._file.name, self._file.text)
+        else:
+            show_picture(self.window(), self._file)
 
 
 class AttachmentChips(QScrollArea):

@@ -1,10 +1,13 @@
 """The composer: the box in which a message is typed, with its attachments, its token count and the Send button."""
 
+from pathlib import Path
+
 from msgspec.structs import replace
-from PySide6.QtCore import QMimeData, Qt, Signal
-from PySide6.QtGui import QKeyEvent, QTextCursor
+from PySide6.QtCore import QBuffer, QMimeData, Qt, Signal
+from PySide6.QtGui import QImage, QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
+from engine.prompt import Attachment, image_attachment
 from ui.desktop import dialogs
 from ui.desktop.chat.attachment_chips import AttachmentChips
 from ui.desktop.chat.context_meter import ContextMeter
@@ -15,12 +18,18 @@ from ui.desktop.widgets import Button, Icon, ShortenedLabel, column, frame, row,
 _MOST_LINES = 8
 
 
+def _files_in(source: QMimeData) -> list[Path]:
+    return [Path(url.toLocalFile()) for url in source.urls() if url.isLocalFile()]
+
+
 class _Editor(QPlainTextEdit):
     """The text box, which grows with its text. Enter sends the message, and Shift+Enter starts a new line."""
 
     submitted = Signal()
     recalled = Signal()  # Up was pressed in an empty box, to edit the last message
     paged = Signal(int)  # -1 for Page Up and 1 for Page Down, unless the box has text of its own to scroll
+    files_pasted = Signal(list)
+    image_pasted = Signal(QImage)
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +60,16 @@ class _Editor(QPlainTextEdit):
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         """Refuse dropped files, so that the window gets them and attaches them."""
-        return not any(url.isLocalFile() for url in source.urls()) and super().canInsertFromMimeData(source)
+        return not _files_in(source) and (source.hasImage() or super().canInsertFromMimeData(source))
+
+    def insertFromMimeData(self, source: QMimeData) -> None:
+        """Cells that were copied from a spreadsheet come as an image too, so text wins unless it is an address."""
+        if files := _files_in(source):
+            self.files_pasted.emit(files)
+        elif source.hasImage() and (source.hasUrls() or not source.text().strip()):
+            self.image_pasted.emit(QImage(source.imageData()))
+        else:
+            super().insertFromMimeData(source)
 
     def set_most_height(self, pixels: int) -> None:
         self._most_height = pixels
@@ -75,7 +93,7 @@ class Composer(QFrame):
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
         set_tooltip(
-            self.attach, "Attach text, code, PDFs, Office files or web pages. You can also drop them on the window."
+            self.attach, "Attach text, PDFs, Office files, web pages or images. You can also drop or paste them."
         )
         self.think = Button("Think", self._on_think_clicked, "lightbulb-outline", "flat")
         self.think.setObjectName("think")
@@ -93,6 +111,8 @@ class Composer(QFrame):
         self.think.hide()
         self.setFocusProxy(self.editor)
         self.editor.submitted.connect(state.send)
+        self.editor.files_pasted.connect(state.attach)
+        self.editor.image_pasted.connect(self._on_image_pasted)
         self.editor.recalled.connect(self._on_recalled)
         self.editor.textChanged.connect(self._on_typed)
         self.meter.measured.connect(self._show_costs)
@@ -155,6 +175,13 @@ class Composer(QFrame):
     def _on_recalled(self) -> None:
         if self._state.can_ask and (turns := self._state.conversation.turns) and not self._shown.editing:
             self._state.edit(turns[-1])
+
+    def _on_image_pasted(self, image: QImage) -> None:
+        def read(path: Path) -> Attachment:
+            image.save(file := QBuffer(), "PNG")  # type: ignore[call-overload]
+            return image_attachment(path.name, bytes(file.data().data()))
+
+        self._state.attach([Path("Pasted image.png")], read)
 
     def _on_attach_clicked(self) -> None:
         dialogs.choose_files(self, "Attach files", self._state.attach)

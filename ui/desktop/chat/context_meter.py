@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QSizePolicy, QWidget
 from engine import models, prompt
 from engine.base import UserError, in_thread
 from engine.chats import messages_for, turns_left_out
-from engine.prompt import with_attachments
+from engine.prompt import user_message
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import Bar, Label, row, set_role, set_tooltip
 
@@ -63,7 +63,7 @@ class ContextMeter(QWidget):
         service, device, context, usage = controller.service, controller.device, controller.context, None
 
         def work(_: object) -> prompt.ContextUsage:
-            messages = messages_for(settings.system, earlier, with_attachments(draft.text, draft.attachments))
+            messages = messages_for(settings.system, earlier, user_message(draft.text, draft.attachments))
             found = service.library.find(model or "")
             options = prompt.with_defaults(
                 settings.options(context), models.defaults_of(found, service.device(device), service.host.worker_pid)

@@ -26,8 +26,8 @@ from engine.chats import (
 )
 from engine.diagnostics import Run
 from engine.inference import Delta, TextDelta
-from engine.prompt import Attachment
-from ui.desktop.chat.attaching import Attaching, LateFiles, Reading
+from engine.prompt import Attachment, read_attachment
+from ui.desktop.chat.attaching import Attaching, LateFiles, Reader, Reading
 from ui.desktop.chat.note_saver import NoteSaver
 from ui.desktop.controller import Controller
 
@@ -165,12 +165,11 @@ class ChatState(QObject):
             self.notes.set_draft_of(self.conversation, draft)
         self.draft_changed.emit()
 
-    def attach(self, paths: Sequence[Path]) -> None:
+    def attach(self, paths: Sequence[Path], read: Reader = read_attachment) -> None:
         """Read files in the background. They join this chat's draft, even if another chat is opened meanwhile."""
         unread = sum(len(reading.unread) for reading in self.attaching.for_draft_of(self.conversation))
-        self.attaching.begin(
-            paths, self.conversation if self.is_started else None, len(self.draft.attachments) + unread
-        )
+        conversation = self.conversation if self.is_started else None
+        self.attaching.begin(paths, conversation, len(self.draft.attachments) + unread, read)
 
     def detach(self, file: Attachment) -> None:
         self.set_draft(replace(self.draft, attachments=tuple(f for f in self.draft.attachments if f != file)))

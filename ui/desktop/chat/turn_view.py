@@ -12,6 +12,7 @@ from ui.desktop.chat import turn_menus
 from ui.desktop.chat.attachment_chips import AttachmentButton
 from ui.desktop.chat.failure_card import FailureCard, offer_fixes
 from ui.desktop.chat.page_column import PageColumn, discard
+from ui.desktop.chat.pictures import Thumbnail
 from ui.desktop.chat.reply_view import ReplyView
 from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.text_view import TextView
@@ -70,7 +71,7 @@ class TurnView(QWidget):
         self.other: OtherVersion | None = None
         self._card: FailureCard | None = None
         self._has_ended = False
-        files = [row(48, None, AttachmentButton(file)) for file in turn.attachments]
+        files = [row(48, None, Thumbnail(file) if file.image else AttachmentButton(file)) for file in turn.attachments]
         message = row(24, None, column(None, self.edit), spacing=4)
         if turn.prompt.strip():
             message.addWidget(frame(column(_PromptText(turn.prompt), margins=(13, 9, 11, 9)), "bubble"))
