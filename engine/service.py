@@ -7,6 +7,7 @@ They only pass calls on. New features use the parts directly, such as `host`, an
 from __future__ import annotations  # so that naming a part's type does not import that part
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -45,8 +46,27 @@ class Service:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """End the workers and the tool servers."""
         for host in self.hosts:
             await host.close()
+        for part in filter(None, map(vars(self).get, ("toolbox", "finder"))):
+            await part.close()
+
+    @cached_property
+    def finder(self) -> chats.Finder:
+        """The search of collections and attachments. Its first use imports numpy, so make that off the event loop."""
+        return chats.Finder(chats.Collections(self.home), self.library, self.embedder)
+
+    @cached_property
+    def toolbox(self) -> chats.Toolbox:
+        return chats.Toolbox(chats.Servers(self.home))
+
+    def aids(self, approve: chats.Approver | None = None) -> chats.Aids:
+        """Build what a reply can use besides the model. The listener hears of their progress."""
+        return chats.Aids(lambda: self.finder, lambda: self.toolbox, approve, self._on_event)
 
     @property
     def hosts(self) -> tuple[ModelHost, ModelHost]:

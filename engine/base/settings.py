@@ -33,6 +33,7 @@ class Settings(msgspec.Struct):
     quick_prefill: bool = False
     text_percent: int = 100
     idle_minutes: int = 30  # the window unloads a model that was unused for this long; 0 means never
+    model_writes_titles: bool = True
     show_history: bool = True
     show_side_panel: bool = True  # in a window that is wide enough for it
     window_geometry: str | None = None  # the window's size, place and state: Qt's saveGeometry, in Base64

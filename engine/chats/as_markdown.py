@@ -47,12 +47,26 @@ def _blocks(chat: Chat) -> Iterator[str]:
         if turn.prompt:
             yield _typed(turn.prompt)
         yield "## Assistant"
-        thinking, answer, _ = split_thinking(turn.reply, turn.began_in_thinking)
-        if thinking:
-            yield from ("Thinking:", fenced(thinking))
-        if answer.strip():
-            yield _contained(answer.rstrip())
+        for each in turn.rounds:
+            yield from _said(each.said, False)
+            for call in each.calls:
+                yield from (
+                    f"Tool call: {plain_line(turn_text.call_title(call))}",
+                    fenced(turn_text.call_arguments(call)),
+                )
+                yield from ("Result:", fenced(call.result))
+        yield from _said(turn.reply, turn.began_in_thinking)
+        if labels := dict.fromkeys(source.label for source in turn.sources):
+            yield f"Sources: {plain_line('; '.join(labels))}"
         yield f"*{plain_line(' · '.join(turn_text.turn_summary(turn)))}*"
+
+
+def _said(reply: str, began_in_thinking: bool | None) -> Iterator[str]:
+    thinking, answer, _ = split_thinking(reply, began_in_thinking)
+    if thinking:
+        yield from ("Thinking:", fenced(thinking))
+    if answer.strip():
+        yield _contained(answer.rstrip())
 
 
 def _typed(text: str) -> str:

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine.case import Case, Message, ModelRef
-from engine.chats.records import Chat, Turn
+from engine.base.markdown import fenced
+from engine.case import Case, Message, ModelRef, ToolCall
+from engine.chats.records import Chat, Source, Turn
 from engine.prompt.attachments import user_message
 from engine.prompt.thinking import with_opening_tag
+
+_BEFORE_PASSAGES = "These passages are from my files. Use those that help to answer my message below."
+_NOT_RUN = "The call was stopped before it had a result."
 
 
 class Tree:
@@ -49,7 +53,9 @@ class Tree:
     def case(self, turn: Turn) -> Case:
         """Return the Case that gave, or will give, this turn's reply."""
         request, earlier = turn.request, self.branch_to(turn)[:-1]
-        messages = messages_for(request.system, earlier, user_message(turn.prompt, turn.attachments))
+        prompt = message_of(turn, turn.sources)
+        messages = messages_for(request.system, earlier, prompt, with_tools=bool(request.options.tools))
+        messages += _exchanges(turn)
         if turn.kept_characters:
             messages.append(
                 Message("assistant", with_opening_tag(turn.reply[: turn.kept_characters], self._began(turn)))
@@ -84,19 +90,45 @@ def mended(turns: Sequence[Turn]) -> list[Turn]:
     return list(placed.values())
 
 
-def messages_for(system: str, earlier: Sequence[Turn], prompt: Message) -> list[Message]:
+def message_of(turn: Turn, sources: Sequence[Source] = ()) -> Message:
+    """Return a turn's message, with the attachments that go in whole, after the passages that were found for it."""
+    whole = [file for place, file in enumerate(turn.attachments) if place not in turn.searched]
+    # The best passage goes last, since small models heed the end best.
+    passages = [f"From {source.label}:\n{fenced(source.text)}" for source in reversed(sources)]
+    asked = turn.prompt or ", ".join(turn.attachments[place].name for place in turn.searched)
+    return user_message("\n\n".join([*[_BEFORE_PASSAGES][: len(passages)], *passages, asked]), whole)
+
+
+def messages_for(system: str, earlier: Sequence[Turn], prompt: Message, *, with_tools: bool = False) -> list[Message]:
     """Return the messages that a model reads for `prompt`, after the `earlier` turns.
 
-    A partial reply counts. A prompt that got none joins the next one, as many templates need roles to alternate.
+    A partial reply counts. A prompt that got none joins the next one, as many templates need roles to alternate. The
+    passages of earlier turns are left out, and so are their tool calls, unless the model is asked `with_tools`.
     """
     messages, unanswered = [Message("system", system)] if system else [], []
     for turn in earlier:
-        unanswered.append(user_message(turn.prompt, turn.attachments))
-        if turn.reply.strip():
-            reply = with_opening_tag(turn.reply, turn.began_in_thinking)
-            messages += [_joined(unanswered), Message("assistant", reply)]
+        unanswered.append(message_of(turn))
+        if answers := _answers(turn, with_tools):
+            messages += [_joined(unanswered), *answers]
             unanswered = []
     return [*messages, _joined([*unanswered, prompt])]
+
+
+def _answers(turn: Turn, with_tools: bool) -> list[Message]:
+    exchanges = _exchanges(turn) if with_tools else []
+    if not exchanges and not turn.reply.strip():
+        return []
+    return [*exchanges, Message("assistant", with_opening_tag(turn.reply, turn.began_in_thinking))]
+
+
+def _exchanges(turn: Turn) -> list[Message]:
+    """Return the model's tool calls in a turn, each round of them followed by their results."""
+    messages = []
+    for each in turn.rounds:
+        calls = tuple(ToolCall(call.called_as, call.arguments, call.id) for call in each.calls)
+        messages.append(Message("assistant", each.said, tool_calls=calls))
+        messages += [Message("tool", call.result or _NOT_RUN, tool_call_id=call.id) for call in each.calls]
+    return messages
 
 
 def _joined(prompts: Sequence[Message]) -> Message:
@@ -104,7 +136,12 @@ def _joined(prompts: Sequence[Message]) -> Message:
     return Message("user", "\n\n".join(prompt.content for prompt in prompts), images)
 
 
-def turns_left_out(earlier: Sequence[Turn], messages_left_out: int) -> int:
+def turns_left_out(earlier: Sequence[Turn], messages_left_out: int, *, with_tools: bool = False) -> int:
     """Return how many of the oldest turns are left out, given how many of `messages_for`'s messages are."""
-    ends = [0, *(number for number, turn in enumerate(earlier, 1) if turn.reply.strip())]
-    return ends[min(messages_left_out // 2, len(ends) - 1)]
+    turns = 0
+    for number, turn in enumerate(earlier, 1):
+        if answers := _answers(turn, with_tools):
+            if (messages_left_out := messages_left_out - 1 - len(answers)) < 0:
+                break
+            turns = number
+    return turns

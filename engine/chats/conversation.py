@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from engine.base.background import off_loop
 from engine.base.settings import Settings
 from engine.chats.branches import Tree
-from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, title_for
+from engine.chats.records import Chat, ChatSettings, Turn, TurnRequest, clean_title, new_id, title_for
 from engine.chats.store import History, UnknownChatError
 from engine.prompt.attachments import Attachment, with_attachments
 from engine.prompt.limits import require_short
@@ -27,12 +27,25 @@ class Conversation:
         self._leaf_before: dict[str, str | None] = {}  # by turn: what was shown before it was added
         self._seen_elsewhere: set[str | None] = set()  # the turns that `branched_elsewhere` has told of
         self.chat = chat or Chat()
+        self.usual_settings = ChatSettings()  # those that a new chat started with
+        self.is_temporary = False  # its history is in memory, and is its own
         self.tree = Tree(self.chat)
 
     @classmethod
     async def open(cls, history: History, chat_id: str | None) -> Self:
         """Load a saved chat, or start a new one if `chat_id` is None."""
-        return cls(history, await off_loop(history.load, chat_id) if chat_id else None)
+        if chat_id:
+            return cls(history, await off_loop(history.load, chat_id))
+        conversation = cls(history, Chat(settings=await off_loop(default_settings, history)))
+        conversation.usual_settings = conversation.chat.settings
+        return conversation
+
+    @classmethod
+    async def temporary(cls, history: History) -> Self:
+        """Start a chat of which nothing reaches the disk. `history` only supplies the default preset."""
+        conversation = await cls.open(history, None)
+        conversation.history, conversation.is_temporary = History(None), True
+        return conversation
 
     @property
     def turns(self) -> list[Turn]:
@@ -42,14 +55,19 @@ class Conversation:
     @property
     def draft_name(self) -> str:
         """The name of this chat's draft in the history. The chat that has no message yet has the empty name."""
-        return self.chat.id if self.chat.turns else ""
+        return self.chat.id if self.chat.turns or self.is_temporary else ""
+
+    async def keep_in(self, history: History) -> None:
+        """Make a temporary chat an ordinary one of this history."""
+        await off_loop(history.merge, [self.chat])
+        self.history, self.is_temporary = history, False
 
     async def configure(self, settings: ChatSettings) -> None:
         validate(settings.options())
         await self.change(settings=settings)
 
     async def change(self, **fields: str | bool | ChatSettings) -> None:
-        """Change the chat's title, its pin or its settings."""
+        """Change the chat's title, its pin, its folder or its settings."""
         if self.chat.turns:  # otherwise it is not stored yet
             await off_loop(self.history.change, self.chat.id, **fields)
         self.chat = replace(self.chat, **fields)
@@ -91,12 +109,13 @@ class Conversation:
         """Add a version of a turn, whose reply continues where this one ended."""
         version = _version_of(turn, request)
         version.origin, version.reply, version.kept_characters = "continued", turn.reply, len(turn.reply)
+        version.searched, version.sources, version.rounds = turn.searched, turn.sources, turn.rounds
         return await self._add(version)
 
     async def retry(self, turn: Turn, request: TurnRequest) -> Turn:
         """Add a turn in the place of one that failed, which stays as a version only if it has some reply to keep."""
         version = replace(_version_of(turn, request), origin="regenerated" if turn.reply else turn.origin)
-        is_needless = not turn.reply and self.tree.newest_below(turn) is turn
+        is_needless = not turn.reply and not turn.rounds and self.tree.newest_below(turn) is turn
         return await self._add(version, instead_of=turn if is_needless else None)
 
     async def take_back(self, turn: Turn) -> None:
@@ -109,6 +128,42 @@ class Conversation:
 
         await off_loop(store)
         self._adopt(replace(self.chat, turns=[each for each in self.chat.turns if each is not turn], leaf=leaf))
+
+    async def rewrite(self, turn: Turn, reply: str) -> None:
+        """Add a version of a turn with a reply that the user wrote, followed by copies of the turns after it."""
+        require_short(reply)
+        version, *following = _copies(self.turns[self.turns.index(turn) :], turn.parent)
+        version = replace(_without_reply(version), reply=reply, origin="edited", created=time.time())
+        await self._add(replace(version, sources=turn.sources, rounds=turn.rounds), *following)
+
+    async def delete_reply(self, turn: Turn) -> None:
+        """Remove a turn's reply, with its tool calls and its sources. The message stays."""
+        emptied = _without_reply(turn)
+        await off_loop(self.history.save_turn, self.chat.id, emptied, even_if_finished=True)
+        self._adopt(replace(self.chat, turns=[emptied if each is turn else each for each in self.chat.turns]))
+
+    async def delete_turn(self, turn: Turn) -> None:
+        """Remove a message and its reply from the branch that is shown. The turns after it stay."""
+        others = [each for each in self.chat.turns if each is not turn]
+        turns = [replace(each, parent=turn.parent) if each.parent == turn.id else each for each in others]
+        leaf = self.turns[-1].id
+        if leaf == turn.id:
+            versions = [each for each in self.tree.versions(turn) if each is not turn]
+            leaf = self.tree.newest_below(versions[-1]).id if versions else turn.parent or ""
+
+        def store() -> None:
+            self.history.remove_turn(self.chat.id, turn.id)
+            self.history.change(self.chat.id, leaf=leaf or None)
+
+        await off_loop(store)
+        self._adopt(replace(self.chat, turns=turns, leaf=leaf or None))
+
+    async def fork(self, turn: Turn) -> Chat:
+        """Store a new chat that has the turns up to this one, and return it."""
+        turns, title = _copies(self.tree.branch_to(turn), None), clean_title(f"{self.chat.title} (fork)")
+        chat = Chat(title=title, settings=self.chat.settings, leaf=turns[-1].id, turns=turns, folder=self.chat.folder)
+        await off_loop(self.history.merge, [chat])
+        return chat
 
     async def show(self, turn: Turn) -> None:
         """Switch to a branch that has `turn`."""
@@ -135,9 +190,9 @@ class Conversation:
         self._seen_elsewhere |= beside
         return is_news
 
-    async def _add(self, turn: Turn, instead_of: Turn | None = None) -> Turn:
-        turns = [*(each for each in self.chat.turns if each is not instead_of), turn]
-        chat = replace(self.chat, turns=turns, leaf=turn.id, updated=time.time())
+    async def _add(self, turn: Turn, *following: Turn, instead_of: Turn | None = None) -> Turn:
+        turns = [*(each for each in self.chat.turns if each is not instead_of), turn, *following]
+        chat = replace(self.chat, turns=turns, leaf=turns[-1].id, updated=time.time())
         if not self.chat.turns:
             chat.title, chat.created = title_for(turn), chat.updated
 
@@ -153,6 +208,26 @@ class Conversation:
 
     def _adopt(self, chat: Chat) -> None:
         self.chat, self.tree = chat, Tree(chat)
+
+
+def default_settings(history: History) -> ChatSettings:
+    """Return the settings of a new chat: those of the default preset, if there is one."""
+    name = history.note("window", "default preset", str)
+    return (history.note("preset", name, ChatSettings) if name else None) or ChatSettings()
+
+
+def _copies(branch: Sequence[Turn], parent: str | None) -> list[Turn]:
+    copies: list[Turn] = []
+    for turn in branch:
+        state = "done" if turn.state == "done" else "interrupted"
+        copies.append(replace(turn, id=new_id(), parent=copies[-1].id if copies else parent, state=state))
+    return copies
+
+
+def _without_reply(turn: Turn) -> Turn:
+    return replace(
+        turn, reply="", kept_characters=0, state="done", outcome=None, sources=(), rounds=(), is_rewritten=True
+    )
 
 
 def _version_of(turn: Turn, request: TurnRequest) -> Turn:

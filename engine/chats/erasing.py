@@ -21,7 +21,7 @@ def erase_chat(db: sqlite3.Connection, chat_id: str) -> None:
 
 
 def erase_from_backup(backup: Path, chat_id: str) -> None:
-    """Take a chat out of a backup, which stays at its own format. Every format so far has the same tables.
+    """Take a chat out of a backup, which stays at its own format. Every format has the columns used here.
 
     The draft of a new chat goes too, because it may have become this chat's first message after the backup was made.
     """

@@ -53,8 +53,7 @@ def export_text(chats: Iterable[Chat], kind: ExportFormat) -> Iterator[str]:
         return
     yield f'{{\n  "version": {EXPORT_VERSION},\n  "chats": ['
     for number, chat in enumerate(chats):
-        stored = msgspec.structs.replace(chat, turns=[turn.stored() for turn in chat.turns])
-        lines = msgspec.json.format(msgspec.json.encode(stored)).decode()
+        lines = msgspec.json.format(msgspec.json.encode(chat.portable())).decode()
         yield f"{',' if number else ''}\n{lines}".replace("\n", "\n    ")
     yield "\n  ]\n}\n"
 

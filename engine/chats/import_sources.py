@@ -157,4 +157,5 @@ def _checked(document: Any, place: str) -> Chat:
         later.remove(turn.id)
         turn.state = "done" if turn.state == "done" else "interrupted"
     # A turn can lack its parent if one process removed a failed turn while another added to it.
-    return msgspec.structs.replace(chat, title=clean_title(chat.title) or "Untitled", turns=mended(chat.turns))
+    names = {"title": clean_title(chat.title) or "Untitled", "folder": clean_title(chat.folder)}
+    return msgspec.structs.replace(chat, turns=mended(chat.turns), **names).portable()

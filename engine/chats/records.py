@@ -23,6 +23,7 @@ Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9A-Za-z_-]{1,64}\Z")]
 Timestamp = Annotated[float, msgspec.Meta(ge=0, le=32e9)]  # Unix time, as far as Windows can turn it into a date
 Origin = Literal["sent", "edited", "regenerated", "continued"]
 State = Literal["writing", "interrupted", "done"]
+CallState = Literal["waiting", "running", "done", "failed", "declined"]
 
 
 def new_id() -> str:
@@ -47,11 +48,17 @@ class ChatSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None
     json_schema: dict[str, Any] | None = None
     think: bool | None = None
+    collections: tuple[str, ...] = ()  # the names of those that each message is looked up in
+    tool_servers: tuple[str, ...] = ()  # the names of those whose tools the model may call
+
+    def as_preset(self) -> "ChatSettings":
+        """Return these settings without the collections and the tool servers, which each chat turns on for itself."""
+        return msgspec.structs.replace(self, collections=(), tool_servers=())
 
     def options(self, usual_context: int | None = None) -> Options:
         """Return the Options for one reply. `usual_context` applies if the chat sets no context of its own."""
-        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-        del given["system"]
+        fields = msgspec.structs.asdict(self).items()
+        given = {name: value for name, value in fields if value is not None and name in Options.__struct_fields__}
         return Options(**{"context": usual_context, **given})
 
 
@@ -79,6 +86,41 @@ class TurnRequest(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, stored_options=msgspec.structs.asdict(options))
 
 
+class Source(msgspec.Struct, frozen=True):
+    """A passage that a search found in a file."""
+
+    path: str
+    page: int | None  # of a PDF, or the slide; None if the file has no pages
+    text: str
+
+    @property
+    def file_name(self) -> str:
+        return re.split(r"[/\\]", self.path)[-1]
+
+    @property
+    def label(self) -> str:
+        return self.file_name + (f", page {self.page}" if self.page else "")
+
+
+class ToolUse(msgspec.Struct, kw_only=True, eq=False):
+    """A model's call of a tool, and the text that the model got back."""
+
+    id: str
+    server: str  # empty if no server has such a tool
+    name: str  # the tool's own
+    called_as: str  # which differs if two servers have a tool of that name
+    arguments: dict[str, Any]
+    result: str = ""
+    state: CallState = "waiting"
+
+
+class ToolRound(msgspec.Struct, frozen=True):
+    """What a model wrote before it called tools, and those calls. Its reply goes on once it has their results."""
+
+    said: str
+    calls: tuple[ToolUse, ...]
+
+
 class Turn(msgspec.Struct, kw_only=True, eq=False):
     """A message and its reply. Turns with the same parent are versions of each other, and each starts a branch."""
 
@@ -93,6 +135,10 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
     state: State = "writing"
     request: TurnRequest
     outcome: Outcome | None = None
+    searched: tuple[int, ...] = ()  # the places of the attachments that were too long to go in whole
+    sources: tuple[Source, ...] = ()  # the passages that went in before the message, the best first
+    rounds: tuple[ToolRound, ...] = ()  # which come before `reply`
+    is_rewritten: bool = False  # the user has edited or deleted the reply
 
     def __post_init__(self) -> None:
         if self.outcome and not self.outcome.text:
@@ -103,8 +149,14 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
         """Whether the chat template opened the model's thinking, so that `reply` lacks the opening tag."""
         return self.outcome.began_in_thinking if self.outcome else None
 
+    @property
+    def calls(self) -> list[ToolUse]:
+        return [call for each in self.rounds for call in each.calls]
+
     def searchable_text(self) -> str:
-        return "\n".join([self.prompt, self.reply, *(f"{file.name}\n{file.text}" for file in self.attachments)])
+        files = (f"{file.name}\n{file.text}" for file in self.attachments)
+        results = (f"{call.name}\n{call.result}" for call in self.calls)
+        return "\n".join([self.prompt, *(each.said for each in self.rounds), self.reply, *files, *results])
 
     def stored(self) -> "Turn":
         """Return a copy to store. Its Outcome repeats no text and has no log, which is large and names files."""
@@ -127,6 +179,19 @@ class Chat(msgspec.Struct, kw_only=True):
     settings: ChatSettings = ChatSettings()
     leaf: Id | None = None  # the last turn of the branch that is shown
     turns: list[Turn] = []  # of every branch, each after its parent
+    folder: str = ""
+
+    def portable(self) -> "Chat":
+        """Return the chat as it goes into an export or comes out of one, naming no path and starting no program."""
+
+        def without_paths(turn: Turn) -> Turn:
+            copy = turn.stored()
+            copy.attachments = tuple(msgspec.structs.replace(file, path=None) for file in turn.attachments)
+            copy.sources = tuple(msgspec.structs.replace(source, path=source.file_name) for source in turn.sources)
+            return copy
+
+        turns = list(map(without_paths, self.turns))
+        return msgspec.structs.replace(self, settings=self.settings.as_preset(), turns=turns)
 
 
 class ChatName(msgspec.Struct, frozen=True):
@@ -145,6 +210,8 @@ class ChatEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     pinned: bool
     turn: str | None = None
     excerpt: str = ""
+    folder: str = ""
+    trashed: float | None = None  # when it was moved to the trash
 
 
 class Draft(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -192,7 +259,7 @@ def clean_title(text: str) -> str:
 
 
 def title_for(turn: Turn) -> str:
-    """Make a title of the first message. Asking the model would delay the next reply, and small ones title badly."""
+    """Make a title of the first message. It stands until the model has written one: see engine.chats.titles."""
     lines = (line.lstrip("#> \t") for line in turn.prompt[:2000].splitlines() if not line.startswith("```"))
     names = ", ".join(attachment.name for attachment in turn.attachments)
     title = next(filter(None, map(clean_title, (*lines, names))), "Untitled")

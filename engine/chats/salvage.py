@@ -15,12 +15,12 @@ from engine.chats import search_words
 from engine.chats.branches import mended
 from engine.chats.pages import Pages
 from engine.chats.records import Turn, decode_record, title_for
-from engine.chats.soundness import TABLE_OF_WIDTH, is_sound_row
+from engine.chats.soundness import TABLE_OF_WIDTH, is_sound_row, widened
 
 _PAGES_PER_REPORT = 500
 _COMMIT_INTERVAL_S = 0.2
 _TABLES = """
-    CREATE TABLE chats (number, id PRIMARY KEY, title, created, updated, pinned, settings, leaf);
+    CREATE TABLE chats (number, id PRIMARY KEY, title, created, updated, pinned, settings, leaf, folder, trashed);
     CREATE TABLE turns (number, chat, id, writer, json, PRIMARY KEY (chat, id));
     CREATE TABLE notes (kind, name, json, PRIMARY KEY (kind, name));
 """
@@ -71,8 +71,8 @@ class Salvage:
     def _take_rows(self, pages: Pages, number: int) -> None:
         for rowid, row in pages.rows(number, TABLE_OF_WIDTH):
             if is_sound_row(table := TABLE_OF_WIDTH[len(row)], row):
-                values = row if table == "notes" else (rowid, *row[1:])
-                self._found.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values)
+                values = row if table == "notes" else (rowid, *widened(row)[1:])
+                self._found.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(values))})", values)
 
     def _write_chat(self, db: sqlite3.Connection, chat_id: str) -> None:
         query = "SELECT id, writer, json FROM turns WHERE chat = ? ORDER BY number"
@@ -85,12 +85,12 @@ class Salvage:
                 stored = msgspec.json.encode(msgspec.json.decode(stored) | {"parent": turn.parent}).decode()
             added = db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", (chat_id, turn.id, writer, stored))
             search_words.add_to_index(db, "turn_words", added.lastrowid, turn.searchable_text())
-        query = "SELECT title, created, updated, pinned, settings, leaf FROM chats WHERE id = ?"
-        made_up = title_for(turns[0]), turns[0].created, turns[-1].created, False, "{}", None
+        query = "SELECT title, created, updated, pinned, settings, leaf, folder, trashed FROM chats WHERE id = ?"
+        made_up = title_for(turns[0]), turns[0].created, turns[-1].created, False, "{}", None, "", None
         chat = self._found.execute(query, (chat_id,)).fetchone() or made_up
-        title, created, updated, pinned, settings, leaf = chat
+        title, created, updated, pinned, settings, leaf, *place = chat
         if turns[-1].created > updated:  # the chat's own row is from a backup that lacks its last turns
             updated, leaf = turns[-1].created, turns[-1].id
-        values = chat_id, title, created, updated, pinned, settings, leaf
-        added = db.execute("INSERT INTO chats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values)
+        values = chat_id, title, created, updated, pinned, settings, leaf, *place
+        added = db.execute("INSERT INTO chats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
         search_words.add_to_index(db, "title_words", added.lastrowid, title)

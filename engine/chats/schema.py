@@ -46,5 +46,13 @@ def purge_deleted_words(db: sqlite3.Connection) -> None:
             db.execute(f"INSERT INTO {index} ({index}) VALUES ('rebuild')")
 
 
-MIGRATIONS = (_create_tables, purge_deleted_words)
+def _add_folders_and_trash(db: sqlite3.Connection) -> None:
+    """Format 3. `trashed` is the time at which a chat was moved to the trash."""
+    db.execute("ALTER TABLE chats ADD COLUMN folder TEXT NOT NULL DEFAULT ''")
+    db.execute("ALTER TABLE chats ADD COLUMN trashed REAL")
+    db.execute("CREATE INDEX chats_in_folders ON chats (folder) WHERE folder != ''")
+    db.execute("CREATE INDEX chats_in_trash ON chats (trashed) WHERE trashed IS NOT NULL")
+
+
+MIGRATIONS = (_create_tables, purge_deleted_words, _add_folders_and_trash)
 HISTORY_VERSION = len(MIGRATIONS)

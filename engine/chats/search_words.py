@@ -31,6 +31,13 @@ def index_text(text: str) -> str:
     return " ".join(_WORD.findall(_fold(text))).translate(_AS_LETTERS)
 
 
+def terms_of(text: str) -> list[str]:
+    """Return the words by which a passage is found. In a script without spaces, each pair of characters is one too."""
+    words = [word for word in _WORD.findall(_fold(text)) if word.isalnum()]
+    pairs = (first + second for first, second in itertools.pairwise(words) if len(first + second) == 2)
+    return [*words, *(pair for pair in pairs if not pair.isascii())]
+
+
 def add_to_index(db: sqlite3.Connection, table: str, number: int | None, text: str) -> None:
     """Put the words of a title or a turn into a search index, under the number of its row."""
     db.execute(f"REPLACE INTO {table} (rowid, words) VALUES (?, ?)", (number, index_text(text)))
@@ -42,10 +49,14 @@ def match_expression(query: str) -> str:
     return " ".join(phrases) + "*" if phrases else ""
 
 
-def find_hits(query: str, text: str, most: int) -> list[tuple[int, int]]:
-    """Return the start and the end of each place in `text` where a part of `query` is found, up to `most`."""
+def find_hits(query: str, text: str, most: int, *, is_phrase: bool = False) -> list[tuple[int, int]]:
+    """Return the start and the end of each place in `text` where a part of `query` is found, up to `most`.
+
+    A query that `is_phrase` is found only as a whole, and also inside a word.
+    """
+    pattern = _phrase_pattern(query) if is_phrase else _pattern(query)
     if text.isascii():
-        return [match.span() for match in itertools.islice(_pattern(query).finditer(text.lower()), most)]
+        return [match.span() for match in itertools.islice(pattern.finditer(text.lower()), most)]
     # Folding changes lengths, as from ß to ss. With the text in pieces, only one has to be folded to place a hit.
     pieces = _PIECE.findall(text)
     folded = list(map(_fold, pieces))
@@ -59,7 +70,7 @@ def find_hits(query: str, text: str, most: int) -> list[tuple[int, int]]:
             lengths, at - folded_starts[index], key=lambda length: len(_fold(piece[:length]))
         )
 
-    matches = itertools.islice(_pattern(query).finditer("".join(folded)), most)
+    matches = itertools.islice(pattern.finditer("".join(folded)), most)
     return [(origin(match.start()), max(origin(match.end()), origin(match.end() - 1) + 1)) for match in matches]
 
 
@@ -95,6 +106,10 @@ def _pattern(query: str) -> re.Pattern[str]:
         ("(?<![0-9a-z\u00df-\u052f])" if _WORD.fullmatch(part[0] * 2) else "") + re.escape(part) for part in parts
     )
     return re.compile("|".join(starts) or "(?!)")
+
+
+def _phrase_pattern(query: str) -> re.Pattern[str]:
+    return re.compile(r"\s+".join(map(re.escape, _fold(query).split())) or "(?!)")
 
 
 def _fold(text: str) -> str:

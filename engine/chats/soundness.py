@@ -11,19 +11,24 @@ from engine.chats.connection import DamagedError, connect, explaining
 from engine.chats.pages import Row
 from engine.chats.records import ChatSettings, Draft, Id, Timestamp, Turn, decode_record
 
-TABLE_OF_WIDTH = {8: "chats", 5: "turns", 3: "notes"}  # each table has another number of columns
+TABLE_OF_WIDTH = {10: "chats", 8: "chats", 5: "turns", 3: "notes"}  # a row from before format 3 has 8 columns
 _COLUMNS: dict[str, Any] = {
-    "chats": tuple[int | None, Id, str, Timestamp, Timestamp, int, str, Id | None],
+    "chats": tuple[int | None, Id, str, Timestamp, Timestamp, int, str, Id | None, str, Timestamp | None],
     "turns": tuple[int | None, Id, Id, str | None, str],
     "notes": tuple[str, str, str],
 }
 _NOTE_SHAPES: dict[str, Any] = {"draft": Draft, "preset": ChatSettings}
 
 
+def widened(row: Row) -> Row:
+    """Return a row with the columns that were added to its table after it was written."""
+    return (*row, "", None) if len(row) == 8 else row
+
+
 def is_sound_row(table: str, row: Row) -> bool:
     """Return whether a row has its table's columns, and the record in it can be read."""
     try:
-        msgspec.convert(row, _COLUMNS[table])
+        msgspec.convert(widened(row), _COLUMNS[table])
         if table == "turns":
             return bool(decode_record(row[4], Turn).id == row[2])
         stored, shape = (row[6], ChatSettings) if table == "chats" else (row[2], _NOTE_SHAPES.get(row[0], object))

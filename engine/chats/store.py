@@ -5,25 +5,34 @@ Each call is one transaction. It can wait for the disk or for another process, s
 
 import contextlib
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
-
-import msgspec
+from typing import Literal, TypeVar
 
 from engine.base import paths
 from engine.base.errors import UsageError, UserError
 from engine.chats import search_words
 from engine.chats.database import Database, ProgressListener, while_busy
-from engine.chats.erasing import delete_rows, erase_chat
+from engine.chats.erasing import erase_chat
 from engine.chats.records import Chat, ChatEntry, ChatSettings, Turn, decode_record
 from engine.chats.rescue import damaged_copies
+from engine.chats.rows import (
+    ENTRY,
+    as_json,
+    entry_of,
+    merge_chat,
+    remove_turn,
+    search_chats,
+    settings_json,
+    turn_columns,
+    turn_of,
+)
 from engine.chats.schema import purge_deleted_words
-from engine.chats.writers import is_at_work, this_writer
 
 T = TypeVar("T")
 NoteKind = Literal["draft", "preset", "window"]
-_ENTRY = "chats.id, title, updated, pinned"
+TRASH_DAYS = 30
 
 
 class UnknownChatError(UserError):
@@ -70,7 +79,7 @@ class History:
     def recover(self) -> None:
         """Mark as interrupted, and make searchable, the replies of processes that died while writing them."""
         query = "SELECT chat, writer, json FROM turns WHERE writer IS NOT NULL"
-        unfinished = self._read(lambda db: [(chat, _turn(*row)) for chat, *row in db.execute(query)])
+        unfinished = self._read(lambda db: [(chat, turn_of(*row)) for chat, *row in db.execute(query)])
         for chat_id, turn in unfinished:
             if turn.state == "interrupted":
                 with contextlib.suppress(UserError):  # on a full disk, it still reads as interrupted
@@ -80,41 +89,89 @@ class History:
         """Return a number that changes whenever another process has written to the history."""
         return self._read(lambda db: int(db.execute("PRAGMA data_version").fetchone()[0]))
 
-    def entries(self, limit: int = -1) -> list[ChatEntry]:
-        """List the chats: the pinned ones first, and then the newest first."""
-        query = f"SELECT {_ENTRY} FROM chats ORDER BY pinned DESC, updated DESC LIMIT ?"
-        return self._read(lambda db: [_entry(*row) for row in db.execute(query, (limit,))])
+    def entries(self, limit: int = -1, folder: str | None = None) -> list[ChatEntry]:
+        """List the chats outside the trash: the pinned ones first, and then the newest first.
+
+        Given a `folder`, list only its chats. The empty name stands for those in no folder, and all the pinned ones.
+        """
+        place = (
+            "?1 IS NULL" if folder is None else "folder = ?1 AND folder != ''" if folder else "(folder = ?1 OR pinned)"
+        )
+        query = (
+            f"SELECT {ENTRY} FROM chats WHERE trashed IS NULL AND {place} ORDER BY pinned DESC, updated DESC LIMIT ?2"
+        )
+        return self._read(lambda db: [entry_of(*row) for row in db.execute(query, (folder, limit))])
+
+    def folders(self) -> dict[str, int]:
+        """Return how many chats each folder has. A folder exists for as long as a chat is in it."""
+        query = "SELECT folder, count(*) FROM chats WHERE folder != '' AND trashed IS NULL GROUP BY folder"
+        return self._read(lambda db: dict(sorted(db.execute(query), key=lambda row: row[0].casefold())))
+
+    def rename_folder(self, name: str, new_name: str) -> None:
+        """Move every chat of a folder to another, or with the empty name to none."""
+        self._write(lambda db: db.execute("UPDATE chats SET folder = ? WHERE folder = ?", (new_name, name)))
+
+    def trashed(self) -> list[ChatEntry]:
+        """List the chats in the trash, the one that was moved there last first."""
+        query = f"SELECT {ENTRY} FROM chats WHERE trashed IS NOT NULL ORDER BY trashed DESC"
+        return self._read(lambda db: [entry_of(*row) for row in db.execute(query)])
+
+    def set_trashed(self, chat_id: str, is_trashed: bool) -> ChatEntry:
+        """Move a chat to the trash, or back from it."""
+
+        def work(db: sqlite3.Connection) -> ChatEntry:
+            query = (
+                f"UPDATE chats SET trashed = CASE WHEN ? THEN coalesce(trashed, ?) END WHERE id = ? RETURNING {ENTRY}"
+            )
+            if not (rows := chat_id.isascii() and db.execute(query, (is_trashed, time.time(), chat_id)).fetchall()):
+                raise _unknown(chat_id)
+            return entry_of(*rows[0])
+
+        return self._write(work)
+
+    def delete_expired(self) -> list[str]:
+        """Delete for good what has been in the trash for TRASH_DAYS, and return warnings."""
+        oldest_s = time.time() - TRASH_DAYS * 24 * 60 * 60
+        expired = [entry.id for entry in self.trashed() if entry.trashed and entry.trashed < oldest_s]
+        with contextlib.suppress(UserError, OSError):  # as in a read-only folder; the next start tries again
+            return self.delete(*expired) if expired else []
+        return []
 
     def search(self, query: str, limit: int) -> list[ChatEntry]:
         """List the chats that match: those with a hit in the title first, then by their newest hit in any branch."""
         if len(query) > search_words.QUERY_LIMIT_CHARACTERS:
             raise UsageError(f"A search takes at most {search_words.QUERY_LIMIT_CHARACTERS} characters. Shorten it.")
-        return self._read(lambda db: _search(db, query, limit)) if search_words.match_expression(query) else []
+        return self._read(lambda db: search_chats(db, query, limit)) if search_words.match_expression(query) else []
 
-    def load(self, chat_id: str) -> Chat:
+    def load(self, chat_id: str, *, even_if_trashed: bool = False) -> Chat:
         def work(db: sqlite3.Connection) -> Chat:
-            query = "SELECT title, created, updated, pinned, settings, leaf FROM chats WHERE id = ?"
+            query = "SELECT title, created, updated, pinned, settings, leaf, folder, trashed FROM chats WHERE id = ?"
             if not (row := chat_id.isascii() and db.execute(query, (chat_id,)).fetchone()):
-                raise UnknownChatError(f"There is no chat with the id {chat_id!r}. See 'dmlchat chats list'.")
-            title, created, updated, pinned, settings, leaf = row
+                raise _unknown(chat_id)
+            title, created, updated, pinned, settings, leaf, folder, trashed = row
+            if trashed and not even_if_trashed:
+                raise UnknownChatError(f"“{title}” is in the trash. To bring it back: dmlchat chats restore {chat_id}")
             rows = db.execute("SELECT writer, json FROM turns WHERE chat = ? ORDER BY number", (chat_id,))
             return Chat(
                 id=chat_id, title=title, created=created, updated=updated, pinned=bool(pinned), leaf=leaf,
-                settings=decode_record(settings, ChatSettings), turns=[_turn(*row) for row in rows],
+                settings=decode_record(settings, ChatSettings), turns=[turn_of(*row) for row in rows], folder=folder,
             )  # fmt: skip
 
         return self._read(work)
 
     def merge(self, chats: Sequence[Chat]) -> int:
-        """Add the chats and the turns that are missing, and overwrite none. Returns how many chats gained anything."""
-        return self._write(lambda db: sum(_merge(db, chat) for chat in chats))
+        """Add the chats and the turns that are missing or in the trash, and overwrite none.
+
+        Returns how many chats gained anything.
+        """
+        return self._write(lambda db: sum(merge_chat(db, chat) for chat in chats))
 
     def change(self, chat_id: str, **fields: str | bool | ChatSettings | None) -> None:
         """Change some fields of a chat. Only those are written, as another process may have changed the others."""
 
         def work(db: sqlite3.Connection) -> None:
             for name, value in fields.items():
-                stored = _settings_json(db, chat_id, value) if isinstance(value, ChatSettings) else value
+                stored = settings_json(db, chat_id, value) if isinstance(value, ChatSettings) else value
                 db.execute(f"UPDATE chats SET {name} = ? WHERE id = ?", (stored, chat_id))
             if isinstance(title := fields.get("title"), str):
                 for (number,) in db.execute("SELECT number FROM chats WHERE id = ?", (chat_id,)).fetchall():
@@ -122,13 +179,13 @@ class History:
 
         self._write(work)
 
-    def save_turn(self, chat_id: str, turn: Turn) -> None:
+    def save_turn(self, chat_id: str, turn: Turn, *, even_if_finished: bool = False) -> None:
         """Save a turn that is being written. Once it has been saved as finished, a late earlier save is ignored."""
 
         def work(db: sqlite3.Connection) -> None:
-            query = "SELECT number FROM turns WHERE chat = ? AND id = ? AND writer IS NOT NULL"
-            for (number,) in db.execute(query, (chat_id, turn.id)).fetchall():
-                db.execute("UPDATE turns SET writer = ?, json = ? WHERE number = ?", (*_columns(turn), number))
+            query = "SELECT number FROM turns WHERE chat = ? AND id = ? AND (writer IS NOT NULL OR ?)"
+            for (number,) in db.execute(query, (chat_id, turn.id, even_if_finished)).fetchall():
+                db.execute("UPDATE turns SET writer = ?, json = ? WHERE number = ?", (*turn_columns(turn), number))
                 if turn.state != "writing":
                     search_words.add_to_index(db, "turn_words", number, turn.searchable_text())
 
@@ -136,35 +193,22 @@ class History:
 
     def remove_turn(self, chat_id: str, turn_id: str) -> None:
         """Remove one turn, and its chat too if that was the only one."""
+        self._write(lambda db: remove_turn(db, chat_id, turn_id))
 
-        def work(db: sqlite3.Connection) -> None:
-            delete_rows(db, "turns", "turn_words", "chat = ? AND id = ?", chat_id, turn_id)
-            delete_rows(
-                db, "chats", "title_words", "id = ? AND NOT EXISTS (SELECT 1 FROM turns WHERE chat = chats.id)", chat_id
-            )
+    def delete(self, *chat_ids: str) -> list[str]:
+        """Delete chats for good: from the history, its search indexes, its backups, and the runs kept for reports.
 
-        self._write(work)
-
-    def delete(self, chat_id: str) -> list[str]:
-        """Delete a chat for good: from the history, its search indexes, its backups, and the runs kept for reports.
-
-        The copies go first, so that after an interruption the chat is still listed and can be deleted again. Returns a
+        The copies go first, so that after an interruption a chat is still listed and can be deleted again. Returns a
         warning for each file that may still hold some of its text.
         """
-        with contextlib.suppress(UnknownChatError):
-            chat = self.load(chat_id)
-            self._database.require_writable()
-            self._erase_copies(chat)
-        self._database.erase_from_backups(chat_id)
-        self._write(lambda db: erase_chat(db, chat_id))
-        warnings = self._database.erase_from_backups(chat_id)  # again, as another process may have just made one
+        warnings = [warning for chat_id in chat_ids for warning in self._erase(chat_id)]
         try:  # apart from the deletion itself, which has to work on a full disk too
             self._write(purge_deleted_words)
             while_busy(self._database.rebuild)
             while_busy(self._database.empty_log)
         except UserError as error:
             warnings.append(f"Traces of this chat stay in the history's file until you delete another. {error}")
-        return warnings + [
+        return list(dict.fromkeys(warnings)) + [
             f"{copy}, a damaged copy of the history, may still hold this chat. Delete it if you no longer need it."
             for copy in (damaged_copies(self._database.path) if self._database.path else [])
         ]
@@ -187,7 +231,16 @@ class History:
         if value is None:
             self._write(lambda db: db.execute("DELETE FROM notes WHERE kind = ? AND name = ?", (kind, name)))
         else:
-            self._write(lambda db: db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, _json(value))))
+            self._write(lambda db: db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (kind, name, as_json(value))))
+
+    def _erase(self, chat_id: str) -> list[str]:
+        with contextlib.suppress(UnknownChatError):
+            chat = self.load(chat_id, even_if_trashed=True)
+            self._database.require_writable()
+            self._erase_copies(chat)
+        self._database.erase_from_backups(chat_id)
+        self._write(lambda db: erase_chat(db, chat_id))
+        return self._database.erase_from_backups(chat_id)  # again, as another process may have just made one
 
     def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return while_busy(lambda: self._database.run(work, write=False))
@@ -196,66 +249,5 @@ class History:
         return while_busy(lambda: self._database.run(work, write=True))
 
 
-def _merge(db: sqlite3.Connection, chat: Chat) -> bool:
-    values = chat.id, chat.title, chat.created, chat.updated, chat.pinned, _json(chat.settings), chat.leaf
-    added = db.execute("INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values)
-    if added.rowcount:
-        search_words.add_to_index(db, "title_words", added.lastrowid, chat.title)
-    known = {turn_id for (turn_id,) in db.execute("SELECT id FROM turns WHERE chat = ?", (chat.id,))}
-    missing = [turn for turn in chat.turns if turn.id not in known]
-    for turn in missing:
-        row = db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?)", (chat.id, turn.id, *_columns(turn)))
-        search_words.add_to_index(db, "turn_words", row.lastrowid, turn.searchable_text())
-    if missing:
-        db.execute(
-            "UPDATE chats SET leaf = ?, updated = max(updated, ?) WHERE id = ?", (chat.leaf, chat.updated, chat.id)
-        )
-    return bool(added.rowcount or missing)
-
-
-def _settings_json(db: sqlite3.Connection, chat_id: str, settings: ChatSettings) -> str:
-    """Return a chat's new settings as JSON, with those stored ones that only a later release knows."""
-    row = db.execute("SELECT settings FROM chats WHERE id = ?", (chat_id,)).fetchone()
-    stored = msgspec.json.decode(row[0], type=dict[str, Any]) if row else {}
-    unknown = {name: value for name, value in stored.items() if name not in ChatSettings.__struct_fields__}
-    return _json(unknown | msgspec.to_builtins(settings))
-
-
-def _search(db: sqlite3.Connection, query: str, limit: int) -> list[ChatEntry]:
-    expression = search_words.match_expression(query)
-    in_titles = f"""SELECT {_ENTRY} FROM title_words JOIN chats ON number = title_words.rowid
-        WHERE title_words MATCH ? ORDER BY updated DESC LIMIT ?"""
-    found = {row[0]: _entry(*row) for row in db.execute(in_titles, (expression, limit))}
-    in_turns = f"""SELECT turns.number, {_ENTRY} FROM turn_words JOIN turns ON turns.number = turn_words.rowid
-        JOIN chats ON chats.id = chat WHERE turn_words MATCH ? ORDER BY turn_words.rowid DESC"""
-    seen: set[str] = set()
-    for number, *row in db.execute(in_turns, (expression,)):
-        if row[0] not in seen and (row[0] in found or len(found) < limit):
-            turn = _turn(None, db.execute("SELECT json FROM turns WHERE number = ?", (number,)).fetchone()[0])
-            (words,) = db.execute("SELECT CAST(words AS BLOB) FROM turn_words WHERE rowid = ?", (number,)).fetchone()
-            excerpt = search_words.excerpt(query, turn.searchable_text(), words)
-            found[row[0]] = _entry(*row, turn=turn.id, excerpt=excerpt)
-        seen.add(row[0])
-        if len(seen) >= limit:
-            break
-    return list(found.values())
-
-
-def _entry(*row: Any, **hit: Any) -> ChatEntry:
-    chat_id, title, updated, pinned = row
-    return ChatEntry(chat_id, title, updated, bool(pinned), **hit)
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _columns(turn: Turn) -> tuple[str | None, str]:
-    return this_writer() if turn.state == "writing" else None, _json(turn.stored())
-
-
-def _turn(writer: str | None, stored: str) -> Turn:
-    turn = decode_record(stored, Turn)
-    if turn.state == "writing" and not is_at_work(writer):
-        turn.state = "interrupted"
-    return turn
+def _unknown(chat_id: str) -> UnknownChatError:
+    return UnknownChatError(f"There is no chat with the id {chat_id!r}. See 'dmlchat chats list'.")

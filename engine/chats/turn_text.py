@@ -1,14 +1,18 @@
 """Describe a saved reply or chat in words, in the same way in the window and in an export."""
 
 import datetime
+import json
+import unicodedata
 
-from engine.chats.records import ChatEntry, Turn
+from engine.chats.records import ChatEntry, ToolUse, Turn
 from engine.inference import outcome_text
 
 
 def turn_summary(turn: Turn) -> list[str]:
     """Return the parts of the line under a reply: how it ended, if that was early, and what wrote it."""
     request, outcome = turn.request, turn.outcome
+    if turn.is_rewritten:
+        return ["Edited by you" if turn.reply else "The reply was deleted"]
     model = request.model + (f" + {request.adapter}" if request.adapter else "")
     ending = {"interrupted": "Interrupted", "writing": "Being written"}.get(turn.state)
     ending = ending or (outcome_text.ending(outcome) if outcome else None)
@@ -57,6 +61,19 @@ def turn_details(turn: Turn) -> dict[str, str]:
         rows["Tokens"] = f"{outcome.prompt_tokens:,} read, {outcome.output_tokens:,} written"
         rows["Speed"] = outcome.tokens_per_second and f"{outcome.tokens_per_second:.1f} tok/s"
     return {name: str(value) for name, value in rows.items() if value not in (None, "")}
+
+
+def call_title(call: ToolUse) -> str:
+    return _visible(call.name + (f" ({call.server})" if call.server else ""))
+
+
+def call_arguments(call: ToolUse, indent: int | None = 2) -> str:
+    """Return a call's arguments as JSON in which every character can be seen, since the user judges the call by it."""
+    return "\n".join(map(_visible, json.dumps(call.arguments, ensure_ascii=False, indent=indent).split("\n")))
+
+
+def _visible(text: str) -> str:
+    return "".join(json.dumps(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Zl", "Zp") else c for c in text)
 
 
 def local_time(timestamp: float) -> str:

@@ -14,10 +14,10 @@ from pathlib import Path
 from engine.base.errors import UserError
 from engine.base.files import JSON_LIMIT_BYTES, remove_leftovers
 from engine.case import CASE_FORMAT, Case, take_unknown_options
+from engine.chats.branches import message_of
 from engine.chats.records import Chat
 from engine.diagnostics.grid import MATRIX_FILE, saved_matrix_case
 from engine.diagnostics.last_run import LastRun
-from engine.prompt.attachments import with_attachments
 
 _TELLING_CHARACTERS = 12  # a shorter text, such as "Hello", could have come from anywhere
 _START_CHARACTERS = 40
@@ -26,7 +26,7 @@ _START_CHARACTERS = 40
 def erase_copies(home: Path, last_run: LastRun, chat: Chat) -> None:
     """Delete the last run, the last matrix, and the window's reports and shrunk Cases, if they quote this chat."""
     seeds = {turn.request.options.seed for turn in chat.turns}
-    whole = "\n\n".join(f"{with_attachments(turn.prompt, turn.attachments)}\n\n{turn.reply}" for turn in chat.turns)
+    whole = "\n\n".join(f"{message_of(turn, turn.sources).content}\n\n{turn.searchable_text()}" for turn in chat.turns)
 
     def is_from_chat(case: Case) -> bool:
         texts = [message.content.strip() for message in case.messages if message.role != "system"]

@@ -76,12 +76,21 @@ class ModelHost:
         """The process id of the worker, while there is one."""
         return self._supervisor.worker_pid
 
-    def submit(self, case: Case, *, force: bool = False, safety_checks: bool = True, is_private: bool = False) -> Reply:
+    def submit(
+        self,
+        case: Case,
+        *,
+        force: bool = False,
+        safety_checks: bool = True,
+        is_private: bool = False,
+        is_errand: bool = False,
+    ) -> Reply:
         """Queue a Case behind those that were submitted before it, and return its reply at once.
 
         `force` loads the model in spite of the check's warnings. Without `safety_checks`, the Case runs exactly as
-        written, even if that kills the worker. The text of a run that `is_private` never reaches the disk. Options that
-        can never work raise a UsageError here.
+        written, even if that kills the worker. The text of a run that `is_private` never reaches the disk. A run that
+        `is_errand` is the app's own, such as a title: the listener hears nothing of its progress, and it becomes the
+        last run only if it fails. Options that can never work raise a UsageError here.
         """
         validate(case.options)
         case = replace(case, runtime=case.runtime or self.options.runtime)
@@ -89,10 +98,10 @@ class ModelHost:
         if self._preloading and choice != self.choice:
             self._preloading.cancel()
         self._submitted += 1
-        reply = Reply(case, Execution(self._parts, choice, case, safety_checks=safety_checks))
+        reply = Reply(case, Execution(self._parts, choice, case, safety_checks=safety_checks), is_errand)
 
         async def conclude() -> Outcome:
-            if not reply.has_begun:  # nothing ran, so it must not take the place of the last run
+            if not reply.has_begun or (is_errand and reply.so_far().status == "ok"):  # the last run keeps its place
                 return reply.so_far()
             return await self._review(case, reply.execution.builder, safety_checks=safety_checks, is_private=is_private)
 
@@ -242,6 +251,8 @@ class ModelHost:
                 reply.deliver(TextDelta(event.text))
             elif isinstance(event, Progress | ProgressEnded):
                 reply.deliver(event)
+            if reply.is_errand and isinstance(event, ReplyGrew | Progress | ProgressEnded):
+                return
         try:
             self._listener(event)
         except Exception as error:

@@ -41,6 +41,7 @@ class Measure:
 
     prompt_tokens: int
     context: int
+    left_out: int = 0  # how many of the oldest messages do not fit
 
 
 class Planner:
@@ -95,16 +96,17 @@ class Planner:
         """Count a Case's prompt without a worker. This raises the UserError that its messages and options would."""
         name, folder, context = await self._look_ahead(Choice.of(case), worker_pid)
 
-        def count() -> int:
+        def count() -> Measure:
             prompt.validate(case.options)
             require_task(name, folder, case.options.task)
             prompter = self._prompter_for(folder).using(case.options)
             if case.options.task == "embed":
-                return sum(map(len, prompt.texts_for(case, prompter, context)))
+                return Measure(sum(map(len, prompt.texts_for(case, prompter, context))), context)
             prompter.grammar(case.messages)
-            return len(prompt.prompt_for(case, prompter, context)[0])
+            tokens, left_out = prompt.prompt_for(case, prompter, context)
+            return Measure(len(tokens), context, left_out)
 
-        return Measure(await off_loop(count), context)
+        return await off_loop(count)
 
     async def check(self, target: Target, choice: Choice, worker_pid: int | None, backend: BackendName) -> Clearance:
         """Look for what would make the load fail. `worker_pid` is the worker that this load would replace."""

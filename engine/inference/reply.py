@@ -35,8 +35,8 @@ class Reply:
     The run goes on whether or not anybody reads the deltas. Leaving the `async with` block early cancels it.
     """
 
-    def __init__(self, case: Case, execution: Execution) -> None:
-        self.case, self.execution = case, execution
+    def __init__(self, case: Case, execution: Execution, is_errand: bool = False) -> None:
+        self.case, self.execution, self.is_errand = case, execution, is_errand
         self.has_begun = False  # False while it waits for the replies before it
         self._deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
         self._error: Exception | None = None

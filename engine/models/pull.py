@@ -84,8 +84,11 @@ def download_again(library: Library, job: Job, model: Model, report: Reporter) -
     """
     address, entry = parse_address(model.entry.origin), model.entry
     repository = Repository(Address(address.repository, address.subfolder, entry.revision), report)
-    wanted = (_want_gguf if entry.quantisation else _want_folder)(repository, entry.precision, entry.folder)
-    download = _fetch(repository, wanted, job, report)
+    if entry.quantisation:
+        files = _want_gguf(repository, entry.precision, entry.folder)
+    else:
+        files = _want_folder(repository, entry.precision, entry.folder, is_known=True)
+    download = _fetch(repository, files, job, report)
     return converting.put_in_place(library.staging, job, model, download, entry.checkpoint or READY)
 
 
@@ -113,7 +116,10 @@ def _want_gguf(repository: Repository, precision: Precision | None, provider: st
     return _Wanted(entry, gguf_files.stem_of(model.path.name), opened.files, size_bytes)
 
 
-def _want_folder(repository: Repository, precision: Precision | None, provider: str) -> _Wanted:
+def _want_folder(
+    repository: Repository, precision: Precision | None, provider: str, *, is_known: bool = False
+) -> _Wanted:
+    """Of a model that `is_known` to the library, the settings are not fetched to be judged again."""
     repository.address = address = Address(repository.address.repository, _choose_subfolder(repository, provider))
     name = "-".join(filter(None, [address.repository.split("/")[1], PurePosixPath(address.subfolder).name]))
     files = repository.files_in(address.subfolder)
@@ -122,9 +128,8 @@ def _want_folder(repository: Repository, precision: Precision | None, provider: 
     poolings = [file for file in repository.files if file.path.parent.parent == PurePosixPath(address.subfolder)]
     files = _checkpoint_files(address, files + [file for file in poolings if file.saved_name == POOLING_NAME][:1])
     named, config_name = {file.saved_name: file for file in files}, f"The config.json of {address}"
-    document = convert_json(
-        decode_json(repository.read(named["config.json"]), config_name), dict[str, Any], config_name
-    )
+    settings = {} if is_known else decode_json(repository.read(named["config.json"]), config_name)
+    document = convert_json(settings, dict[str, Any], config_name)
 
     def require_convertible() -> None:
         if embeds:

@@ -6,7 +6,9 @@ from .attachments import user_message as user_message
 from .attachments import with_attachments as with_attachments
 from .budget import PromptTooLongError as PromptTooLongError
 from .budget import prompt_for as prompt_for
+from .budget import room_for_prompt as room_for_prompt
 from .budget import texts_for as texts_for
+from .folders import files_to_attach as files_to_attach
 from .image_files import checked_image as checked_image
 from .image_files import preview as preview
 from .limits import require_short as require_short

@@ -1,6 +1,7 @@
 """Read a text file, a document or an image into a message. It is copied, so the chat does not depend on the file."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from engine.base.errors import UserError
 from engine.base.files import Decoded, decode_text, read_limited
 from engine.base.markdown import fenced
 from engine.case import Image, Message
-from engine.prompt.documents.isolation import Kind, document_text
+from engine.prompt.documents.isolation import DocumentReader, Kind
 
 FILE_LIMIT_BYTES = 32 * 2**20
 TEXT_LIMIT_CHARACTERS = 1_000_000
@@ -33,6 +34,14 @@ class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     encoding: str | None = None  # the code page that the file was read in, unless it was Unicode
     image: bytes | None = None  # the content of an image's file, which has no text
+    path: str | None = None  # where the file was
+    page_starts: tuple[int, ...] = ()  # where in the text each page of a PDF, or each slide, begins
+
+    @property
+    def pages(self) -> list[tuple[int | None, str]]:
+        """The number and the text of each page. A file without pages is one text, which has no number."""
+        spans = itertools.pairwise((*self.page_starts, len(self.text)))
+        return [(number, self.text[start:end]) for number, (start, end) in enumerate(spans, 1)] or [(None, self.text)]
 
     @property
     def notice(self) -> str | None:
@@ -44,20 +53,22 @@ class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def read_attachment(path: Path) -> Attachment:
     """Read a file, or raise a UserError that says why it cannot be attached."""
-    if not path.is_file():
-        cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
-        raise UserError(f"{path} {cause}.")
-    name = name_of(path)
-    with path.open("rb") as stream:
-        data = read_limited(stream, FILE_LIMIT_BYTES, name)
-    if _IMAGE_START.match(data) or path.suffix.lower() in _IMAGE_SUFFIXES:
+    name, data = name_of(path), _bytes_of(path)
+    if _is_image(path, data):
         return image_attachment(name, data)
-    text, code_page = _text_of(data, name, path.suffix.lower())
-    if not text.strip():
-        raise UserError(f"{name} is empty. Attach a file that has text in it.")
-    if len(text) > TEXT_LIMIT_CHARACTERS:
-        raise UserError(f"{name} has over {TEXT_LIMIT_CHARACTERS:,} characters, the limit. Attach a part of it.")
-    return Attachment(name, text.strip("\n").rstrip(), code_page)
+    with DocumentReader() as reader:
+        return _document(path, data, reader)
+
+
+def read_document(path: Path, reader: DocumentReader) -> Attachment:
+    """Read the text of one of many files, or raise a UserError that says why it has none."""
+    if has_image_name(path) or _is_image(path, data := _bytes_of(path)):
+        raise UserError(f"{name_of(path)} is an image, which has no text to search. Attach it to a message instead.")
+    return _document(path, data, reader)
+
+
+def has_image_name(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def image_attachment(name: str, data: bytes) -> Attachment:
@@ -91,15 +102,44 @@ def user_message(prompt: str, attachments: Sequence[Attachment]) -> Message:
     return Message("user", with_attachments(prompt, attachments), images)
 
 
-def _text_of(data: bytes, name: str, suffix: str) -> Decoded:
-    if data.startswith(b"%PDF-") or suffix == ".pdf":
-        return Decoded(_document_text("pdf", data, name), None)
-    if data.startswith(_OFFICE_STARTS):
-        return Decoded(_document_text("office", data, name), None)
-    decoded = _plain_text(data, name)
-    if suffix in _PAGE_SUFFIXES and _WHOLE_PAGE.search(decoded.text):  # a fragment or a template is source code
-        return decoded._replace(text=_document_text("page", decoded.text.encode(errors="replace"), name))
-    return decoded
+def _bytes_of(path: Path) -> bytes:
+    if not path.is_file():
+        cause = "is a folder. Attach the files in it" if path.is_dir() else "is not a file. Check the path"
+        raise UserError(f"{path} {cause}.")
+    with path.open("rb") as stream:
+        return read_limited(stream, FILE_LIMIT_BYTES, name_of(path))
+
+
+def _is_image(path: Path, data: bytes) -> bool:
+    return bool(_IMAGE_START.match(data)) or has_image_name(path)
+
+
+def _document(path: Path, data: bytes, reader: DocumentReader) -> Attachment:
+    def text_as(kind: Kind, content: bytes) -> str:
+        return _encodable(reader.text_of(kind, content, name, MOST_PAGES, TEXT_LIMIT_CHARACTERS))
+
+    name, suffix, code_page = name_of(path), path.suffix.lower(), None
+    starts: tuple[int, ...] = ()
+    if (is_pdf := data.startswith(b"%PDF-") or suffix == ".pdf") or data.startswith(_OFFICE_STARTS):
+        text, starts = _joined_pages(text_as("pdf" if is_pdf else "office", data))
+    else:
+        text, code_page = _plain_text(data, name)
+        if suffix in _PAGE_SUFFIXES and _WHOLE_PAGE.search(text):  # a fragment or a template is source code
+            text = text_as("page", text.encode(errors="replace"))
+    if not text.strip():
+        raise UserError(f"{name} is empty. Use a file that has text in it.")
+    if len(text) > TEXT_LIMIT_CHARACTERS:
+        raise UserError(f"{name} has over {TEXT_LIMIT_CHARACTERS:,} characters, the limit. Use a part of it.")
+    place = _encodable(str(path.absolute()))
+    return Attachment(name, text.strip("\n").rstrip(), code_page, path=place, page_starts=starts)
+
+
+def _joined_pages(text: str) -> tuple[str, tuple[int, ...]]:
+    """Return a document's text with an empty line between its pages, and where each page begins."""
+    if not text.endswith("\f"):
+        return text, ()
+    pages = [page.strip() and f"{page.strip()}\n\n" for page in text.split("\f")[:-1]]
+    return "".join(pages).rstrip(), tuple(itertools.accumulate(map(len, pages[:-1]), initial=0))
 
 
 def _plain_text(data: bytes, name: str) -> Decoded:
@@ -108,10 +148,6 @@ def _plain_text(data: bytes, name: str) -> Decoded:
         if "\0\0" not in (decoded := decode_text(data, name)).text:
             return decoded
     raise UserError(f"{name} is neither text nor a PDF, an Office file or an image. Save it as one of those.")
-
-
-def _document_text(kind: Kind, data: bytes, name: str) -> str:
-    return _encodable(document_text(kind, data, name, MOST_PAGES, TEXT_LIMIT_CHARACTERS))
 
 
 def _encodable(text: str) -> str:

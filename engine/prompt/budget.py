@@ -92,13 +92,18 @@ def fit(prompter: Prompter, messages: list[Message], context: int, max_tokens: i
     return tokens, left_out
 
 
+def room_for_prompt(context: int, max_tokens: int | None) -> int:
+    """Return how many tokens a prompt may have, if some are to be left for the reply."""
+    return context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
+
+
 def trim(prompter: Prompter, messages: list[Message], context: int, max_tokens: int | None) -> Trimmed:
     """Leave out as many of the oldest messages as is needed to keep room for a reply.
 
     The system prompt and the last turn always stay, even if they do not fit. The search starts from the newest turn, so
     its cost depends on the size of the context and not on the length of the chat.
     """
-    room = context - min(max_tokens or _REPLY_TOKENS, _REPLY_TOKENS, max(1, context // 4))
+    room = room_for_prompt(context, max_tokens)
     system = [message for message in messages if message.role == "system"]
     turns = [message for message in messages if message.role != "system"]
     starts = [*(at for at in range(len(turns) - 1, 0, -1) if turns[at].role == "user"), 0]

@@ -75,10 +75,12 @@ class Prompter:
         self._split_mark, self._image_alias = f"-{self._mark}-", f"<{self._mark}:image>"
         self._aliases: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
+        self._gap_alias = f"<{self._mark}:gap>"
+        self._plain_markers = _plain_markers(self._tokenizer, source or "")
         self._add_aliases()
         markers = {self._tokenizer.token_to_id(marker) for marker in thinking.marker_tokens(self._aliases)}
         # A model whose vocabulary is padded can emit the ids that the aliases took, so those are hidden too.
-        self._hidden = {*self._real_ids, *self._real_ids.values()} - markers
+        self._hidden = {*self._real_ids, *self._real_ids.values(), self._gap} - markers
         longest_first = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(longest_first)
         image_mark = re.escape(self.seeing.placeholder) or "(?!)"
@@ -118,7 +120,7 @@ class Prompter:
                 if tokens - parts * _TOKENS_PER_CUT > most_tokens:
                     raise TooManyTokensError(tokens * len(text) // end)
         ids = self._tokenise(text, add_special_tokens=not is_framed)
-        return [self._real_ids.get(token, token) for token in ids]
+        return [self._real_ids.get(token, token) for token in ids if token != self._gap]
 
     def framing(self, messages: list[Message]) -> Framing:
         """Return how the template frames the reply to these messages. Only the system prompt and last turn matter."""
@@ -214,6 +216,8 @@ class Prompter:
         if self.seeing.placeholder:
             self._tokenizer.add_tokens([AddedToken(self._image_alias, normalized=False)])
             self._real_ids[self._tokenizer.token_to_id(self._image_alias)] = IMAGE_TOKEN
+        self._tokenizer.add_tokens([AddedToken(self._gap_alias, normalized=False)])
+        self._gap: int = self._tokenizer.token_to_id(self._gap_alias)
         self._tokenizer.encode_special_tokens = True
 
     def _masked(self, text: str) -> str:
@@ -242,6 +246,8 @@ class Prompter:
     def _for_template(self, message: Message) -> dict[str, Any]:
         is_reply, text = message.role == "assistant", message.content
         content = self._masked_reply(thinking.as_earlier_reply(text)) if is_reply else self._masked(text)
+        if message.role == "tool":  # it comes from outside, so a gap, which leaves no token, splits these markers too
+            content = self._plain_markers.sub(rf"\g<1>{self._gap_alias}", content)
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in message.tool_calls
@@ -278,6 +284,13 @@ class TextStream:
         """Return what is still held back, with a replacement mark for an incomplete character."""
         held, self._held = self._held, []
         return str(self._tokenizer.decode(held, skip_special_tokens=False))
+
+
+def _plain_markers(tokenizer: Any, template: str) -> re.Pattern[str]:
+    """Match the first character of each marker, such as </tool_response>, that is a token but no control token."""
+    added = (each.content for each in tokenizer.get_added_tokens_decoder().values() if not each.special)
+    markers = "|".join(re.escape(text) for text in added if len(text.strip()) > 2 and text in template)
+    return re.compile(f"(?=(?:{markers or '(?!)'}))(.)", re.DOTALL)
 
 
 def _thinking_choices(think: bool | None) -> dict[str, object]:

@@ -20,9 +20,9 @@ def pytest_asyncio_loop_factories():
 
 @pytest.fixture
 def open_scripted(open_window, home, tiny, tmp_path):
-    async def open_(reply):
+    async def open_(reply, after=None):
         """With two models: "scripted" gives `reply`, and "tiny" goes on until it is stopped."""
-        write_scripted_checkpoint(tmp_path / "scripted", reply)
+        write_scripted_checkpoint(tmp_path / "scripted", reply, after)
         for folder in tmp_path / "scripted", tiny:
             Library(home / "models").add(folder, None, "fp32", "cpu", lambda _: None)
         window = await open_window()

@@ -19,13 +19,17 @@ from PySide6.QtWidgets import (
 
 from engine.base.files import write_json
 from engine.case import Outcome
-from engine.chats.records import Draft
+from engine.chats.documents.collections import Collections
+from engine.chats.records import Draft, Source, ToolRound, ToolUse
+from engine.chats.tools.servers import Server, Servers
 from engine.events import Progress
 from engine.models.library import Library
 from engine.prompt.attachments import Attachment
 from tests.support import case, until
 from tests.support.chats import REQUEST, answer, stored, talk
 from ui.desktop import dialogs, fitting
+from ui.desktop.aids.server_form import ServerForm
+from ui.desktop.chat.message_editor import MessageEditor
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 from ui.desktop.lab.parts import OutcomeDialog
 from ui.desktop.server.settings_dialog import ServerSettings
@@ -45,7 +49,14 @@ async def window(open_window, home, tiny, tmp_path):
     Library(home / "models").add(tiny, None, None, "cpu", lambda _: None)
     with stored() as history:
         chat = talk(history, "a", "<think>hm</think>[A](https://example.org)\n```\nx\n```", "b", "B")
-        answer(chat, chat.regenerate(chat.turns[1], REQUEST), "B2")
+        turn = chat.regenerate(chat.turns[1], REQUEST)
+        call = ToolUse(id="1", server="kit", name="add", called_as="add", arguments={"a": "long " * 99}, result="2")
+        turn.rounds = (ToolRound("Wait.", (call,)),)
+        turn.sources = tuple(Source(f"/{'long name ' * 9}{number}.pdf", 100, "Text") for number in range(5))
+        answer(chat, turn, "B2")
+    Servers(home).add(Server(name="kit", command=("long " * 99,), tools=("add",)))
+    (tmp_path / "papers").mkdir()
+    Collections(home).add(tmp_path / "papers")
     window = await open_window()
     await window.chat.state.open(chat.chat.id)
     window.chat.state.set_draft(Draft("line\n" * 30, (Attachment("a.txt", "x"),)))
@@ -81,6 +92,11 @@ async def every_view(window, monkeypatch):
         window.show_preferences,
         window.chat.header.show_settings,
         window.shortcuts.show_list,
+        window.chat.chat_actions.show_trash,
+        window.chat.composer.tools.show_collections,
+        window.chat.composer.tools.show_servers,
+        lambda: dialogs.show(ServerForm(window.controller, Server(name=""), print, window)),
+        MessageEditor(window.chat.state, window.chat.conversation.turns[0], window).ask_for_reply,
         lambda: window.chat.chat_actions.ask_to_rename(window.chat.conversation.chat),
         lambda: dialogs.show_text(window, "a.txt", "text\n" * 99),
         lambda: dialogs.show(ReportDialog(window.controller, None, window)),

@@ -79,10 +79,7 @@ async def test_each_of_several_deleted_chats_can_be_brought_back(open_window, hi
         window.chat.chat_actions.delete(chat.id)
     await settled(window)
 
-    choose_in_menu(window.chat.header.more, "Undo deleting “Two”")
-    await settled(window)
-    assert listed(window) == ["Today", "Two"]
-    for _ in range(2):
+    for _ in range(3):
         assert window.chat.toast.undo.isVisible()
         window.chat.toast.undo.click()
         await settled(window)

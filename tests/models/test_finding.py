@@ -144,7 +144,10 @@ async def test_the_catalog_fits_by_device_and_context_and_keeps_the_released_nam
     assert all(parse_address(offer.address) for device in (cpu, gpu) for offer in catalog.offers(device, None, None))
 
 
-async def test_a_stronger_model_is_offered_only_to_a_user_who_has_just_the_starter(hub, service, checkpoint, tiny):
+async def test_a_stronger_model_is_offered_only_to_a_user_who_has_just_the_starter(
+    hub, service, checkpoint, tiny, monkeypatch
+):
+    monkeypatch.setattr(catalog.usage, "inference_threads", lambda: 8)  # the choice follows the processor's speed
     hub.publish(STARTER, checkpoint)
     cpu, library = service.device("cpu"), [await service.pull(STARTER, "cpu", quiet)]
 

@@ -1,5 +1,6 @@
 """Tiny models for the tests, all made by our own converter."""
 
+import itertools
 import json
 import os
 
@@ -30,27 +31,35 @@ def _byte_alphabet():
     return alphabet
 
 
-def write_scripted_checkpoint(folder, reply, **changes):
-    """A real model that gives `reply` to every prompt, in tokens of a few bytes that cut through characters."""
-    data, alphabet, token_bytes = reply.encode(), _byte_alphabet(), []
-    while data:
-        size = next(size for size in range(3, len(data) + 4) if data[:size] not in token_bytes)
-        size += len(data) == size + 1  # a lone byte is a token already
-        token_bytes.append(data[:size])
-        data = data[size:]
+def write_scripted_checkpoint(folder, reply, after=None, **changes):
+    """A real model that gives `reply` to every prompt, in tokens of a few bytes that cut through characters.
+
+    `after` has other replies, each under the character with which its prompt ends.
+    """
+    alphabet, token_bytes, scripts = _byte_alphabet(), [], {}
+    for start, text in {"\n": reply, **(after or {})}.items():
+        first, data = len(token_bytes), text.encode()
+        while data:
+            size = next(size for size in range(3, len(data) + 4) if data[:size] not in token_bytes)
+            size += len(data) == size + 1  # a lone byte is a token already
+            token_bytes.append(data[:size])
+            data = data[size:]
+        scripts[alphabet[ord(start)]] = slice(first, len(token_bytes))
     spelled = ["".join(alphabet[byte] for byte in token) for token in token_bytes]
-    assert len(token_bytes) < 127
+    assert len(token_bytes) < 126
     write_tiny_checkpoint(folder, extra_tokens=spelled, **changes)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    chain = [tokenizer.token_to_id(token) for token in (alphabet[10], *spelled)] + [END_TOKEN]
+    tokenizer, steps = Tokenizer.from_file(str(folder / "tokenizer.json")), []
+    for start, part in scripts.items():
+        steps += itertools.pairwise([*map(tokenizer.token_to_id, (start, *spelled[part])), END_TOKEN])
     # With the layers silenced, the next token depends on the current one alone.
     weights = load_file(folder / "model.safetensors")
     for name, array in weights.items():
         weights[name] = np.full_like(array, "norm" in name)
-    for dimension, token in enumerate(chain[:-1]):
+    for dimension, (token, following) in enumerate(steps):
         weights["model.embed_tokens.weight"][token, dimension] = 1
-        weights["lm_head.weight"][chain[dimension + 1], dimension] = 4
+        weights["lm_head.weight"][following, dimension] = 4
     save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 def set_template(folder, template):

@@ -18,6 +18,7 @@ from PySide6.QtWidgets import QApplication, QLabel, QPushButton
 
 from engine.chats.database import Database
 from tests.support import ROOT, until
+from ui.desktop.chat import titler
 from ui.desktop.chat.failure_card import FailureCard
 from ui.desktop.window import USUAL_SIZE, Window
 
@@ -68,6 +69,7 @@ async def open_window(monkeypatch, caplog):
 
     watch(Database, "transaction")
     watch(os, "fsync")
+    monkeypatch.setattr(titler, "IDLE_MS", 10**9)  # or else the model would start work at a moment of its own
 
     async def open_(wait=True, size=USUAL_SIZE):
         windows.append(window := Window())
@@ -134,6 +136,15 @@ def choose_in_menu(button, *path):
         menu = action.menu()
     opened.close()
     action.trigger()
+
+
+async def choose_in_tools(window, text):
+    """That menu opens only once its lists have been read."""
+    window.chat.composer.tools.click()
+    menu = await until(QApplication.activePopupWidget)
+    menu.close()
+    next(action for action in menu.actions() if action.text() == text).trigger()
+    await settled(window)
 
 
 def drop(window, *paths):

@@ -20,6 +20,7 @@ from ui.cli import (
     bench,
     chat,
     chats,
+    collections,
     debug_layer,
     devices,
     diagnose,
@@ -29,6 +30,7 @@ from ui.cli import (
     runtimes,
     serve,
     shortcut,
+    tools,
 )
 from ui.cli.output import OutputError, print_json, warn, write
 
@@ -46,6 +48,8 @@ for _command in (
     ask.ask,
     chat.chat,
     chats.chats_group,
+    collections.collections_group,
+    tools.tools_group,
     serve.serve,
     devices.devices,
     models.models_group,

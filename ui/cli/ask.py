@@ -10,10 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine import base, inference, models, prompt
-from engine.base import Reporter, UsageError
+from engine import base, chats, inference, models, prompt
+from engine.base import Reporter, UsageError, UserError, describe
+from ui.cli.aids import TurnPrinter, aid_options, aids_for, fields_of_turn, print_sources
 from ui.cli.backends import backend_option, check_backends
-from ui.cli.output import device_option, format_findings, json_option, print_json, runtime_option, warn, write
+from ui.cli.output import (
+    device_option,
+    fields_of,
+    format_findings,
+    json_option,
+    print_json,
+    runtime_option,
+    warn,
+    write,
+)
 from ui.cli.running import on_ctrl_c, with_service
 
 if TYPE_CHECKING:
@@ -103,8 +113,10 @@ def reply_options(command: Callable[..., int]) -> Callable[..., int]:
     "files",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Attach text, code, a PDF, an Office file, a web page, or an image for a model that can see. Can be repeated.",
+    help="Attach text, code, a PDF, an Office file, a web page, a small folder, or an image for a model that can see. "
+    "What does not fit the context is searched. Can be repeated.",
 )
+@aid_options
 @runtime_option
 @click.option(
     "--save-case",
@@ -120,6 +132,7 @@ def ask(
     device: str,
     adapter: str | None,
     files: tuple[Path, ...],
+    allow_tools: bool,
     runtime: str | None,
     force: bool,
     save_case: Path | None,
@@ -132,59 +145,49 @@ def ask(
     If PROMPT is -, it is read from standard input. Ctrl+C stops the reply.
     """
 
-    # These are slow to import, and `dmlchat --help` does without them.
-    from msgspec.structs import replace
-
-    from engine.case import Case, Message, ModelRef, Options
+    from msgspec.structs import replace  # slow to import, and `dmlchat --help` does without it
 
     overrides = take_overrides(given)
     given, question = chosen(given), _read_prompt(question)
-    prompt.require_few(len(files))
-    messages = [Message("system", system)] if (system := given.pop("system", "")) else []
-    attachments = [prompt.read_attachment(file) for file in files]
-    for notice in filter(None, (attachment.notice for attachment in attachments)):
-        warn(f"Note: {notice}")
-    messages.append(prompt.user_message(question, attachments))
-    prompt.require_short(messages[-1].content)
+    settings, attachments = chats.ChatSettings(**given), _read_files(files)
+    prompt.require_short(prompt.with_attachments(question, attachments))
 
     async def work(service: Service, report: Reporter) -> Outcome:
         service.host.options.capture = capture
         name = model if model is not None else service.default_model()
-        usual = replace(service.settings.values, **overrides)
-        options = prompt.with_speed_settings(Options(**given), usual)
+        usual, aids = replace(service.settings.values, **overrides), aids_for(service, given, allow_tools)
+        options = prompt.with_speed_settings(settings.options(), usual)
         notice = inference.on_named_release(usual.backend, runtime) if runtime and "backend" not in overrides else None
-        case = Case(
-            runtime=runtime,
+        request = chats.TurnRequest(
+            model=models.STARTER if name is None else name,
             backend="genai" if notice else usual.backend,
-            model=ModelRef(models.STARTER if name is None else name),
             device=device,
             adapter=adapter,
-            options=options,
-            messages=messages,
+            system=settings.system,
         )
+        turn = chats.Turn(prompt=question, attachments=tuple(attachments), request=request.with_options(options))
+        tree = chats.Tree(chats.Chat(turns=[turn]))
+        answerer = chats.Answerer(service.host, tree, turn, settings, aids, force=force, runtime=runtime)
         try:
             prompt.validate(options)
             if runtime:
                 await service.add_runtime(runtime, report)
             if name is None:
                 await fetch_starter(service, device, report)
-            async with service.host.submit(case, force=force) as reply:
-                with on_ctrl_c(reply.cancel):
-                    async for delta in reply:
-                        if not as_json:
-                            write_text(delta)
-                outcome = await reply.outcome
-            case = replace(reply.case_as_it_ran(), runtime=case.runtime)
+            with on_ctrl_c(answerer.cancel):
+                outcome = await answerer.run(TurnPrinter(turn, aids, is_silent=as_json))
             outcome = replace(outcome, notices=[*filter(None, [notice]), *outcome.notices])
         finally:
             if save_case:  # saved last, because the run may download or convert the files that the Case hashes
-                base.save_json(save_case, await service.pin(case))
+                case = answerer.reply.case_as_it_ran() if answerer.reply else answerer.case()
+                base.save_json(save_case, await service.pin(replace(case, runtime=runtime)))
         if is_interrupted(outcome):
             return outcome
         if as_json:
-            print_json(outcome)
+            print_json(fields_of(outcome) | fields_of_turn(answerer, turn))
         else:
-            write("\n" if outcome.text else "")
+            write("\n" if turn.reply else "")
+            print_sources(turn)
             print_outcome(outcome)
         if name is None and outcome.status == "ok":
             await offer_stronger_model(service, device)
@@ -263,6 +266,27 @@ def write_text(delta: inference.Delta) -> None:
     """Write a reply's text to standard output as it streams."""
     if isinstance(delta, inference.TextDelta):
         write(delta.text)
+
+
+def _read_files(paths: tuple[Path, ...]) -> list[prompt.Attachment]:
+    """Read the attachments. Of a folder, a file that cannot be read is only named."""
+    files: list[tuple[Path, bool]] = []
+    for path in paths:
+        if (inside := prompt.files_to_attach(path) if path.is_dir() else [path]) is None:
+            raise UserError(f"{path} has too many files to attach. Index it first: dmlchat collections add FOLDER")
+        files += [(file, file is path) for file in inside]
+    prompt.require_few(len(files))
+    attachments = []
+    for file, is_named in files:
+        try:
+            attachments.append(prompt.read_attachment(file))
+        except (UserError, OSError) as error:
+            if is_named or len(files) == 1:
+                raise
+            warn(f"Note: {describe(error)}")
+    for notice in filter(None, (attachment.notice for attachment in attachments)):
+        warn(f"Note: {notice}")
+    return attachments
 
 
 def decode_input(data: bytes) -> str:

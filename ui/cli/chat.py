@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from engine import base, chats, inference
-from engine.base import Reporter, UserError
+from engine.base import Reporter, UsageError, UserError
 from ui.cli import ask
+from ui.cli.aids import TurnPrinter, aid_options, aids_for, fields_of_turn, print_sources
 from ui.cli.backends import check_backends
 from ui.cli.chats import showing_progress
 from ui.cli.output import device_option, fields_of, print_json, warn, write
@@ -34,10 +35,20 @@ _BRANCHED = (
 @device_option
 @ask.reply_options
 @click.option("--resume", metavar="ID", help="Continue a saved chat, with its settings: see 'dmlchat chats'.")
+@click.option("--temporary", is_flag=True, help="Save nothing of this chat.")
+@aid_options
 @ask.force_option
 @click.option("--json", "as_json", is_flag=True, help="Print the Outcome of each message as one line of JSON.")
 def chat(
-    model: str | None, device: str, adapter: str | None, resume: str | None, force: bool, as_json: bool, **given: Any
+    model: str | None,
+    device: str,
+    adapter: str | None,
+    resume: str | None,
+    temporary: bool,
+    allow_tools: bool,
+    force: bool,
+    as_json: bool,
+    **given: Any,
 ) -> int:
     """Talk with a model, one message a line, until standard input ends. The chat is saved in the window's history.
 
@@ -47,11 +58,15 @@ def chat(
     from msgspec.structs import replace  # slow to import, and `dmlchat --help` does without it
 
     overrides = ask.take_overrides(given)
+    if temporary and resume:
+        raise UsageError("A temporary chat is always a new one. Leave out --resume or --temporary.")
 
     async def work(service: Service, report: Reporter) -> int:
         with showing_progress(service.open_history(warn)) as history:
             await base.off_loop(history.recover)
-            conversation = await chats.Conversation.open(history, resume)
+            aids = aids_for(service, given, allow_tools)
+            opening = chats.Conversation.temporary(history) if temporary else chats.Conversation.open(history, resume)
+            conversation = await opening
             await conversation.configure(
                 chats.ChatSettings(**fields_of(conversation.chat.settings) | ask.chosen(given))
             )
@@ -62,8 +77,10 @@ def chat(
             all_went_well = True
             for line in _lines():
                 request = conversation.request(name, device, adapter, replace(service.settings.values, **overrides))
-                all_went_well &= await _reply(service, conversation, line, request, force=force, as_json=as_json)
-            if conversation.turns:
+                turn = await conversation.send(line, (), request)
+                responder = chats.Responder(service.host, conversation, turn, aids, force=force)
+                all_went_well &= await _reply(service, responder, aids, as_json=as_json)
+            if conversation.turns and not temporary:
                 await _announce_branch(conversation)
                 warn(f"Saved. To continue this chat: dmlchat chat --resume {conversation.chat.id}")
             return 0 if all_went_well else 1
@@ -71,31 +88,24 @@ def chat(
     return with_service(work)
 
 
-async def _reply(
-    service: Service,
-    conversation: chats.Conversation,
-    line: str,
-    request: chats.TurnRequest,
-    *,
-    force: bool,
-    as_json: bool,
-) -> bool:
-    """Send one message, print its reply, and return whether it went well. A refusal does not end the chat."""
-    responder = chats.Responder(service.host, conversation, await conversation.send(line, (), request), force=force)
+async def _reply(service: Service, responder: chats.Responder, aids: chats.Aids, *, as_json: bool) -> bool:
+    """Print the reply to one message, and return whether it went well. A refusal does not end the chat."""
+    conversation, turn = responder.conversation, responder.turn
     notices = await _announce_branch(conversation)
     try:
         with on_ctrl_c(responder.cancel):
-            outcome = await (responder.run() if as_json else responder.run(ask.write_text))
+            outcome = await responder.run(TurnPrinter(turn, aids, is_silent=as_json))
     except UserError as error:
         warn(f"Error: {error}")
         if as_json:
-            print_json(inference.refused_outcome(str(error), request.model), one_line=True)
+            print_json(inference.refused_outcome(str(error), turn.request.model), one_line=True)
         return False
     if as_json:
         notices = [*outcome.notices, *notices, *filter(None, [responder.problem])]
-        print_json(fields_of(outcome) | {"notices": notices}, one_line=True)
+        print_json(fields_of(outcome) | fields_of_turn(responder.answerer, turn) | {"notices": notices}, one_line=True)
     else:
         write("\n")
+        print_sources(turn)
         ask.print_outcome(outcome, with_evidence=_is_news(outcome, conversation))
     if responder.problem:
         warn(f"Error: {responder.problem}")

@@ -1,4 +1,4 @@
-"""The `dmlchat chats` commands, which list, search, export and import the saved chats."""
+"""The `dmlchat chats` commands, which list, search, sort, delete, export and import the saved chats."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from engine import chats
-from engine.base import UsageError
+from engine import chats, diagnostics
+from engine.base import UsageError, home
 from ui.cli.output import ProgressLine, json_option, list_by_default, print_json, warn, write
 
 
@@ -19,18 +19,58 @@ from ui.cli.output import ProgressLine, json_option, list_by_default, print_json
 @json_option
 @click.pass_context
 def chats_group(context: click.Context, as_json: bool) -> None:
-    """List, search, export and import saved chats."""
+    """List, search, sort, delete, export and import saved chats."""
     list_by_default(context, list_chats, as_json)
 
 
 @chats_group.command("list")
+@click.option("--folder", metavar="NAME", help="List only the chats in this folder.")
+@click.option("--trash", is_flag=True, help="List the chats in the trash instead.")
 @json_option
-def list_chats(as_json: bool) -> None:
+def list_chats(folder: str | None, trash: bool, as_json: bool) -> None:
     """List the saved chats: first the pinned ones, then the others from newest to oldest."""
     with _history() as history:
-        _print_entries(
-            history.entries(), "There are no chats yet. Start one in the window, or with: dmlchat chat", as_json
-        )
+        entries = history.trashed() if trash else history.entries(folder=folder)
+    how_to_start = "There are no chats yet. Start one in the window, or with: dmlchat chat"
+    _print_entries(entries, "There are no chats there." if trash or folder else how_to_start, as_json)
+
+
+@chats_group.command()
+@click.argument("chat_id", metavar="ID")
+@click.argument("folder")
+@json_option
+def move(chat_id: str, folder: str, as_json: bool) -> None:
+    """Put a chat into FOLDER, which is made if it is new. With "" as FOLDER, take it out of its folder."""
+    with _history() as history:
+        title, folder = history.load(chat_id).title, chats.clean_title(folder.encode(errors="replace").decode())
+        history.change(chat_id, folder=folder)
+    _print_change(chat_id, title, f"is now in {folder or 'no folder'}.", as_json, folder=folder)
+
+
+@chats_group.command()
+@click.argument("chat_id", metavar="ID")
+@click.option("--forever", is_flag=True, help="Erase it from the disk at once. That cannot be undone.")
+@json_option
+def delete(chat_id: str, forever: bool, as_json: bool) -> None:
+    """Move a chat to the trash, which keeps it for 30 days."""
+    with _history() as history:
+        title = history.load(chat_id, even_if_trashed=True).title
+        for warning in history.delete(chat_id) if forever else []:
+            warn(f"Note: {warning}")
+        if not forever:
+            history.set_trashed(chat_id, True)
+    said = "was erased." if forever else f"is in the trash. To bring it back: dmlchat chats restore {chat_id}"
+    _print_change(chat_id, title, said, as_json, in_trash=not forever)
+
+
+@chats_group.command()
+@click.argument("chat_id", metavar="ID")
+@json_option
+def restore(chat_id: str, as_json: bool) -> None:
+    """Bring a chat back from the trash: see 'dmlchat chats list --trash'."""
+    with _history() as history:
+        title = history.set_trashed(chat_id, False).title
+    _print_change(chat_id, title, "is back.", as_json, in_trash=False)
 
 
 @chats_group.command(context_settings={"ignore_unknown_options": True})
@@ -106,14 +146,27 @@ def showing_progress(history: chats.History) -> Iterator[chats.History]:
 @contextlib.contextmanager
 def _history() -> Iterator[chats.History]:
     """Open the history on its own, without starting the rest of the engine."""
-    with showing_progress(chats.History(chats.history_path(), warn)) as history:
+
+    def erase_copies(chat: chats.Chat) -> None:
+        diagnostics.erase_copies(home(), diagnostics.LastRun(home()), chat)
+
+    with showing_progress(chats.History(chats.history_path(), warn, erase_copies)) as history:
         history.recover()
+        for warning in history.delete_expired():
+            warn(f"Note: {warning}")
         yield history
 
 
 def _ascii_json(text: str) -> str:
     """Escape all that is not ASCII in a piece of JSON, as `print_json` does."""
     return re.sub(r"[^\x00-\x7e]+", lambda match: json.dumps(match[0])[1:-1], text)
+
+
+def _print_change(chat_id: str, title: str, said: str, as_json: bool, **fields: object) -> None:
+    if as_json:
+        print_json({"id": chat_id, "title": title, **fields})
+    else:
+        write(f"“{title}” {said}\n")
 
 
 def _print_entries(entries: list[chats.ChatEntry], if_none: str, as_json: bool) -> None:
@@ -125,11 +178,15 @@ def _print_entries(entries: list[chats.ChatEntry], if_none: str, as_json: bool) 
         warn(if_none)
 
 
+def _title_in_list(entry: chats.ChatEntry) -> str:
+    return chats.clean_title(entry.title) + " (pinned)" * entry.pinned + (entry.folder and f" (in {entry.folder})")
+
+
 def _table(entries: list[chats.ChatEntry]) -> Iterator[str]:
     """Return the lines of a table of chats. `print_table` measures every cell, which is too slow for a long list."""
     rows = [
         ("Id", "Updated", "Title"),
-        *((e.id, chats.local_time(e.updated), chats.clean_title(e.title) + " (pinned)" * e.pinned) for e in entries),
+        *((e.id, chats.local_time(e.updated), _title_in_list(e)) for e in entries),
     ]
     id_width = max(len(row[0]) for row in rows)
     lines = [f"{chat_id:{id_width}}  {updated:16}  {title}" for chat_id, updated, title in rows]

@@ -79,8 +79,7 @@ class Controller(QObject):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.closing.emit()
         await self._save_settings()
-        for host in self.service.hosts:
-            await host.close()
+        await self.service.close()
         self.bugs.close()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:

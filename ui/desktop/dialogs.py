@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QMessageBox, QPla
 
 from ui.desktop.fitting import DialogFitter
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, caption_for, column, row
+from ui.desktop.widgets import Button, Label, caption_for, column, row
 
 
 def show(dialog: QDialog) -> None:
@@ -48,6 +48,18 @@ def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callab
     )
     save.setDefault(True)
     dialog.accepted.connect(lambda: on_given(field.text()))
+    show(dialog)
+
+
+def ask_long_text(parent: QWidget, title: str, name: str, text: str, on_given: Callable[[str], object]) -> None:
+    """Do what `ask_text` does, for a text of many lines."""
+    dialog, box = QDialog(parent), QPlainTextEdit(text, tabChangesFocus=True)
+    dialog.setWindowTitle(title)
+    box.setAccessibleName(title)
+    buttons = row(None, Button("Cancel", dialog.reject), Button("Save", dialog.accept, role="primary"))
+    dialog.setLayout(column(box, Label(name, "small", wrap=True), buttons, margins=18))
+    dialog.resize(theme().widened(680), 420)
+    dialog.accepted.connect(lambda: on_given(box.document().toRawText().replace("\u2029", "\n")))
     show(dialog)
 
 
@@ -99,11 +111,11 @@ def _choose(dialog: QFileDialog, on_chosen: Callable[[Path], object]) -> None:
     show(dialog)
 
 
-def show_sheet(parent: QWidget, title: str, content: QWidget, height: int) -> None:
-    """Show a widget in a dialog whose only button is Close."""
+def show_sheet(parent: QWidget, title: str, content: QWidget, height: int, *buttons: Button) -> None:
+    """Show a widget in a dialog, with these buttons and Close."""
     dialog = QDialog(parent)
     dialog.setWindowTitle(title)
     content.setAccessibleName(title)
-    dialog.setLayout(column(content, row(None, Button("Close", dialog.accept)), spacing=12, margins=18))
+    dialog.setLayout(column(content, row(*buttons, None, Button("Close", dialog.accept)), spacing=12, margins=18))
     dialog.resize(theme().widened(640), height)
     show(dialog)

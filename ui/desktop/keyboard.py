@@ -50,7 +50,12 @@ class Shortcuts:
         self._add("Stop the reply, cancel an edit or a search, or dismiss a banner", {"Esc": commands.escape})
         in_chat: dict[str, dict[str, Action]] = {
             "Start a new chat": {"Ctrl+N": chat.new_chat},
-            "Search the chats": {"Ctrl+F": commands.search_chats},
+            "Start a temporary chat": {"Ctrl+Shift+N": state.open_temporary},
+            "Find in this chat": {
+                "Ctrl+F": lambda: chat.find_bar.begin() if chat.conversation.turns else commands.search_chats()
+            },
+            "Search all chats": {"Ctrl+Shift+F": commands.search_chats},
+            "Choose collections, tools or a comparison": {"Ctrl+T": chat.composer.tools.click},
             "Go to the message box": {"Ctrl+L": chat.composer.setFocus},
             "Attach files": {"Ctrl+O": chat.composer.attach.click},
             "Regenerate the last reply": {"Ctrl+R": self._on_last_turn(state.regenerate)},

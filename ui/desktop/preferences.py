@@ -51,6 +51,8 @@ class Preferences(QDialog):
         self.backend.setCurrentIndex(self.backend.findData(settings.backend))
         self.guess_ahead.setChecked(settings.guess_ahead)
         self.quick_prefill.setChecked(settings.quick_prefill)
+        self.titles = QCheckBox("Let the model write the titles of chats")
+        self.titles.setChecked(settings.model_writes_titles)
         form = QFormLayout()
         form.setSpacing(10)
         form.setRowWrapPolicy(QFormLayout.RowWrapPolicy.WrapLongRows)
@@ -62,6 +64,7 @@ class Preferences(QDialog):
             wrap=True,
         )
         form.addRow(hint)
+        form.addRow(self.titles)
         form.addRow(caption_for(self.backend), self.backend)
         for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead, self.quick_prefill:
             form.addRow(line)
@@ -76,6 +79,7 @@ class Preferences(QDialog):
         self.backend.activated.connect(lambda: controller.set_backend(self.backend.currentData()))
         self.guess_ahead.toggled.connect(lambda is_on: controller.remember(guess_ahead=is_on))
         self.quick_prefill.toggled.connect(lambda is_on: controller.remember(quick_prefill=is_on))
+        self.titles.toggled.connect(lambda is_on: controller.remember(model_writes_titles=is_on))
         self.finished.connect(lambda: self.idle.interpretText())
 
     def _on_theme_chosen(self) -> None:

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from PySide6.QtGui import QStandardItemModel
 from PySide6.QtWidgets import QFrame
 
-from engine.base import format_bytes
-from engine.providers import Device, provider_of
+from ui.desktop.choices import list_adapters, list_devices, list_models
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Dropdown, IconButton, Label, column, field, row, set_role, set_tooltip
 
@@ -47,41 +45,11 @@ class Toolbar(QFrame):
         set_role(self.report, "flat" if compact else "")
 
     def _on_adapters_changed(self) -> None:
-        controller = self._controller
-        self.adapters.clear()
-        self.adapters.addItem("No adapter", None)
-        for name in dict.fromkeys(filter(None, (*controller.adapters, controller.adapter))):
-            self.adapters.addItem(name, name)
-        self.adapters.setCurrentIndex(self.adapters.findData(controller.adapter) if controller.adapter else 0)
+        list_adapters(self.adapters, self._controller.adapters, self._controller.adapter)
 
     def _on_selection_changed(self) -> None:
-        controller, devices = self._controller, self._controller.service.devices
-        self.models.clear()
-        self.models.setPlaceholderText("Choose a model" if controller.models else "No model yet")
-        for model in controller.models:
-            self.models.addItem(model.name, model.name)
-        self.models.setCurrentIndex(self.models.findData(controller.model))
-        self.models.setEnabled(self.models.count() > 0)
-
-        self.devices.clear()
-        best = controller.service.device("auto")
-        self.devices.addItem(f"Automatic ({best.name if best.is_gpu else 'CPU'})", "auto")
-        items = self.devices.model()
-        assert isinstance(items, QStandardItemModel)
-        for device in devices.devices:
-            self.devices.addItem(_describe(device), device.key)
-            items.item(self.devices.count() - 1).setEnabled(device.usable)
-        if self.devices.findData(controller.device) < 0:  # it was unplugged, and we never silently use another GPU
-            self.devices.addItem("The GPU you chose is not connected", controller.device)
-        self.devices.setCurrentIndex(self.devices.findData(controller.device))
+        controller = self._controller
+        list_models(self.models, controller, controller.model)
+        list_devices(self.devices, controller, controller.device)
         set_tooltip(self.devices, f"Where the model runs: {self.devices.currentText()}")
         set_tooltip(self.models, controller.model or "")
-
-
-def _describe(device: Device) -> str:
-    if not device.is_gpu:
-        return f"CPU · {device.name}"
-    if not device.usable:
-        return f"{device.name} · software GPU, which {provider_of(device).title} does not use"
-    driver = f" · driver {device.driver}" if device.driver else ""
-    return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

@@ -130,18 +130,22 @@ def announce(widget: QWidget, text: str) -> None:
         QAccessible.updateAccessibility(QAccessibleAnnouncementEvent(widget, text))
 
 
-def pop_up(parent: QWidget, point: QPoint, fill: Callable[[QMenu], None]) -> None:
-    """Show a menu at a point on the screen. `fill` adds its entries, and the menu is deleted when it closes."""
+def pop_up(parent: QWidget, point: QPoint, fill: Callable[[QMenu], None], *, upwards: bool = False) -> None:
+    """Show a menu below or above a point on the screen. `fill` adds its entries. It is deleted when it closes."""
     menu = QMenu(parent)
     menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     fill(menu)
-    menu.popup(point)
+    menu.popup(point - QPoint(0, menu.sizeHint().height() * upwards))
 
 
-def add_action(menu: QMenu, text: str, on_chosen: Callable[[], object], *, enabled: bool = True) -> None:
+def add_action(
+    menu: QMenu, text: str, on_chosen: Callable[[], object], *, enabled: bool = True, checked: bool | None = None
+) -> None:
     """Add an entry to a menu. An & in `text` is shown as it is, and does not mark a shortcut key."""
     action = menu.addAction(text.replace("&", "&&"))
     action.setEnabled(enabled)
+    action.setCheckable(checked is not None)
+    action.setChecked(bool(checked))
     action.triggered.connect(lambda: on_chosen())
 
 

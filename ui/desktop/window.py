@@ -210,8 +210,10 @@ class Window(QMainWindow):
             self.diagnostics.explain.open(path)
         elif shown == "lab" and path.is_file():
             self.lab.open(path)
+        elif shown == "chat" and path.is_dir():
+            self.controller.spawn(self._take_folders(paths))
         elif shown == "chat" and not _is_for_the_library(path):
-            self.chat.state.attach(paths)
+            self.chat.composer.take(paths)
         else:
             self.controller.add(path)
 
@@ -233,6 +235,12 @@ class Window(QMainWindow):
     @property
     def _is_narrow(self) -> bool:
         return self.width() < theme().widened(_ROOM_FOR_BOTH_PANELS)
+
+    async def _take_folders(self, paths: list[Path]) -> None:
+        if await off_loop(_holds_a_model, paths[0]):
+            self.controller.add(paths[0])
+        else:
+            self.chat.composer.take(paths)
 
     def _fit_panels(self) -> None:
         """Show or hide the list of chats and the side panel. A narrow window has room for only one of them."""
@@ -321,4 +329,13 @@ def _is_for_the_library(path: Path) -> bool:
     """Return whether a path that was dropped on the chat is a model or a LoRA adapter, and not a file to attach."""
     is_part_of_an_adapter = path.name.startswith("adapter_") or path.suffix == ".onnx_adapter"
     is_part_of_a_model = path.suffix in _MODEL_SUFFIXES or path.name == CONFIG_NAME
-    return path.is_dir() or is_part_of_a_model or (is_part_of_an_adapter and is_adapter(path))
+    return is_part_of_a_model or (is_part_of_an_adapter and is_adapter(path))
+
+
+def _holds_a_model(folder: Path) -> bool:
+    """Return whether a dropped folder is a model, an adapter, or a download that has a model for each device."""
+    patterns = (
+        *(f"*{suffix}" for suffix in (*_MODEL_SUFFIXES, ".gguf")),
+        *("*/" * depth + CONFIG_NAME for depth in range(4)),
+    )
+    return is_adapter(folder) or any(any(folder.glob(pattern)) for pattern in patterns)

@@ -1,61 +1,88 @@
-"""Read a document in a process of its own, within limits of time and memory."""
+"""Read documents in a process of their own, within limits of time and memory."""
 
 import contextlib
 import faulthandler
 import json
 import subprocess
 import sys
-from pathlib import Path
-from typing import Literal
+import threading
+from typing import Literal, Self
 
+from engine.base.children import private_pipes, serving_script, start_child
 from engine.base.errors import UserError
 
 Kind = Literal["pdf", "office", "page"]
 TIME_LIMIT_S = 60.0
 _MEMORY_LIMIT_BYTES = 4 * 2**30
-_START = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as child; child.serve()"
-_ROOT = Path(__file__).parents[3]
+_START = serving_script(__name__)
 
 
-def document_text(kind: Kind, data: bytes, name: str, most_pages: int, most_characters: int) -> str:
-    """Return a document's text, which ends soon after `most_characters`, or raise a UserError that says why not."""
-    request = json.dumps([kind, name, most_pages, most_characters, TIME_LIMIT_S]).encode()
-    try:
-        done = subprocess.run(
-            [sys.executable, "-E", "-P", "-c", _START, str(_ROOT)],
-            input=request + b"\n" + data,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            timeout=TIME_LIMIT_S,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(
-            f"{name} took over {TIME_LIMIT_S:g} seconds to read, the limit. Save it again, or attach a part of it."
-        ) from None
-    if done.returncode:
-        raise UserError(f"{name} is damaged, or needs too much memory. Save it again, or attach a part of it.")
-    text, problem = json.loads(done.stdout)
-    if problem:
-        raise UserError(problem)
-    return str(text)
+class DocumentReader:
+    """Reads one document after another. Its process starts with the first, and again after one that ended it."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    def text_of(self, kind: Kind, data: bytes, name: str, most_pages: int, most_characters: int) -> str:
+        """Return a document's text, which ends soon after `most_characters`, or raise a UserError that says why not.
+
+        If the document has pages or slides, a form feed ends each.
+        """
+        child = self._child = self._child or start_child(_START)
+        assert child.stdin and child.stdout
+        request = json.dumps([kind, name, len(data), most_pages, most_characters, TIME_LIMIT_S]).encode()
+        answer, deadline = b"", threading.Timer(TIME_LIMIT_S, child.kill)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            with contextlib.suppress(OSError):
+                child.stdin.write(request + b"\n" + data)
+                child.stdin.flush()
+                answer = child.stdout.readline()
+            if not answer.endswith(b"\n"):
+                is_late = deadline.finished.wait(0.1)
+                self._end()
+                slow = f"took over {TIME_LIMIT_S:g} seconds to read, the limit"
+                cause = slow if is_late else "is damaged, or needs too much memory"
+                raise UserError(f"{name} {cause}. Save it again, or use a part of it.")
+        finally:
+            deadline.cancel()
+        text, problem = json.loads(answer)
+        if problem:
+            raise UserError(problem)
+        return str(text)
+
+    def _end(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with contextlib.suppress(OSError), child:  # which closes its pipes, and waits for it
+                child.kill()
 
 
 def serve() -> None:
-    """Be the child process: read one document from standard input, and write its text or its problem."""
-    kind, name, most_pages, most_characters, limit_s = json.loads(sys.stdin.buffer.readline())
-    faulthandler.dump_traceback_later(limit_s + 1, exit=True)  # in case that the app has died meanwhile
+    """Be the child process: read documents from the app, and answer each with its text or its problem."""
+    requests, answers = private_pipes()
     if sys.platform == "linux":
         import resource
 
         with contextlib.suppress(ValueError):  # the limit is lower already
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT_BYTES, _MEMORY_LIMIT_BYTES))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            answer = _read(kind, sys.stdin.buffer.read(), name, most_pages, most_characters)[: 2 * most_characters], ""
-    except UserError as error:
-        answer = "", str(error)
-    print(json.dumps(answer))
+    for line in requests:
+        kind, name, size, most_pages, most_characters, limit_s = json.loads(line)
+        faulthandler.dump_traceback_later(limit_s + 1, exit=True, file=1)  # in case that the app has died meanwhile
+        try:
+            answer = _read(kind, requests.read(size), name, most_pages, most_characters)[: 2 * most_characters], ""
+        except UserError as error:
+            answer = "", str(error)
+        faulthandler.cancel_dump_traceback_later()
+        answers.write(json.dumps(answer).encode() + b"\n")
+        answers.flush()
 
 
 def _read(kind: Kind, data: bytes, name: str, most_pages: int, most_characters: int) -> str:

@@ -27,7 +27,7 @@ def office_text(data: bytes, name: str, most_characters: int) -> str:
     except Exception as error:  # each library has errors of its own, and passes on those of its parsers
         if "password" in str(error).lower():
             raise _needs_password(name) from error
-        raise UserError(f"{name} is damaged or incomplete. Open it and save it again, or attach its text.") from error
+        raise UserError(f"{name} is damaged or incomplete. Open it and save it again, or use its text.") from error
     return "\n".join(parts)
 
 
@@ -37,24 +37,24 @@ def _reader_for(data: bytes, name: str) -> Reader:
             raise _needs_password(name)
         if not any(part.encode("utf-16-le") in data for part in ("WordDocument", "PowerPoint Document")):
             return _workbook
-        raise UserError(f"{name} is in Office's old format. Save it as .docx, .pptx or a PDF, and attach that.")
+        raise UserError(f"{name} is in Office's old format. Save it as .docx, .pptx or a PDF, and use that.")
     members = zipfile.ZipFile(io.BytesIO(data)).infolist()
     if sum(member.file_size for member in members) > EXPANDED_LIMIT_BYTES:
-        raise UserError(f"{name} expands to over {format_bytes(EXPANDED_LIMIT_BYTES)}, the limit. Attach a part of it.")
+        raise UserError(f"{name} expands to over {format_bytes(EXPANDED_LIMIT_BYTES)}, the limit. Use a part of it.")
     folders = {member.filename.partition("/")[0] for member in members if "/" in member.filename}
     readers: dict[str, Reader] = {"word": _document, "ppt": _slides, "xl": _workbook}
     if b"opendocument.spreadsheet" in data[:200]:
         return _workbook
     if not (known := sorted(folders & readers.keys())):
         raise UserError(
-            f"{name} is an archive, or a kind of document that cannot be read. Attach the files in it, or save it as "
+            f"{name} is an archive, or a kind of document that cannot be read. Unpack it, or save it as "
             ".docx, .xlsx, .pptx or a PDF."
         )
     return readers[known[0]]
 
 
 def _needs_password(name: str) -> UserError:
-    return UserError(f"{name} is encrypted, and needs a password. Save a copy without one, and attach that.")
+    return UserError(f"{name} is encrypted, and needs a password. Save a copy without one, and use that.")
 
 
 def _document(file: io.BytesIO) -> Iterator[str]:
@@ -97,7 +97,8 @@ def _slides(file: io.BytesIO) -> Iterator[str]:
         notes = slide.notes_slide.notes_text_frame if slide.has_notes_slide else None
         texts = [*_texts_in(slide.shapes), *([f"Notes: {notes.text}"] if notes and notes.text else [])]
         if texts := [text.replace("\v", "\n") for text in texts if text.strip()]:
-            yield from (f"## Slide {number}", *texts, "")
+            yield from (f"## Slide {number}", *texts)
+        yield "\f"
 
 
 def _texts_in(shapes: Any) -> Iterator[str]:

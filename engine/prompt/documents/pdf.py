@@ -20,7 +20,7 @@ def pdf_text(data: bytes, name: str, most_pages: int, most_characters: int) -> s
         with contextlib.closing(pypdfium2.PdfDocument(data)) as document:
             document.init_forms()
             if len(document) > most_pages:
-                raise UserError(f"{name} has {len(document):,} pages; the limit is {most_pages}. Attach a part of it.")
+                raise UserError(f"{name} has {len(document):,} pages; the limit is {most_pages}. Use a part of it.")
             for page in document:
                 pages.append(_page_text(document, page, len(pages)))
                 if (size := size + len(pages[-1])) > most_characters:
@@ -28,14 +28,14 @@ def pdf_text(data: bytes, name: str, most_pages: int, most_characters: int) -> s
     except pypdfium2.PdfiumError as error:
         if getattr(error, "err_code", None) in (pdfium.FPDF_ERR_PASSWORD, pdfium.FPDF_ERR_SECURITY):
             raise UserError(
-                f"{name} is encrypted, and needs a password. Save or print a copy without one, and attach that."
+                f"{name} is encrypted, and needs a password. Save or print a copy without one, and use that."
             ) from error
-        raise UserError(f"{name} is damaged, or not a PDF. Save it again, or attach its text.") from error
+        raise UserError(f"{name} is damaged, or not a PDF. Save it again, or use its text.") from error
     if not any(pages):
         raise UserError(
             f"{name} has no text, as is usual for a scan or a drawing. Run a scan through text recognition (OCR) first."
         )
-    return "\n\n".join(filter(None, pages))
+    return "".join(page.replace("\f", "\n") + "\f" for page in pages)
 
 
 def _page_text(document: Any, page: Any, number: int) -> str:

@@ -1,4 +1,4 @@
-"""What can be done with a chat as a whole: rename, pin, delete with undo, export and import.
+"""What can be done with a chat as a whole: rename, pin, move to a folder or to the trash, export and import.
 
 The progress of the history's own long work, such as a rescue, is shown in the same place as theirs.
 """
@@ -16,42 +16,52 @@ from PySide6.QtWidgets import QMenu, QWidget
 
 from engine import chats
 from engine.base import Progress, Reporter, UserError, in_thread, off_loop, post
-from engine.chats import Chat, ChatEntry, Draft, clean_title
+from engine.chats import Chat, ChatEntry, clean_title
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
+from ui.desktop.chat.trash_dialog import TrashDialog
 from ui.desktop.widgets import add_action
 
-_BACKUP_INTERVAL_MS = 15 * 60 * 1000
-_UNDOS_IN_MENU = 10
+_UPKEEP_INTERVAL_MS = 15 * 60 * 1000
+_FIRST_UPKEEP_MS = 5000
 _PROGRESS_STEP_PERCENT = 5  # a screen reader reads out each step
 
 
 class ChatActions(QObject):
     said = Signal(str, bool)  # what was done, and whether `undo` takes it back
+    moved = Signal(str)  # the folder that chats were just put into
 
     def __init__(self, state: ChatState, parent: QWidget) -> None:
         super().__init__(parent)
         self._state, self._controller, self._parent = state, state.controller, parent
-        self._deleted: list[tuple[Chat, Draft]] = []  # kept only in memory, so they are gone with the window
+        self.folders: dict[str, int] = {}  # how many chats each has, as the list of chats last read it
+        self._deleted: list[ChatEntry] = []  # those that Undo brings back from the trash, the latest last
         self._shown_progress = ""
         loop = asyncio.get_running_loop()
         state.history.on_progress = lambda progress: post(loop, partial(self._show_progress, progress))
-        backing_up = QTimer(self, interval=_BACKUP_INTERVAL_MS)  # a window may stay open until the computer is off
-        backing_up.timeout.connect(lambda: self._controller.spawn(off_loop(state.history.back_up)))
-        backing_up.start()
-        self._controller.closing.connect(backing_up.stop)
+        self._upkeep = QTimer(self, singleShot=True)  # a window may stay open until the computer is off
+        self._upkeep.timeout.connect(lambda: self._controller.spawn(self._keep_up()))
+        self._upkeep.start(_FIRST_UPKEEP_MS)
+        self._controller.closing.connect(self._upkeep.stop)
 
     def fill_menu(self, chat: ChatEntry | Chat | None, menu: QMenu) -> None:
         """Add the actions for one chat, if there is one, and those for all chats."""
+        state = self._state
         if chat:
-            add_action(menu, "Rename…", partial(self.ask_to_rename, chat))
-            add_action(menu, "Unpin" if chat.pinned else "Pin", partial(self._change, chat.id, pinned=not chat.pinned))
+            if is_temporary := state.conversation.is_temporary and chat.id == state.conversation.chat.id:
+                add_action(menu, "Save this chat after all", self._keep_temporary, enabled=not state.is_writing_here)
+            else:
+                add_action(menu, "Rename…", partial(self.ask_to_rename, chat))
+                add_action(
+                    menu, "Unpin" if chat.pinned else "Pin", partial(self.change, chat.id, pinned=not chat.pinned)
+                )
+                self._fill_with_folders(chat, menu.addMenu("Move to a folder"))
             add_action(menu, "Export as Markdown…", partial(self.ask_to_export, chat, "markdown"))
             add_action(menu, "Export as JSON…", partial(self.ask_to_export, chat, "json"))
-            add_action(menu, "Delete", partial(self.delete, chat.id))
+            add_action(menu, "Delete", partial(state.open, None) if is_temporary else partial(self.delete, chat.id))
             menu.addSeparator()
-        for deleted, _ in reversed(self._deleted[-_UNDOS_IN_MENU:]):
-            add_action(menu, f"Undo deleting “{deleted.title}”", partial(self.undo, deleted.id))
+        add_action(menu, "New temporary chat", state.open_temporary)
+        add_action(menu, "Trash…", self.show_trash)
         add_action(menu, "Export all as Markdown…", partial(self.ask_to_export, None, "markdown"))
         add_action(menu, "Export all as JSON…", partial(self.ask_to_export, None, "json"))
         of_file, of_folder = (
@@ -63,54 +73,46 @@ class ChatActions(QObject):
 
     def ask_to_rename(self, chat: ChatEntry | Chat) -> None:
         def rename(title: str) -> None:
-            self._change(chat.id, title=clean_title(title) or chat.title)
+            self.change(chat.id, title=clean_title(title) or chat.title)
 
         dialogs.ask_text(self._parent, "Rename chat", "Title", chat.title, rename)
 
+    def fill_folder_menu(self, name: str, menu: QMenu) -> None:
+        def rename(new_name: str) -> None:
+            self._rename_folder(name, clean_title(new_name) or name)
+
+        add_action(menu, "Rename…", lambda: dialogs.ask_text(self._parent, "Rename folder", "Name", name, rename))
+        add_action(menu, "Remove the folder, and keep its chats", partial(self._rename_folder, name, ""))
+
+    def show_trash(self) -> None:
+        dialogs.show(TrashDialog(self._state, self._parent.window()))
+
     def delete(self, chat_id: str) -> None:
-        """Delete a chat from the disk for good. `undo` can bring it back for as long as the window is open."""
+        """Move a chat to the trash."""
         state = self._state
 
         async def work() -> None:
             if state.writing_in and state.writing_in.chat.id == chat_id:
                 await state.finish_turn()
+            self._deleted.append(entry := await off_loop(state.history.set_trashed, chat_id, True))
             if state.conversation.chat.id == chat_id:
                 await state.open_now(None)
-            with contextlib.suppress(UserError):  # deleting has to work on a full disk too
-                await state.notes.flush()  # so that no save that is under way brings its draft back
-            chat, draft = await off_loop(state.history.load, chat_id), await state.notes.draft(chat_id)
-            self.said.emit(f"Deleting “{chat.title}”…", False)  # which takes seconds in a very large history
-            try:
-                warnings = await off_loop(state.history.delete, chat_id)
-            except (UserError, OSError):
-                self.said.emit("", False)
-                raise
-            state.notes.set_draft(chat_id, Draft())
-            self._deleted.append((chat, draft))
             state.listing_changed.emit()
-            earlier = len(self._deleted) - 1
-            others = f", and {earlier} other{'s' * (earlier > 1)} before it" if earlier else ""
-            self.said.emit(f"Deleted “{chat.title}”{others}", True)
-            if warnings:
-                self._controller.problem.emit("\n".join(warnings))
+            self.said.emit(f"“{entry.title}” is in the trash, for {chats.TRASH_DAYS} days", True)
 
         state.in_order(work)
 
-    def undo(self, chat_id: str | None = None) -> None:
-        """Bring back a deleted chat, by default the one that was deleted last."""
+    def undo(self) -> None:
+        """Bring back the chat that was moved to the trash last."""
         state = self._state
 
         async def work() -> None:
-            if not (matching := [each for each in self._deleted if not chat_id or each[0].id == chat_id]):
-                return
-            chat, draft = matching[-1]
-            await off_loop(state.history.merge, [chat])
-            self._deleted = [each for each in self._deleted if each is not matching[-1]]
-            state.notes.set_draft(chat.id, draft)
-            await state.open_now(chat.id)
-            state.listing_changed.emit()
-            next_undo = f". Undo brings back “{self._deleted[-1][0].title}” too" if self._deleted else ""
-            self.said.emit(f"Restored “{chat.title}”{next_undo}", bool(self._deleted))
+            if self._deleted:
+                entry = await off_loop(state.history.set_trashed, self._deleted.pop().id, False)
+                await state.open_now(entry.id)
+                state.listing_changed.emit()
+                next_undo = f". Undo brings back “{self._deleted[-1].title}” too" if self._deleted else ""
+                self.said.emit(f"Restored “{entry.title}”{next_undo}", bool(self._deleted))
 
         state.in_order(work)
 
@@ -161,12 +163,12 @@ class ChatActions(QObject):
             self._shown_progress = text
             self.said.emit(text, False)
 
-    def _change(self, chat_id: str, **fields: str | bool) -> None:
+    def change(self, chat_id: str, **fields: str | bool) -> None:
+        """Change a chat's title, pin or folder, whether or not it is open."""
         state = self._state
 
         async def work() -> None:
-            in_memory = (each for each in (state.conversation, state.writing_in) if each and each.chat.id == chat_id)
-            if conversation := next(in_memory, None):
+            if conversation := state.in_memory(chat_id):
                 await conversation.change(**fields)
             else:
                 await off_loop(state.history.change, chat_id, **fields)
@@ -174,3 +176,46 @@ class ChatActions(QObject):
             state.listing_changed.emit()
 
         state.in_order(work)
+
+    def _fill_with_folders(self, chat: ChatEntry | Chat, menu: QMenu) -> None:
+        def move(name: str) -> None:
+            self.change(chat.id, folder=clean_title(name))
+            self.moved.emit(clean_title(name))
+
+        for name in self.folders:
+            add_action(menu, name, partial(move, name), enabled=name != chat.folder)
+        add_action(menu, "New folder…", lambda: dialogs.ask_text(self._parent, "New folder", "Name", "", move))
+        add_action(menu, "No folder", partial(move, ""), enabled=bool(chat.folder))
+
+    def _rename_folder(self, name: str, new_name: str) -> None:
+        state = self._state
+
+        async def work() -> None:
+            await off_loop(state.history.rename_folder, name, new_name)
+            for each in filter(None, (state.conversation, state.writing_in)):
+                each.chat.folder = new_name if each.chat.folder == name else each.chat.folder
+            self.moved.emit(new_name)
+            state.listing_changed.emit()
+
+        state.in_order(work)
+
+    def _keep_temporary(self) -> None:
+        state = self._state
+
+        async def work() -> None:
+            await state.conversation.keep_in(state.history)
+            state.notes.set_open_chat(state.conversation)
+            state.changed.emit()
+            state.listing_changed.emit()
+
+        state.in_order(work)
+
+    async def _keep_up(self) -> None:
+        """Erase what has been in the trash for long enough, and after the first time back the history up too."""
+        history, is_first = self._state.history, self._upkeep.interval() == _FIRST_UPKEEP_MS
+        self._upkeep.start(_UPKEEP_INTERVAL_MS)
+        with contextlib.suppress(UserError, OSError):  # the user's next action says what is wrong
+            if warnings := await off_loop(history.delete_expired):
+                self._controller.problem.emit("\n".join(warnings))
+        if not is_first:
+            await off_loop(history.back_up)

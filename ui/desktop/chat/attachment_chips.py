@@ -35,13 +35,11 @@ class AttachmentButton(Button):
             show_picture(self.window(), self._file)
 
 
-class AttachmentChips(QScrollArea):
-    """The row of files above the message box. Each has its size in tokens, and a button that removes it."""
+class ChipRow(QScrollArea):
+    """A row of chips above the message box, which is hidden while it has none."""
 
-    def __init__(self, on_remove: Callable[[Attachment], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._on_remove = on_remove
-        self.costs: dict[Attachment, Label] = {}
         self._row = row(spacing=6)
         self.setObjectName("chips")
         self.setWidget(frame(row(self._row, None)))
@@ -50,14 +48,32 @@ class AttachmentChips(QScrollArea):
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.hide()
 
-    def show_files(self, files: Sequence[Attachment]) -> None:
+    def empty(self) -> None:
         clear(self._row)
+        self.hide()
+
+    def add(self, button: Button, detail: Label, removal: str, on_remove: Callable[[], object]) -> None:
+        """Add a chip. `removal` names the button that removes it."""
+        self._row.addWidget(
+            frame(row(button, detail, IconButton(removal, "close", on_remove), spacing=2, margins=2), "chip")
+        )
+        self.setFixedHeight(self.fontMetrics().height() + 14 + self.horizontalScrollBar().sizeHint().height())
+        self.show()
+
+
+class AttachmentChips(ChipRow):
+    """The attached files, each with its size in tokens."""
+
+    def __init__(self, on_remove: Callable[[Attachment], None]) -> None:
+        super().__init__()
+        self._on_remove = on_remove
+        self.costs: dict[Attachment, Label] = {}
+
+    def show_files(self, files: Sequence[Attachment]) -> None:
+        self.empty()
         self.costs = {file: Label(role="small") for file in files}
         for file, cost in self.costs.items():
-            remove = IconButton(f"Remove {file.name}", "close", partial(self._on_remove, file))
-            self._row.addWidget(frame(row(AttachmentButton(file, "flat"), cost, remove, spacing=2, margins=2), "chip"))
-        self.setFixedHeight(self.fontMetrics().height() + 14 + self.horizontalScrollBar().sizeHint().height())
-        self.setVisible(bool(files))
+            self.add(AttachmentButton(file, "flat"), cost, f"Remove {file.name}", partial(self._on_remove, file))
 
     def show_costs(self, tokens: Mapping[Attachment, int]) -> None:
         """Show how many tokens each file takes. A file that has not been counted yet shows no number."""

@@ -10,8 +10,10 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit
 from engine.prompt import Attachment, image_attachment
 from ui.desktop import dialogs
 from ui.desktop.chat.attachment_chips import AttachmentChips
+from ui.desktop.chat.compare_bar import CompareBar
 from ui.desktop.chat.context_meter import ContextMeter
 from ui.desktop.chat.state import ChatState
+from ui.desktop.chat.tools_menu import ToolsButton
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Icon, ShortenedLabel, column, frame, row, set_tooltip
 
@@ -93,7 +95,8 @@ class Composer(QFrame):
         self.button = Button("Send", self._on_button_clicked, "arrow-up", "primary")
         self.attach = Button("Attach", self._on_attach_clicked, "paperclip", "flat")
         set_tooltip(
-            self.attach, "Attach text, PDFs, Office files, web pages or images. You can also drop or paste them."
+            self.attach,
+            "Attach text, PDFs, Office files, web pages or images. You can also drop or paste them, or a folder.",
         )
         self.think = Button("Think", self._on_think_clicked, "lightbulb-outline", "flat")
         self.think.setObjectName("think")
@@ -105,13 +108,26 @@ class Composer(QFrame):
         note.setText("Editing a message. Sending it adds a new version, and keeps the old one.")
         cancel = Button("Cancel", state.cancel_edit, role="flat")
         self.editing = frame(row(Icon("pencil-outline", "accent", 16), note, cancel, margins=(4, 0, 0, 2)))
-        bottom = row(self.attach, self.think, None, self.meter, 4, self.button)
-        self.setLayout(column(self.editing, self.chips, self.editor, bottom, spacing=2, margins=(10, 8, 8, 8)))
+        self.comparison = CompareBar(state)
+        self.tools = ToolsButton(state, self.comparison.toggle)
+        bottom = row(self.attach, self.tools, self.think, None, self.meter, 4, self.button)
+        self.setLayout(
+            column(
+                self.editing,
+                self.comparison,
+                self.tools.chips,
+                self.chips,
+                self.editor,
+                bottom,
+                spacing=2,
+                margins=(10, 8, 8, 8),
+            )
+        )
         self.editing.hide()
         self.think.hide()
         self.setFocusProxy(self.editor)
         self.editor.submitted.connect(state.send)
-        self.editor.files_pasted.connect(state.attach)
+        self.editor.files_pasted.connect(self.take)
         self.editor.image_pasted.connect(self._on_image_pasted)
         self.editor.recalled.connect(self._on_recalled)
         self.editor.textChanged.connect(self._on_typed)
@@ -121,6 +137,14 @@ class Composer(QFrame):
         state.changed.connect(self._refresh)
         state.attaching.changed.connect(self._refresh)
         state.controller.selection_changed.connect(self._refresh)
+
+    def take(self, paths: list[Path]) -> None:
+        """Attach files and folders."""
+        folders = [path for path in paths if path.is_dir()]
+        if files := [path for path in paths if path not in folders]:
+            self._state.attach(files)
+        for folder in folders:
+            self._state.controller.spawn(self.tools.take_folder(folder))
 
     def _refresh(self) -> None:
         state, model = self._state, self._state.controller.model
@@ -151,8 +175,8 @@ class Composer(QFrame):
         self.think.setChecked(bool(thinks if chosen is None else chosen))
 
     def _on_think_clicked(self) -> None:
-        state, think = self._state, self.think.isChecked()
-        state.in_order(lambda: state.configure_now(replace(state.conversation.chat.settings, think=think)))
+        think = self.think.isChecked()
+        self._state.adjust(lambda settings: replace(settings, think=think))
 
     def _on_draft_changed(self) -> None:
         before, self._shown = self._shown, (draft := self._state.draft)

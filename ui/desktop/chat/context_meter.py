@@ -3,8 +3,10 @@
 from __future__ import annotations  # so that the tokenizer is imported only on the thread that counts
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
@@ -61,22 +63,34 @@ class ContextMeter(QWidget):
         edited, settings = conversation.tree.get(draft.editing), conversation.chat.settings
         earlier = conversation.tree.branch_to(edited)[:-1] if edited else conversation.turns
         service, device, context, usage = controller.service, controller.device, controller.context, None
+        tools = earlier[-1].request.options.tools if earlier and settings.tool_servers else None  # as they were last
+        is_searched = False
 
-        def work(_: object) -> prompt.ContextUsage:
-            messages = messages_for(settings.system, earlier, user_message(draft.text, draft.attachments))
+        def work(_: object) -> tuple[prompt.ContextUsage, bool]:
+            def measured(files: Sequence[prompt.Attachment]) -> prompt.ContextUsage:
+                messages = messages_for(
+                    settings.system, earlier, user_message(draft.text, files), with_tools=bool(tools)
+                )
+                return self._meter_for(found.path).measure(messages, draft.attachments, replace(options, tools=tools))
+
             found = service.library.find(model or "")
             options = prompt.with_defaults(
                 settings.options(context), models.defaults_of(found, service.device(device), service.host.worker_pid)
             )
-            return self._meter_for(found.path).measure(messages, draft.attachments, options)
+            whole, images = measured(draft.attachments), [file for file in draft.attachments if file.image]
+            is_too_long = whole.tokens > prompt.room_for_prompt(whole.context, options.max_tokens)
+            is_searched = is_too_long and len(images) < len(draft.attachments)
+            return measured(images) if is_searched else whole, is_searched
 
         try:
             with contextlib.suppress(UserError, OSError):  # the error is shown when the message is sent
-                usage = await in_thread(work) if model else None
+                usage, is_searched = await in_thread(work) if model else (None, False)
         finally:
             self._is_measuring = False
         if conversation is state.conversation:
-            self._show(usage, turns_left_out(earlier, usage.left_out) if usage else 0)
+            self._show(
+                usage, turns_left_out(earlier, usage.left_out, with_tools=bool(tools)) if usage else 0, is_searched
+            )
         if self._is_stale:
             self._delay.start()
 
@@ -85,11 +99,13 @@ class ContextMeter(QWidget):
             self._meter = prompt.TokenMeter(folder)
         return self._meter
 
-    def _show(self, usage: prompt.ContextUsage | None, left_out: int) -> None:
+    def _show(self, usage: prompt.ContextUsage | None, left_out: int, is_searched: bool = False) -> None:
         self.usage, self.turns_left_out = usage, left_out
         text = f"{usage.tokens:,} / {usage.context:,} tokens" if usage else ""
         if usage and not usage.fits:
             text += " · too long to send"
+        elif is_searched:
+            text += " · long files are searched"
         elif left_out:
             text += f" · {left_out:,} turn{'' if left_out == 1 else 's'} left out"
         self.label.setText(text)

@@ -11,18 +11,23 @@ from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.settings_dialog import SettingsDialog
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, row
+from ui.desktop.widgets import Button, IconButton, Label, MenuButton, ShortenedLabel, add_action, row
 
 _ROOM_FOR_WORDS = 480  # in a narrower header, the settings button has only its icon
 
 
 class Header(QFrame):
     def __init__(
-        self, state: ChatState, chat_actions: ChatActions, on_fold: Callable[[], None], on_new: Callable[[], None]
+        self,
+        state: ChatState,
+        chat_actions: ChatActions,
+        on_fold: Callable[[], None],
+        on_new: Callable[[], None],
+        on_find: Callable[[], None],
     ) -> None:
         super().__init__()
         self.setObjectName("chatHeader")
-        self._state, self._chat_actions = state, chat_actions
+        self._state, self._chat_actions, self._on_find = state, chat_actions, on_find
         self.title, self.unsaved = ShortenedLabel("strong"), Label("Not being saved", "alarm")
         self.unsaved.hide()
         fold = IconButton("Show or hide the list of chats", "dock-left", on_fold)
@@ -55,12 +60,15 @@ class Header(QFrame):
         self._refresh()
 
     def _fill_menu(self, menu: QMenu) -> None:
+        add_action(menu, "Find in this chat", self._on_find, enabled=self.stored_chat is not None)
         self._chat_actions.fill_menu(self.stored_chat, menu)
 
     def _refresh(self) -> None:
         chat = self._state.conversation.chat
-        self.title.setText(chat.title if chat.turns else "New chat")
-        self.unsaved.setVisible(not self._state.is_saved)
-        name = "Chat settings" + ("" if chat.settings == ChatSettings() else " (changed)")
+        is_temporary = self._state.conversation.is_temporary
+        self.title.setText("Temporary chat" if is_temporary else chat.title if chat.turns else "New chat")
+        self.unsaved.setText("Gone when you leave it" if is_temporary else "Not being saved")
+        self.unsaved.setVisible(is_temporary or not self._state.is_saved)
+        name = "Chat settings" + ("" if chat.settings.as_preset() == ChatSettings() else " (changed)")
         self.settings.present(name if self.width() >= theme().widened(_ROOM_FOR_WORDS) else "", "tune-variant")
         self.settings.describe(name)

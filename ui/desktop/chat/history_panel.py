@@ -1,72 +1,40 @@
-"""The panel that lists the saved chats, grouped by date, or the results of a search among them."""
+"""The panel that lists the saved chats, grouped by folder and by date, or the results of a search among them."""
 
 import asyncio
 import datetime
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
-from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QPoint, QSize, Qt, QTimer, Signal
-from PySide6.QtGui import QColor, QFont, QFontMetrics, QKeyEvent, QPainter
+from PySide6.QtCore import QPoint, Qt, QTimer, Signal
+from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import (
     QFrame,
     QLineEdit,
     QListWidget,
     QListWidgetItem,
     QSizePolicy,
-    QStyle,
-    QStyledItemDelegate,
-    QStyleOptionViewItem,
     QToolButton,
 )
 
 from engine.base import off_loop
 from engine.chats import QUERY_LIMIT_CHARACTERS, ChatEntry, group_of
 from ui.desktop.chat.actions import ChatActions
+from ui.desktop.chat.history_rows import IS_OPEN, ChatItem, FolderItem, RowPainter, heading_item
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, column, pop_up
+from ui.desktop.widgets import Button, IconButton, Label, column, pop_up, row
 
 _BATCH = 60  # how many chats are read at a time, as the list is scrolled
 _SEARCH_DELAY_MS = 120
-_EXCERPT = Qt.ItemDataRole.AccessibleDescriptionRole
-_IS_OPEN = Qt.ItemDataRole.UserRole
-Index = QModelIndex | QPersistentModelIndex
 
 
-class _Rows(QStyledItemDelegate):
-    """Paints a row of the list: a date heading, or a chat's title with the excerpt that a search found.
-
-    The open chat is bold as well as coloured, so that it does not stand out by colour alone.
-    """
-
-    def sizeHint(self, option: QStyleOptionViewItem, index: Index) -> QSize:
-        return QSize(1, option.fontMetrics.height() * (2 if index.data(_EXCERPT) else 1) + 14)
-
-    def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
-        colours, state, box = theme().colours, option.state, option.rect.adjusted(1, 1, -1, -1)
-        is_heading, is_open = not index.flags() & Qt.ItemFlag.ItemIsEnabled, index.data(_IS_OPEN)
-        painter.save()
-        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-        painter.setPen(QColor(colours.accent) if state & QStyle.StateFlag.State_HasFocus else Qt.PenStyle.NoPen)
-        if is_open or (state & QStyle.StateFlag.State_MouseOver and not is_heading):
-            painter.setBrush(QColor(colours.accent_soft if is_open else colours.bubble))
-        painter.drawRoundedRect(box, 7, 7)
-        box.adjust(8, 9 if is_heading else 6, -6, 0)
-        for text, is_small in (index.data(), is_heading), (index.data(_EXCERPT) or "", True):
-            font = QFont(option.font)
-            font.setPointSizeF(font.pointSizeF() * (0.86 if is_small else 0.96))
-            font.setWeight(QFont.Weight.DemiBold if is_heading or (is_open and not is_small) else QFont.Weight.Normal)
-            painter.setFont(font)
-            painter.setPen(QColor(colours.muted if is_small else colours.text))
-            painter.drawText(box, 0, QFontMetrics(font).elidedText(text, Qt.TextElideMode.ElideRight, box.width()))
-            box.adjust(0, option.fontMetrics.height(), 0, 0)
-        painter.restore()
-
-
-class _Item(QListWidgetItem):
-    def __init__(self, entry: ChatEntry) -> None:
-        super().__init__(entry.title)
-        self.entry = entry
-        self.setData(_EXCERPT, entry.excerpt)
+class _Listing(NamedTuple):
+    entries: list[ChatEntry]  # the results of a search, or else the chats that are pinned or in no folder
+    folders: dict[str, int]
+    unfolded: dict[str, list[ChatEntry]]
+    has_trash: bool = False
 
 
 class HistoryPanel(QFrame):
@@ -76,7 +44,7 @@ class HistoryPanel(QFrame):
         super().__init__()
         self.setObjectName("history")
         self._state, self._chat_actions = state, chat_actions
-        self.entries: list[ChatEntry] = []
+        self._listing, self._unfolded = _Listing([], {}, {}), set[str]()
         self._limit, self._today = _BATCH, datetime.date.today()
         self._reading: asyncio.Task[None] | None = None
         self.new_chat = Button("New chat", on_new_chat, "plus")
@@ -89,13 +57,17 @@ class HistoryPanel(QFrame):
             clear_button.setAccessibleName("Clear the search")
         self.list, self._empty = QListWidget(), Label(role="small", wrap=True)
         self.list.setAccessibleName("Chats")
-        self.list.setItemDelegate(_Rows(self.list))
+        self.list.setItemDelegate(RowPainter(self.list))
         self.list.setVerticalScrollMode(QListWidget.ScrollMode.ScrollPerPixel)
         self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.list.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.list.setMouseTracking(True)
         self._empty.setIndent(8)
-        self.setLayout(column(self.new_chat, self.search, self._empty, self.list, margins=(10, 10, 10, 0)))
+        self.temporary = IconButton("New temporary chat, which is never saved", "incognito", state.open_temporary)
+        self.trash = Button("Trash", chat_actions.show_trash, "trash-can-outline", "flat")
+        top = row(self.new_chat, self.temporary, spacing=4)
+        self.setLayout(column(top, self.search, self._empty, self.list, self.trash, margins=(10, 10, 10, 6)))
+        self.trash.hide()
         self._delay = QTimer(self, singleShot=True, interval=_SEARCH_DELAY_MS)
         self._delay.timeout.connect(self._on_search_changed)
         self.search.textChanged.connect(lambda: self._delay.start())
@@ -104,8 +76,13 @@ class HistoryPanel(QFrame):
         self.list.verticalScrollBar().valueChanged.connect(self._on_scrolled)
         state.listing_changed.connect(self._refresh)
         state.opened.connect(self._mark_open_chat)
+        chat_actions.moved.connect(self._unfolded.add)
         theme().changed.connect(self._fit)
         self._fit()
+
+    @property
+    def entries(self) -> list[ChatEntry]:
+        return self._listing.entries
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         """Handle the keys that the search box and the list have passed on."""
@@ -113,10 +90,10 @@ class HistoryPanel(QFrame):
         is_enter = key in (Qt.Key.Key_Return, Qt.Key.Key_Enter)
         if self.search.hasFocus() and (is_enter or key == Qt.Key.Key_Down):
             self._state.controller.spawn(self._go_to_first_result(opens=is_enter))
-        elif not isinstance(item, _Item) or not self.list.hasFocus():
-            event.ignore()
-        elif is_enter:
+        elif is_enter and self.list.hasFocus():
             self._on_chosen(item)
+        elif not isinstance(item, ChatItem) or not self.list.hasFocus():
+            event.ignore()
         elif key == Qt.Key.Key_F2:
             self._chat_actions.ask_to_rename(item.entry)
         elif key == Qt.Key.Key_Delete:
@@ -141,53 +118,65 @@ class HistoryPanel(QFrame):
                 self.list.setFocus()
 
     def _refresh(self) -> None:
+        history, query, limit, unfolded = (
+            self._state.history,
+            self.search.text().strip(),
+            self._limit,
+            {*self._unfolded},
+        )
+
+        def listing() -> _Listing:
+            folders = history.folders()
+            if query:
+                return _Listing(history.search(query, limit), folders, {})
+            inside = {name: history.entries(folder=name) for name in folders if name in unfolded}
+            return _Listing(history.entries(limit, ""), folders, inside, bool(history.trashed()))
+
         async def read() -> None:
-            history, query = self._state.history, self.search.text().strip()
-            reading = off_loop(history.search, query, self._limit) if query else off_loop(history.entries, self._limit)
-            self._show(await reading, query)
+            self._show(await off_loop(listing), query)
 
         self._reading = self._state.controller.spawn_instead(self._reading, read())
 
-    def _show(self, entries: list[ChatEntry], query: str) -> None:
+    def _show(self, listing: _Listing, query: str) -> None:
         """Show these chats. If they only extend those that are shown, the list keeps its place."""
-        today = datetime.date.today()
+        today, before, self._listing = datetime.date.today(), self._listing, listing
         self._empty.setText("No chat matches the search." if query else "Your chats will be listed here.")
-        self._empty.setVisible(not entries)
-        row, scrolled = self.list.currentRow(), self.list.verticalScrollBar().value()
-        kept = len(self.entries) if entries[: len(self.entries)] == self.entries and today == self._today else 0
-        self.entries, self._today = entries, today
+        self._empty.setVisible(not listing.entries and bool(query or not listing.folders))
+        self.trash.setVisible(listing.has_trash)
+        self._chat_actions.folders = listing.folders
+        current, scrolled = self.list.currentRow(), self.list.verticalScrollBar().value()
+        is_extended = (
+            listing._replace(entries=listing.entries[: len(before.entries)]) == before and today == self._today
+        )
+        kept = self.list.count() if is_extended and not all(each.pinned for each in before.entries) else 0
+        self._today = today
         if not kept:
             self.list.clear()
-        group = group_of(entries[kept - 1], today) if kept else ""
-        for entry in entries[kept:]:
-            if not query and group != group_of(entry, today):
-                group = group_of(entry, today)
-                heading = QListWidgetItem(group, self.list)
-                heading.setFlags(Qt.ItemFlag.NoItemFlags)
-            self.list.addItem(_Item(entry))
+        for item in list(map(ChatItem, listing.entries) if query else _grouped(listing, today))[kept:]:
+            self.list.addItem(item)
         if not kept:
-            self.list.setCurrentRow(min(row, self.list.count() - 1))
+            self.list.setCurrentRow(min(current, self.list.count() - 1))
             self.list.doItemsLayout()
             self.list.verticalScrollBar().setValue(scrolled)
         self._mark_open_chat()
 
     def _mark_open_chat(self) -> None:
         for item in self._items():
-            item.setData(_IS_OPEN, is_open := item.entry.id == self._state.conversation.chat.id)
+            item.setData(IS_OPEN, is_open := item.entry.id == self._state.conversation.chat.id)
             if is_open and not self.list.hasFocus():
                 self.list.setAutoScroll(False)
                 self.list.setCurrentItem(item)
                 self.list.setAutoScroll(True)
 
-    def _items(self) -> list[_Item]:
-        return [item for item in map(self.list.item, range(self.list.count())) if isinstance(item, _Item)]
+    def _items(self) -> list[ChatItem]:
+        return [item for item in map(self.list.item, range(self.list.count())) if isinstance(item, ChatItem)]
 
     def _fit(self) -> None:
         self.setFixedWidth(theme().widened(232))
 
     def _on_search_changed(self) -> None:
         self._delay.stop()
-        self._limit, self.entries = _BATCH, []
+        self._limit, self._listing = _BATCH, _Listing([], {}, {})
         self.list.clear()
         self._refresh()
         self.list.scrollToTop()
@@ -198,9 +187,33 @@ class HistoryPanel(QFrame):
             self._refresh()
 
     def _on_chosen(self, item: QListWidgetItem) -> None:
-        if isinstance(item, _Item):
+        if isinstance(item, ChatItem):
             self.chosen.emit(item.entry, self.search.text())
+        elif isinstance(item, FolderItem):
+            self._unfolded ^= {item.name}
+            self._refresh()
 
     def _on_menu_requested(self, point: QPoint) -> None:
-        entry = item.entry if isinstance(item := self.list.itemAt(point), _Item) else None
-        pop_up(self, self.list.viewport().mapToGlobal(point), lambda menu: self._chat_actions.fill_menu(entry, menu))
+        item, actions = self.list.itemAt(point), self._chat_actions
+        if isinstance(item, FolderItem):
+            fill = partial(actions.fill_folder_menu, item.name)
+        else:
+            fill = partial(actions.fill_menu, item.entry if isinstance(item, ChatItem) else None)
+        pop_up(self, self.list.viewport().mapToGlobal(point), fill)
+
+
+def _grouped(listing: _Listing, today: datetime.date) -> Iterator[QListWidgetItem]:
+    """Yield the rows: the pinned chats, then the folders, and then the other chats by date."""
+
+    def under_headings(entries: Iterator[ChatEntry]) -> Iterator[QListWidgetItem]:
+        for heading, group in itertools.groupby(entries, lambda entry: group_of(entry, today)):
+            yield heading_item(heading)
+            yield from map(ChatItem, group)
+
+    yield from under_headings(entry for entry in listing.entries if entry.pinned)
+    if listing.folders:
+        yield heading_item("Folders")
+    for name, count in listing.folders.items():
+        yield FolderItem(name, count, is_unfolded=name in listing.unfolded)
+        yield from (ChatItem(entry, is_in_folder=True) for entry in listing.unfolded.get(name, ()))
+    yield from under_headings(entry for entry in listing.entries if not entry.pinned)

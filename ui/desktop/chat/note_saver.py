@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, QTimer
 
-from engine.chats import ChatSettings, Conversation, Draft, History, PendingNotes
+from engine.chats import Conversation, Draft, History, PendingNotes
 from ui.desktop.controller import Controller
 
 _DELAY_MS = 500
@@ -25,14 +25,15 @@ class NoteSaver(QObject):
         self._save_soon()
 
     def set_open_chat(self, conversation: Conversation) -> None:
-        self._notes.set("window", "chat", conversation.draft_name or None)
+        self._notes.set("window", "chat", None if conversation.is_temporary else conversation.draft_name or None)
         self._save_soon()
 
     def set_draft_of(self, conversation: Conversation, draft: Draft) -> None:
         """Change a chat's draft. A chat without a message is not stored yet, so its settings are kept there too."""
         chat = conversation.chat
-        settings = chat.settings if not chat.turns and chat.settings != ChatSettings() else None
-        self.set_draft(conversation.draft_name, replace(draft, settings=settings))
+        settings = chat.settings if not chat.turns and chat.settings != conversation.usual_settings else None
+        if not conversation.is_temporary:
+            self.set_draft(conversation.draft_name, replace(draft, settings=settings))
 
     def save_now(self) -> None:
         """Begin saving, unless the history is still keeping the last save waiting."""

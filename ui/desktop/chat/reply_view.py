@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QWidget
 
 from engine.prompt import split_thinking
 from ui.desktop.chat.markdown_page import MarkdownPage
-from ui.desktop.chat.page_column import PageColumn
+from ui.desktop.chat.page_column import PageColumn, discard
 from ui.desktop.widgets import Button, column, frame, row
 
 # Drawing takes processor time from the worker, so the pause between frames grows with the time that a frame takes.
@@ -75,6 +75,14 @@ class ReplyView(QWidget):
             self._frame.start(0)
         elif not self._frame.isActive():
             self._frame.start(self._frame_ms)
+
+    def restart(self) -> None:
+        """Empty the view, for a reply that begins anew."""
+        self.text = ""
+        if self.thinking:
+            discard(self.thinking)
+        self.thinking = None
+        self._draw()
 
     def flush(self) -> None:
         """Draw the reply in its final form. Call this when no more text will come."""

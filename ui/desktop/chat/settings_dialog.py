@@ -1,12 +1,14 @@
 """The dialog for one chat's settings, and for the presets that save such settings under a name."""
 
 import contextlib
+import json
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
-from PySide6.QtWidgets import QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
+from PySide6.QtWidgets import QCheckBox, QDialog, QGridLayout, QLineEdit, QPlainTextEdit, QWidget
 
 from engine import models
 from engine.base import UsageError, UserError, describe, off_loop
@@ -59,9 +61,13 @@ class SettingsDialog(QDialog):
         self._presets: dict[str, ChatSettings | None] = {}
         self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
-        self.stop = self._text_box(
-            "Stop strings", "A reply ends at any of these texts. Give one per line, with \\n for a line break.", 2
+        self.stop = self._text_box("Stop strings", "Texts that end a reply, one per line. \\n is a line break.", 2)
+        self.schema = self._text_box(
+            "JSON schema", 'Makes each reply JSON of this shape, such as {"type": "object"}', 2
         )
+        self.is_default = QCheckBox("Start new chats with this preset")
+        self.is_default.clicked.connect(self._on_default_clicked)
+        self._default: str | None = None
         self.fields = {name: QLineEdit(maxLength=16) for name in _NUMBERS}
         grid = QGridLayout()
         grid.setSpacing(10)
@@ -81,8 +87,9 @@ class SettingsDialog(QDialog):
         hint = Label("Empty fields use the value in grey. Changes apply from the next reply.", "small", wrap=True)
         self.setLayout(
             column(
-                column(Label("Preset", "caption"), presets, spacing=3), field(self.system), grid,
-                field(self.stop), self.problem, row(hint, Button("Cancel", self.reject), self.apply),
+                column(Label("Preset", "caption"), presets, self.is_default, spacing=5), field(self.system), grid,
+                row(field(self.stop), field(self.schema), spacing=10), self.problem,
+                row(hint, Button("Cancel", self.reject), self.apply),
                 spacing=12, margins=18,
             )
         )  # fmt: skip
@@ -92,7 +99,12 @@ class SettingsDialog(QDialog):
         self._show(state.conversation.chat.settings)
         self._begin(self._show_defaults)
         self._begin(self._list_presets)
-        for changed in self.system.textChanged, self.stop.textChanged, *(f.textChanged for f in self.fields.values()):
+        for changed in (
+            self.system.textChanged,
+            self.stop.textChanged,
+            self.schema.textChanged,
+            *(f.textChanged for f in self.fields.values()),
+        ):
             changed.connect(self._on_edited)
         self.system.setFocus()
 
@@ -102,7 +114,7 @@ class SettingsDialog(QDialog):
         async def save() -> None:
             if not (title := clean_title(name)):
                 raise UsageError("A preset needs a name. Give it one.")
-            await off_loop(self._state.history.set_note, "preset", title, self._read())
+            await off_loop(self._state.history.set_note, "preset", title, self._read().as_preset())
             await self._list_presets(title)
 
         self._begin(save)
@@ -133,7 +145,10 @@ class SettingsDialog(QDialog):
                 self.fields[name].setPlaceholderText(text)
 
     def _show(self, settings: ChatSettings) -> None:
-        self._shown = settings  # it may hold what only `dmlchat chat` can set, such as a JSON schema
+        self._shown = settings  # it may hold what only `dmlchat chat` can set, such as log-probabilities
+        self.schema.setPlainText(
+            "" if settings.json_schema is None else json.dumps(settings.json_schema, ensure_ascii=False)
+        )
         self.system.setPlainText(settings.system)
         self.stop.setPlainText("\n".join(stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in settings.stop))
         for name, box in self.fields.items():
@@ -144,13 +159,18 @@ class SettingsDialog(QDialog):
         numbers: dict[str, Any] = {name: _number(name, box.text().strip()) for name, box in self.fields.items()}
         lines = filter(None, self.stop.toPlainText().split("\n"))
         stop = tuple(re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), line) for line in lines)
-        settings = replace(self._shown, system=self.system.toPlainText().strip(), stop=stop, **numbers)
+        own, schema = self._state.conversation.chat.settings, _schema(self.schema.toPlainText())
+        settings = replace(
+            self._shown, system=self.system.toPlainText().strip(), stop=stop, json_schema=schema, **numbers
+        )
+        settings = replace(settings, collections=own.collections, tool_servers=own.tool_servers)
         validate(settings.options())
         return settings
 
     async def _list_presets(self, chosen: str | None = None) -> None:
         """Read the presets, and select `chosen`, or else the one that equals the chat's settings."""
-        history, current = self._state.history, self._state.conversation.chat.settings
+        history, current = self._state.history, self._state.conversation.chat.settings.as_preset()
+        self._default = await off_loop(history.note, "window", "default preset", str)
         self._presets = await off_loop(
             lambda: {name: history.note("preset", name, ChatSettings) for name in history.note_names("preset")}
         )
@@ -163,7 +183,7 @@ class SettingsDialog(QDialog):
         self.presets.setCurrentIndex(
             self.presets.findData(chosen) if chosen else 0 if current == ChatSettings() else -1
         )
-        self._remove.setEnabled(chosen is not None)
+        self._show_preset(chosen)
 
     def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` after the chat's earlier changes have been saved, and show in the dialog why it failed, if so."""
@@ -195,11 +215,20 @@ class SettingsDialog(QDialog):
         index, name = self.presets.currentIndex(), self.presets.currentData()
         self._show(self._presets.get(name) or ChatSettings())
         self.presets.setCurrentIndex(index)
-        self._remove.setEnabled(name is not None)
+        self._show_preset(name)
 
     def _on_edited(self) -> None:
         self.presets.setCurrentIndex(-1)
-        self._remove.setEnabled(False)
+        self._show_preset(None)
+
+    def _show_preset(self, name: str | None) -> None:
+        for control in self._remove, self.is_default:
+            control.setEnabled(name is not None)
+        self.is_default.setChecked(name is not None and name == self._default)
+
+    def _on_default_clicked(self) -> None:
+        self._default = name = self.presets.currentData() if self.is_default.isChecked() else None
+        self._begin(lambda: off_loop(self._state.history.set_note, "window", "default preset", name))
 
     def _on_save_as_clicked(self) -> None:
         dialogs.ask_text(
@@ -220,6 +249,13 @@ class SettingsDialog(QDialog):
             self.accept()
 
         self._begin(apply)
+
+
+def _schema(text: str) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any]) if text.strip() else None
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise UsageError(f"The JSON schema is not a JSON object ({error}). Correct it, or leave it empty.") from error
 
 
 def _number(name: str, text: str) -> float | None:

@@ -1,74 +1,43 @@
-"""What the chat's widgets share: the open chat, its draft, and the reply under way, which may be in another chat.
-
-The history can keep a call waiting for seconds, so no method here waits for it. Each starts a task, the tasks run in
-the order in which the user acted, and signals tell the widgets what has changed.
-"""
+"""What the chat's widgets share: the open chat, and the ways of asking for a reply in it."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import Signal
 
-from engine.base import UserError, describe, off_loop, post
-from engine.chats import (
-    Chat,
-    ChatSettings,
-    Conversation,
-    Draft,
-    History,
-    Responder,
-    Turn,
-    TurnRequest,
-    UnknownChatError,
-)
-from engine.diagnostics import Run
-from engine.inference import Delta, TextDelta
-from engine.prompt import Attachment, read_attachment
-from ui.desktop.chat.attaching import Attaching, LateFiles, Reader, Reading
-from ui.desktop.chat.note_saver import NoteSaver
+from engine.base import UserError, describe
+from engine.chats import Approval, Change, Conversation, Draft, Responder, ToolUse, Turn, TurnChanged, TurnRequest
+from engine.inference import TextDelta
+from ui.desktop.chat.attaching import LateFiles
+from ui.desktop.chat.open_chat import OpenChat
 from ui.desktop.controller import Controller
 
 AddTurn = Callable[[Conversation, TurnRequest], Awaitable[Turn]]
 _Add = Callable[[Conversation], Awaitable[Turn]]
-_WATCH_INTERVAL_MS = 2000
 
 
-class ChatState(QObject):
-    opened = Signal()  # another chat is shown; `changed` follows
-    changed = Signal()  # its branch, its title or its settings have changed, or a reply has begun or ended
-    listing_changed = Signal()
-    draft_changed = Signal()
+class Contender(NamedTuple):
+    """A model, with the device and the LoRA adapter that it is to answer with."""
+
+    model: str
+    device: str
+    adapter: str | None
+
+
+class ChatState(OpenChat):
     reply_started = Signal(object, object)  # the Turn, and the version to show beside it or None
     refused = Signal(str)  # why a message was not sent, or another reply not begun
     reply_grew = Signal(str)
     reply_ended = Signal(object)  # the Turn
+    turn_changed = Signal()  # the sources or the tool calls of the reply under way
 
     def __init__(self, controller: Controller) -> None:
-        super().__init__()
-        self.controller = controller
-        loop = asyncio.get_running_loop()
-        self._use(controller.service.open_history(lambda text: post(loop, lambda: self._on_rescued(text))))
-        self.draft = Draft()
-        self.is_started = False  # until the history has been opened
-        self.is_saved = True  # False if it could not be, and chats are kept only in memory
-        self._order = asyncio.Lock()
-        self._changes: set[asyncio.Task[None]] = set()
-        self._asking: asyncio.Task[None] | None = None  # from the click until the reply is saved
-        self._responder: Responder | None = None  # from when its message is saved
-        self._stop_requested = asyncio.Event()
-        self.attaching = Attaching(controller, self._on_file_read)
-        self._revision = 0
-        self._watch = QTimer(self, singleShot=True, interval=_WATCH_INTERVAL_MS)
-        self._watch.timeout.connect(lambda: controller.spawn(self._look_for_changes()))
-        controller.before_closing.append(self._close)
-        controller.closing.connect(self._watch.stop)
-
-    @property
-    def is_busy(self) -> bool:
-        return self._asking is not None
+        super().__init__(controller)
+        self.rival: Contender | None = None  # which answers each message too, for a comparison
+        self.awaiting_approval: ToolUse | None = None
+        self._approval: asyncio.Future[Approval] | None = None
 
     @property
     def can_ask(self) -> bool:
@@ -77,6 +46,9 @@ class ChatState(QObject):
     @property
     def why_not_ask(self) -> str | None:
         """The reason why no reply can be asked for at the moment, in words for the user."""
+        if self.awaiting_approval:
+            where = "" if self.is_writing_here else " in another chat"
+            return f"A tool call is waiting for your answer{where}. Allow or decline it, or press Esc."
         if self.is_busy and not self.writing_in:
             return "Your last message is still being sent. Wait for it, or press Esc."
         if self.is_busy:
@@ -89,100 +61,6 @@ class ChatState(QObject):
         if self.controller.is_transferring:
             return "The model is not ready yet. Send this again when it is."
         return "You need a model first. Get one under Models, at the left."
-
-    @property
-    def is_writing_here(self) -> bool:
-        return self.is_busy and self.writing_in in (None, self.conversation)
-
-    @property
-    def writing_in(self) -> Conversation | None:
-        return self._responder.conversation if self._responder else None
-
-    def is_writing(self, turn: Turn) -> bool:
-        return self._responder is not None and self._responder.turn is turn
-
-    def run_of(self, turn: Turn) -> Run:
-        """Return a turn as a run, for a report or the lab."""
-        return Run(case=self.conversation.tree.case(turn), outcome=turn.outcome)
-
-    def in_order(self, change: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        """Make a change once those before it are done. If it fails, the window says why."""
-
-        async def run() -> None:
-            async with self._order:
-                await change()
-
-        task = self.controller.spawn(run())
-        self._changes.add(task)
-        task.add_done_callback(self._changes.discard)
-        return task
-
-    async def settled(self) -> None:
-        """Wait until every change so far has been made, and a message that was sent has been saved."""
-        await asyncio.sleep(0)  # a message that was only just sent has yet to queue up
-        async with self._order:
-            pass
-
-    # Which chat is shown.
-
-    def start(self) -> None:
-        """Open the history, and the chat that was open last time. Call this once the widgets listen."""
-        self.in_order(self._start)
-
-    def open(self, chat_id: str | None) -> asyncio.Task[None]:
-        """Show a saved chat, or a new one if `chat_id` is None."""
-        return self.in_order(lambda: self.open_now(chat_id))
-
-    async def open_now(self, chat_id: str | None) -> None:
-        """Do what `open` does, from inside a change that is already `in_order`."""
-        if (chat_id or "") != self.conversation.draft_name:
-            await self._load(chat_id)
-            self.notes.set_open_chat(self.conversation)
-
-    def show(self, turn: Turn) -> asyncio.Task[None]:
-        """Switch to a branch that has `turn`."""
-        return self.in_order(lambda: self.show_now(turn))
-
-    def step(self, turn: Turn, by: int) -> None:
-        """Show the previous or the next version of a turn."""
-        versions = self.conversation.tree.versions(turn)
-        if 0 <= (index := versions.index(turn) + by) < len(versions):
-            self.show(versions[index])
-
-    def configure(self, settings: ChatSettings) -> asyncio.Task[None]:
-        return self.in_order(lambda: self.configure_now(settings))
-
-    async def configure_now(self, settings: ChatSettings) -> None:
-        await self.conversation.configure(settings)
-        self.set_draft(self.draft)  # which also holds the settings of a chat without a message
-        self.changed.emit()
-
-    # The draft.
-
-    def set_draft(self, draft: Draft) -> None:
-        self.draft = draft
-        if self.is_started:  # before that, it would replace a saved draft that has not been read yet
-            self.notes.set_draft_of(self.conversation, draft)
-        self.draft_changed.emit()
-
-    def attach(self, paths: Sequence[Path], read: Reader = read_attachment) -> None:
-        """Read files in the background. They join this chat's draft, even if another chat is opened meanwhile."""
-        unread = sum(len(reading.unread) for reading in self.attaching.for_draft_of(self.conversation))
-        conversation = self.conversation if self.is_started else None
-        self.attaching.begin(paths, conversation, len(self.draft.attachments) + unread, read)
-
-    def detach(self, file: Attachment) -> None:
-        self.set_draft(replace(self.draft, attachments=tuple(f for f in self.draft.attachments if f != file)))
-
-    def edit(self, turn: Turn) -> None:
-        """Put a turn's message into the composer. What was being typed comes back afterwards."""
-        self.set_draft(Draft(turn.prompt, turn.attachments, turn.id, self.draft.aside or self.draft))
-
-    def cancel_edit(self) -> None:
-        if self.draft.aside:
-            self.set_draft(self.draft.aside)
-
-    # Replies.
 
     def send(self) -> None:
         """Send the draft. If some of its files are still being read, the message waits for them."""
@@ -216,23 +94,13 @@ class ChatState(QObject):
 
     def retry(self, turn: Turn) -> None:
         if self.conversation.turns[-1:] == [turn]:  # otherwise the chat has moved on while a fix was downloaded
-            draft = None if turn.reply else Draft(turn.prompt, turn.attachments)
+            draft = None if turn.reply or turn.rounds else Draft(turn.prompt, turn.attachments)
             self._ask(lambda chat, request: chat.retry(turn, request), draft)
 
-    def stop(self) -> None:
-        """Stop the window's own reply. Replies that other callers asked of the same host go on."""
-        self._stop_requested.set()
-        if self._responder:
-            self._responder.cancel()
-
-    async def finish_turn(self) -> None:
-        """Stop the reply under way, and wait until it is saved."""
-        self.stop()
-        await self.reply_over()
-
-    async def reply_over(self) -> None:
-        if self._asking:
-            await asyncio.wait([self._asking])
+    def approve(self, answer: Approval) -> None:
+        """Answer the question about the tool call that is `awaiting_approval`."""
+        if self._approval and not self._approval.done():
+            self._approval.set_result(answer)
 
     def _ask(
         self, add: AddTurn, draft: Draft | None = None, beside: Turn | None = None, files: LateFiles | None = None
@@ -258,7 +126,7 @@ class ChatState(QObject):
     async def _add_and_reply(
         self, asked_in: Conversation, add: _Add, draft: Draft | None, beside: Turn | None, files: LateFiles | None
     ) -> None:
-        responder = None
+        responder, rival = None, self.rival if files else None  # only a message that was typed goes to both
         try:
             if files and (missing := await files.wait(self._stop_requested)):
                 self.refused.emit(f"Your message was not sent, because {missing[0].name} is not attached.")
@@ -269,18 +137,36 @@ class ChatState(QObject):
                 elif files:  # a message goes to the chat in which it was typed, wherever the user has gone since
                     responder = await self._add(asked_in, add, beside)
             if responder:
-                await responder.run(self._on_delta)
-                if responder.problem:
-                    self.controller.problem.emit(responder.problem)
+                await self._follow(responder)
+            if responder and rival and not responder.problem and not self._stop_requested.is_set():
+                await self._ask_rival(responder, rival)
         finally:
-            self._asking = self._responder = None
-            if responder:
-                self.reply_ended.emit(responder.turn)
+            ended, self._asking, self._responder = self._responder, None, None
+            if ended:
+                self.reply_ended.emit(ended.turn)
             if draft and (not responder or responder.turn not in responder.conversation.chat.turns):
                 whole = draft.joined(Draft(attachments=tuple(files.read))) if files else draft
                 await self._give_back(responder.conversation if responder else asked_in, whole)
             self.changed.emit()
             self.listing_changed.emit()
+
+    async def _ask_rival(self, first: Responder, rival: Contender) -> None:
+        """Get the second reply of a comparison. The two take turns, so that neither slows the other down."""
+
+        def add(chat: Conversation) -> Awaitable[Turn]:
+            return chat.regenerate(first.turn, chat.request(*rival, self.controller.service.settings.values))
+
+        self._responder = None
+        self.reply_ended.emit(first.turn)
+        async with self._order:
+            second = await self._add(first.conversation, add, first.turn)
+        if second:
+            await self._follow(second)
+
+    async def _follow(self, responder: Responder) -> None:
+        await responder.run(self._on_change)
+        if responder.problem:
+            self.controller.problem.emit(responder.problem)
 
     async def _add(self, conversation: Conversation, add: _Add, beside: Turn | None) -> Responder | None:
         """Save the new turn and show it. Return None if that was not possible."""
@@ -297,7 +183,8 @@ class ChatState(QObject):
             self.notes.set_draft_of(conversation, self.draft)
             self.notes.set_open_chat(conversation)
         self.notes.save_now()
-        self._responder = Responder(controller.service.host, conversation, turn, force=controller.force)
+        aids = controller.service.aids(self._ask_for_approval)
+        self._responder = Responder(controller.service.host, conversation, turn, aids, force=controller.force)
         if self._stop_requested.is_set():
             self._responder.cancel()
         self.reply_started.emit(turn, beside)
@@ -305,122 +192,17 @@ class ChatState(QObject):
         self.listing_changed.emit()
         return self._responder
 
-    def _on_delta(self, delta: Delta) -> None:
-        if isinstance(delta, TextDelta):
-            self.reply_grew.emit(delta.text)
+    def _on_change(self, change: Change) -> None:
+        if isinstance(change, TextDelta):
+            self.reply_grew.emit(change.text)
+        elif isinstance(change, TurnChanged):
+            self.turn_changed.emit()
 
-    async def _give_back(self, conversation: Conversation, draft: Draft) -> None:
-        """Put a message that was refused back into its chat's draft, before whatever has been typed since."""
-        if self._is_open(conversation):
-            self.set_draft(replace(draft, aside=self.draft) if draft.editing else draft.joined(self.draft))
-            self.notes.set_open_chat(self.conversation)
-        else:
-            await self._change_saved_draft(conversation, draft.joined)
-
-    async def _on_file_read(self, reading: Reading, file: Attachment) -> None:
-        def attach(draft: Draft) -> Draft:
-            return draft.joined(Draft(attachments=(file,)))
-
-        async with contextlib.nullcontext() if self._is_open(reading.conversation) else self._order:
-            if reading.claimed is not None:
-                reading.claimed.append(file)
-            elif reading.conversation and not self._is_open(reading.conversation):
-                await self._change_saved_draft(reading.conversation, attach)
-            else:
-                self.set_draft(attach(self.draft))
-
-    async def _change_saved_draft(self, conversation: Conversation, change: Callable[[Draft], Draft]) -> None:
-        """Change the draft of a chat that is not open, unless that chat has been deleted."""
-        with contextlib.suppress(UnknownChatError):
-            await Conversation.open(self.history, name := conversation.draft_name)
-            self.notes.set_draft(name, change(await self.notes.draft(name)))
-
-    def _is_open(self, conversation: Conversation | None) -> bool:
-        return conversation is None or conversation.draft_name == self.conversation.draft_name
-
-    # The history.
-
-    def _use(self, history: History) -> None:
-        self.history, self.conversation = history, Conversation(history)
-        self.notes = NoteSaver(self.controller, history)
-
-    async def _start(self) -> None:
+    async def _ask_for_approval(self, call: ToolUse) -> Approval:
+        self.awaiting_approval, self._approval = call, asyncio.get_running_loop().create_future()
+        self.turn_changed.emit()
         try:
-            self._revision, chat_id = await off_loop(_open_history, self.history)
-        except (UserError, OSError) as error:
-            self._use(self.controller.service.open_history(in_memory=True))
-            self.is_saved, chat_id = False, None
-            self.controller.problem.emit(f"{describe(error)} Until DML Chat is started again, chats are not saved.")
-        try:
-            with contextlib.suppress(UnknownChatError):
-                if chat_id and not self.is_busy:  # a message that was sent already belongs in a new chat
-                    await self._load(chat_id)
-            if not self.is_started:
-                await self._load(None)
+            return await self._approval
         finally:
-            self.is_started = True
-            self.listing_changed.emit()
-            self._watch.start()
-
-    async def _load(self, chat_id: str | None) -> None:
-        if self.writing_in and self.writing_in.chat.id == chat_id:
-            conversation = self.writing_in
-        else:
-            conversation = await Conversation.open(self.history, chat_id)
-        draft = await self.notes.draft(conversation.draft_name)
-        if not self.is_started and self.is_busy and chat_id:
-            return  # a message was sent while this chat was being read
-        conversation.chat.settings = draft.settings or conversation.chat.settings
-        typed_early = Draft() if self.is_started else self.draft
-        for reading in self.attaching.readings:
-            reading.conversation = reading.conversation or conversation
-        self.conversation, self.draft, self.is_started = conversation, replace(draft, settings=None), True
-        self.opened.emit()
-        self.changed.emit()
-        if typed_early.is_blank:
-            self.draft_changed.emit()
-        else:
-            self.set_draft(self.draft.joined(typed_early))
-
-    async def show_now(self, turn: Turn) -> None:
-        if self.writing_in is not self.conversation and turn in self.conversation.chat.turns:
-            await self.conversation.show(turn)
-            self.changed.emit()
-
-    async def _look_for_changes(self) -> None:
-        """Show what a command, or another window, has written to the history."""
-        with contextlib.suppress(UserError, OSError):  # the user's next action says what is wrong
-            if not self.is_busy and (revision := await off_loop(self.history.revision)) != self._revision:
-                self._revision, shown = revision, self.conversation.chat
-                self.listing_changed.emit()
-                stored = await off_loop(self.history.load, shown.id)
-                is_untouched = shown is self.conversation.chat and not self.is_busy and not self._changes
-                if is_untouched and _outline(stored) != _outline(shown):
-                    self.conversation = Conversation(self.history, stored)
-                    self.changed.emit()
-        self._watch.start()
-
-    def _on_rescued(self, problem: str) -> None:
-        self.controller.problem.emit(problem)
-        self.listing_changed.emit()
-
-    async def _close(self) -> None:
-        """Finish the changes that are waiting, and save the reply so far and the drafts."""
-        await self.settled()
-        if self._asking:
-            self._asking.cancel()  # unlike Stop, this leaves the reply marked as interrupted
-            await self.reply_over()
-        with self.controller.reporting():
-            await self.notes.flush()
-        await off_loop(self.history.close)
-
-
-def _open_history(history: History) -> tuple[int, str | None]:
-    """Return the history's revision and the chat that was open last, in one call so that the start waits only once."""
-    history.recover()
-    return history.revision(), history.note("window", "chat", str)
-
-
-def _outline(chat: Chat) -> object:
-    """Return enough of a chat to tell whether it has changed."""
-    return chat.title, chat.pinned, chat.settings, [(turn.id, turn.state, len(turn.reply)) for turn in chat.turns]
+            self.awaiting_approval = self._approval = None
+            self.turn_changed.emit()

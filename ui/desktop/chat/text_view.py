@@ -26,7 +26,7 @@ class TextView(QTextBrowser):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._query = ""
+        self._query, self._is_phrase = "", False
         self.setAccessibleName(name)
         self.setOpenLinks(False)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -42,7 +42,7 @@ class TextView(QTextBrowser):
         self.setHtml(html)
         self._fit()
         if self._query:
-            self.highlight(self._query)
+            self.highlight(self._query, is_phrase=self._is_phrase)
 
     def plain_text(self, start: int = 0, end: int | None = None) -> str:
         """Return the text between two positions, with each formula as its source and tabs between a table's cells."""
@@ -77,21 +77,23 @@ class TextView(QTextBrowser):
         data.setText(self.plain_text(cursor.selectionStart(), cursor.selectionEnd()))
         return data
 
-    def highlight(self, query: str) -> int | None:
-        """Mark the matches of a search. Return the y position of the first, or None if there is no match."""
-        self._query = query
-        text, look, selections = self.toPlainText(), QTextCharFormat(), []
-        look.setBackground(QColor(theme().colours.hit))
-        look.setFontUnderline(True)
-        for span in find_hits(query, text, _MOST_HIGHLIGHTS):
+    def highlight(self, query: str, *, is_phrase: bool = False, current: int | None = None) -> list[int]:
+        """Mark the matches of a search, the `current` one more strongly, and return the y position of each."""
+        self._query, self._is_phrase = query, is_phrase
+        text, colours, selections = self.toPlainText(), theme().colours, list[QTextEdit.ExtraSelection]()
+        for number, span in enumerate(find_hits(query, text, _MOST_HIGHLIGHTS, is_phrase=is_phrase)):
             start, end = (len(text[:at].encode("utf-16-le", "replace")) // 2 for at in span)  # in UTF-16 units
-            cursor, selection = QTextCursor(self.document()), QTextEdit.ExtraSelection()
+            cursor, look, selection = QTextCursor(self.document()), QTextCharFormat(), QTextEdit.ExtraSelection()
             cursor.setPosition(start)
             cursor.setPosition(end, QTextCursor.MoveMode.KeepAnchor)
+            look.setBackground(QColor(colours.accent if number == current else colours.hit))
+            if number == current:
+                look.setForeground(QColor(colours.on_accent))
+            look.setFontUnderline(True)
             selection.cursor, selection.format = cursor, look
             selections.append(selection)
         self.setExtraSelections(selections)
-        return self.cursorRect(selections[0].cursor).top() if selections else None
+        return [self.cursorRect(selection.cursor).top() for selection in selections]
 
     def loadResource(self, type: int, name: QUrl | str) -> Any:
         """Load nothing, so that no text can make Qt read a file or an address."""

@@ -6,6 +6,7 @@ from PySide6.QtWidgets import QMenu, QWidget
 
 from engine.chats import Turn, turn_details
 from ui.desktop import dialogs
+from ui.desktop.chat.message_editor import MessageEditor
 from ui.desktop.chat.state import ChatState
 from ui.desktop.widgets import add_action
 
@@ -39,6 +40,14 @@ def fill(state: ChatState, turn: Turn, parent: QWidget, menu: QMenu) -> None:
         for label, model, device, adapter in others:
             add_action(submenu, label, partial(state.regenerate_with, turn, model, device, adapter))
     add_action(menu, "Continue", partial(state.extend, turn), enabled=state.can_ask and bool(turn.reply))
+    menu.addSeparator()
+    editor, is_free = MessageEditor(state, turn, parent.window()), not state.is_writing_here
+    add_action(menu, "Edit the reply…", editor.ask_for_reply, enabled=is_free)
+    add_action(menu, "Fork the chat from here", editor.fork, enabled=not state.conversation.is_temporary)
+    add_action(
+        menu, "Delete the reply…", editor.ask_to_delete_reply, enabled=is_free and bool(turn.reply or turn.rounds)
+    )
+    add_action(menu, "Delete the message and its reply…", editor.ask_to_delete_turn, enabled=is_free)
     menu.addSeparator()
     add_action(menu, "Details…", partial(_show_details, parent.window(), turn))
     add_action(menu, "Open in the lab", lambda: controller.lab_requested.emit(state.run_of(turn)))

@@ -14,8 +14,10 @@ from ui.desktop.chat.failure_card import FailureCard, offer_fixes
 from ui.desktop.chat.page_column import PageColumn, discard
 from ui.desktop.chat.pictures import Thumbnail
 from ui.desktop.chat.reply_view import ReplyView
+from ui.desktop.chat.sources import SourcesView
 from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.text_view import TextView
+from ui.desktop.chat.tool_calls import RoundsView
 from ui.desktop.chat.versions import OtherVersion, Switcher, caption
 from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, CopyButton, IconButton, Label, MenuButton, column, frame, row
@@ -69,6 +71,8 @@ class TurnView(QWidget):
         self.switcher: Switcher | None = None
         self.extend: Button | None = None
         self.other: OtherVersion | None = None
+        self.rounds: RoundsView | None = None
+        self.sources: SourcesView | None = None
         self._card: FailureCard | None = None
         self._has_ended = False
         files = [row(48, None, Thumbnail(file) if file.image else AttachmentButton(file)) for file in turn.attachments]
@@ -76,7 +80,9 @@ class TurnView(QWidget):
         if turn.prompt.strip():
             message.addWidget(frame(column(_PromptText(turn.prompt), margins=(13, 9, 11, 9)), "bubble"))
         self._actions = row(self.copy, self.regenerate, self.more, None, spacing=2)
-        self._heading = Label(role="caption", wrap=True)
+        self._caption = Label(role="caption", wrap=True)
+        self.keep = Button("Keep this", partial(self.compare_with, None), "check", "flat")
+        self._heading = frame(row(self._caption, self.keep))
         self._own = column(self._heading, self.reply, self.footer, None, spacing=8)
         self._columns = row(self._own, spacing=16)
         self._layout = column(self.context_mark, *files, message, 6, self._columns, self._actions, spacing=4)
@@ -89,6 +95,7 @@ class TurnView(QWidget):
         """Bring the footer and the buttons up to date with the state of the turn and of the chat."""
         state, turn = self._state, self.turn
         is_live, versions = state.is_writing(turn), state.conversation.tree.versions(turn)
+        self._show_aids()
         if not is_live and not self._has_ended:
             self._has_ended = True
             self._show_ending()
@@ -104,7 +111,8 @@ class TurnView(QWidget):
         for asking in filter(None, (self.edit, self.regenerate, self.extend)):
             asking.setEnabled(state.can_ask)
         if self.other:
-            self.other.use.setEnabled(not state.is_writing_here)
+            for keep in self.keep, self.other.use:
+                keep.setEnabled(not state.is_writing_here)
         self.copy.setEnabled(bool(turn.reply))
         if self._card:
             self._card.show_fixes(state.can_ask and state.conversation.turns[-1:] == [turn])
@@ -118,7 +126,7 @@ class TurnView(QWidget):
             self._columns.insertWidget(0, self.other, 1)
             self.other.stackUnder(self._heading)
             self._columns.setStretchFactor(self._own, 1)
-            self._heading.setText(caption(self._state, self.turn))
+            self._caption.setText(caption(self._state, self.turn))
             self._heading.setMinimumHeight(self.other.header_height)
         self._heading.setVisible(self.other is not None)
         self.refresh()
@@ -132,13 +140,41 @@ class TurnView(QWidget):
         self.context_mark.setText("Out of context: the model no longer sees this turn" if is_left_out else text)
         self.context_mark.setVisible(is_left_out or is_first_seen)
 
-    def highlight(self, query: str) -> int:
-        """Mark the matches of a search, and return the y position of the first. Thinking that matches is unfolded."""
+    def highlight(self, query: str, *, is_phrase: bool = False, current: int | None = None) -> int:
+        """Mark the matches of a search, and return the y position of the one that is `current`, or of the first.
+
+        Thinking that matches is unfolded.
+        """
         thinking = self.reply.thinking
-        if thinking and not thinking.toggle.isChecked() and find_hits(query, thinking.text, 1):
+        if thinking and not thinking.toggle.isChecked() and find_hits(query, thinking.text, 1, is_phrase=is_phrase):
             thinking.toggle.click()
-        hits = ((view, view.highlight(query)) for view in self.findChildren(TextView))
-        return min((view.mapTo(self, QPoint(0, y)).y() for view, y in hits if y is not None), default=0)
+        hits = [
+            (view.mapTo(self, QPoint(0, y)).y(), number, view)
+            for view in self.findChildren(TextView)
+            for number, y in enumerate(view.highlight(query, is_phrase=is_phrase))
+        ]
+        if not hits:
+            return 0
+        y, number, view = sorted(hits, key=lambda hit: hit[:2])[min(current or 0, len(hits) - 1)]
+        if current is not None:
+            view.highlight(query, is_phrase=is_phrase, current=number)
+        return y
+
+    def _show_aids(self) -> None:
+        """Show the tool calls and the sources, which can arrive while the reply is written."""
+        turn = self.turn
+        if turn.rounds and not self.rounds:
+            self.rounds = RoundsView(self._state, turn)
+            self._own.insertWidget(self._own.indexOf(self.reply), self.rounds)
+            self.rounds.stackUnder(self.reply)  # screen readers follow the stacking order
+        if self.rounds:
+            self.rounds.refresh()
+            if not turn.reply.startswith(self.reply.text):  # what it showed has become a part of a round
+                self.reply.restart()
+        if turn.sources and not self.sources:
+            self.sources = SourcesView(self._state.controller, turn.sources)
+            self._own.insertWidget(self._own.indexOf(self.footer), self.sources)
+            self.sources.stackUnder(self.footer)
 
     def _show_ending(self) -> None:
         state, turn, outcome = self._state, self.turn, self.turn.outcome

@@ -21,7 +21,10 @@ def caption(state: ChatState, turn: Turn) -> str:
     """Return the label of a version, such as "2/3 · model + adapter"."""
     versions, request = state.conversation.tree.versions(turn), turn.request
     adapter = f" + {request.adapter}" if request.adapter else ""
-    return f"{versions.index(turn) + 1}/{len(versions)} · {request.model}{adapter}"
+    is_shared = all(each.request.device == request.device for each in versions)
+    device = "" if is_shared or not (used := turn.outcome and turn.outcome.device) else f" · {used.name}"
+    place = [each.id for each in versions].index(turn.id) + 1
+    return f"{place}/{len(versions)} · {request.model}{adapter}{device}"
 
 
 class Switcher(QWidget):
@@ -69,7 +72,7 @@ class OtherVersion(QFrame):
         choice.addItems([caption(state, each) for each in others])
         choice.setCurrentIndex(others.index(version))
         choice.activated.connect(lambda index: compare_with(others[index]))
-        self.use = Button("Use this", partial(state.show, version), role="flat")
+        self.use = Button("Keep this", partial(state.show, version), "check", "flat")
         header = row(
             choice, self.use, IconButton("Close the comparison", "close", lambda: compare_with(None)), spacing=2
         )

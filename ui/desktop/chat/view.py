@@ -17,10 +17,12 @@ from ui.desktop.banners import Banners
 from ui.desktop.chat.actions import ChatActions
 from ui.desktop.chat.composer import Composer
 from ui.desktop.chat.failure_card import offer_fixes
+from ui.desktop.chat.find_bar import FindBar
 from ui.desktop.chat.header import Header
 from ui.desktop.chat.history_panel import HistoryPanel
 from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.status_line import StatusLine
+from ui.desktop.chat.titler import Titler
 from ui.desktop.chat.toast import Toast
 from ui.desktop.chat.transcript import Transcript
 from ui.desktop.chat.welcome import Welcome
@@ -45,21 +47,24 @@ class ChatView(QWidget):
         self.state = state = ChatState(controller)
         self.chat_actions = chat_actions = ChatActions(state, self)
         self.history = HistoryPanel(state, chat_actions, self.new_chat)
-        self.header = Header(state, chat_actions, self.fold_requested.emit, self.new_chat)
+        self.header = Header(
+            state, chat_actions, self.fold_requested.emit, self.new_chat, lambda: self.find_bar.begin()
+        )
         self.welcome, self.transcript, self.composer = (
             Welcome(controller),
             Transcript(self._make_view),
             Composer(state),
         )
         self.status, self.toast, self._pages = StatusLine(state), Toast(chat_actions.undo), QStackedWidget()
+        self.find_bar, self.titler = FindBar(state, self.transcript), Titler(state, chat_actions)
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.transcript)
         self.page_area = frame(column(self._pages))  # what banners may cover
         self.page_area.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         Banners(self.toast).float_over(self.page_area, above_bottom=lambda: 0)
         bottom = column(self.status, self.composer, spacing=2, margins=(20, 2, 20, 12))
-        main = column(self.header, self.page_area, centred(bottom), spacing=0)
-        main.setStretch(1, 1)
+        main = column(self.header, self.find_bar, self.page_area, centred(bottom), spacing=0)
+        main.setStretchFactor(self.page_area, 1)
         self.setLayout(row(self.history, main, spacing=0))
         self.setFocusProxy(self.composer)
         self.history.chosen.connect(self._on_chosen)
@@ -71,6 +76,7 @@ class ChatView(QWidget):
         state.changed.connect(self._refresh)
         state.reply_started.connect(self._on_reply_started)
         state.reply_grew.connect(self._on_reply_grew)
+        state.turn_changed.connect(self._on_turn_changed)
         state.reply_ended.connect(self._on_reply_ended)
         controller.happened.connect(self._on_event)
         controller.selection_changed.connect(self._refresh)
@@ -97,10 +103,12 @@ class ChatView(QWidget):
         self.composer.setFocus()
 
     def escape(self) -> bool:
-        """Clear the search if it has the focus, or stop the reply, or cancel an edit. Return whether any was done."""
+        """Clear or close a search, or stop the reply, or cancel an edit. Return whether any was done."""
         has_acted = True
         if self.history.search.hasFocus():
             self.history.search.clear()
+        elif not self.find_bar.isHidden():
+            self.find_bar.dismiss()
         elif self.state.is_busy:
             self.stop()
         elif self.state.draft.editing:
@@ -179,6 +187,16 @@ class ChatView(QWidget):
     def _on_reply_grew(self, text: str) -> None:
         if self.streaming:
             self.streaming.reply.append(text)
+
+    def _on_turn_changed(self) -> None:
+        if self.streaming:
+            self.streaming.refresh()
+        if self.state.awaiting_approval and self.isVisible() and self.state.is_writing_here:
+            self.transcript.follow()
+        elif self.state.awaiting_approval and self.state.writing_in:
+            self._controller.problem.emit(
+                f"A tool call in “{self.state.writing_in.chat.title}” is waiting for your answer."
+            )
 
     def _on_reply_ended(self, turn: Turn) -> None:
         if self.streaming:

@@ -1,0 +1,1 @@
+"""The tools that a model may call, which MCP servers supply. Only a server that the user has added is ever started."""

@@ -1,0 +1,57 @@
+"""The sources under a reply: a button for each file and page, which shows the passages that the model was given."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import Qt, QUrl
+from PySide6.QtGui import QDesktopServices
+from PySide6.QtWidgets import QGridLayout, QPlainTextEdit, QWidget
+
+from engine.base import UserError, off_loop
+from engine.chats import Source
+from ui.desktop import dialogs
+from ui.desktop.controller import Controller
+from ui.desktop.widgets import Button, Label, column, row
+
+_COLUMNS, _NAME_PIXELS = 3, 150
+# The system would run a file of another kind, such as a script, so for those the folder is opened.
+_ONLY_SHOWN = {".pdf", ".docx", ".xlsx", ".pptx", ".ods", ".txt", ".md", ".csv"}
+
+
+class SourcesView(QWidget):
+    def __init__(self, controller: Controller, sources: Sequence[Source]) -> None:
+        super().__init__()
+        self._controller, self.buttons = controller, list[Button]()
+        places: dict[tuple[str, int | None], list[Source]] = {}
+        for source in sources:
+            places.setdefault((source.path, source.page), []).append(source)
+        grid = QGridLayout()
+        grid.setSpacing(4)
+        for number, (first, *others) in enumerate(places.values()):
+            name = self.fontMetrics().elidedText(first.file_name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
+            text = first.label.replace(first.file_name, name, 1)
+            button = Button(text, partial(self._show, [first, *others]), "file-document-outline", "flat")
+            button.setObjectName("source")
+            button.describe(f"Source: {first.label}")
+            button.setMinimumWidth(1)
+            self.buttons.append(button)
+            grid.addWidget(button, *divmod(number, _COLUMNS))
+        self.setLayout(column(Label("Sources", "caption"), row(grid, None), spacing=4))
+
+    def _show(self, passages: list[Source]) -> None:
+        box, path = QPlainTextEdit(readOnly=True, tabChangesFocus=True), Path(passages[0].path)
+        box.setPlainText("\n\n…\n\n".join(each.text for each in passages))
+        text, target = (
+            ("Open the file", path) if path.suffix.lower() in _ONLY_SHOWN else ("Open its folder", path.parent)
+        )
+        opener = Button(text, lambda: self._controller.spawn(_open(target)), "open-in-new")
+        opener.setEnabled(path.is_absolute())  # an imported chat has only the names of its files
+        dialogs.show_sheet(self.window(), passages[0].label, box, 380, opener)
+
+
+async def _open(path: Path) -> None:
+    if not await off_loop(path.exists):
+        raise UserError(f"{path} has been moved or deleted. The chat keeps only the passage.")
+    if not QDesktopServices.openUrl(QUrl.fromLocalFile(path)):
+        raise UserError(f"No program on this computer opens {path}.")
