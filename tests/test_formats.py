@@ -4,6 +4,8 @@ import shutil
 
 from engine.base.files import read_json
 from engine.case import read_case
+from engine.chats.documents.collections import Collections
+from engine.chats.tools.servers import Servers
 from engine.diagnostics.grid import grid_for
 from engine.inference.verdicts import read_verdicts
 from engine.lab.received import open_subject
@@ -11,6 +13,7 @@ from engine.models.traits import read_traits
 from engine.runtimes.store import RuntimeEntry
 from engine.service import Service
 from tests.support import ROOT
+from tests.support.chats import stored
 
 FIRST = ROOT / "tests" / "formats" / "1"
 SECOND, THIRD = FIRST.with_name("2"), FIRST.with_name("3")
@@ -57,3 +60,17 @@ def test_a_case_of_format_3_and_a_models_traits_open():
     asked, called, result = case.messages
     assert asked.images[0].data.startswith(b"\x89PNG") and called.tool_calls[0].id == result.tool_call_id
     assert (case.options.think, traits.sampling.temperature, traits.images.tile) == (False, 0.25, 512)
+
+
+def test_a_history_of_format_3_opens_with_its_collections_and_tool_servers(home):
+    shutil.copytree(FIRST.with_name("chats-3"), home)
+
+    with stored() as history:
+        (entry,), (trashed,) = history.entries(folder="Sea"), history.trashed()
+        chat = history.load(entry.id)
+
+    (turn,), servers = chat.turns, Servers(home)
+    assert (trashed.title, turn.sources[0].label, turn.calls[0].result) == ("Old", "tides.pdf, page 2", "5")
+    assert [Collections(home).find(name).folder for name in chat.settings.collections] == ["/papers"]
+    assert [servers.find(name).always_allowed for name in chat.settings.tool_servers] == [("add",)]
+    assert (servers.find("kit").command, servers.find("web").timeout_s) == (("kit", "--stdio"), 30)

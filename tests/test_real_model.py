@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 from engine.case import Image, Message
+from engine.chats.tools.servers import Servers
 from engine.events import ModelLoaded
 from engine.prompt.prompter import Prompter
 from tests.support import SHARED, case, dmlchat_json, needs_shared, on
 from tests.support.models import cpu_generator, edit_json
 from tests.support.server import DIALECTS, WEATHER, Talk, serving
+from tests.support.tools import SERVER
 
 pytestmark = [
     needs_shared,
@@ -138,3 +140,15 @@ async def test_granite_completes_a_tool_exchange_in_each_dialect(service, home):
 
             assert (called.text, called.calls) == ("", [("get_weather", {"city": "Paris"})])
             assert "17" in answered.text and not answered.calls
+
+
+@slow
+@pytest.mark.timeout(600)
+def test_granite_calls_a_tool_of_an_mcp_server_and_answers_from_its_result(home):
+    pulled("ibm-granite/granite-4.0-350m", home)
+    Servers(home).add(SERVER)
+
+    outcome = dmlchat_json("ask", "Add 48213 and 37959.", "--tools", "kit", "--allow-tools", "--temperature", 0)
+
+    assert [(call["name"], call["arguments"]) for call in outcome["tool_calls"]] == [("add", {"a": 48213, "b": 37959})]
+    assert "86172" in outcome["answer"].replace(",", "")

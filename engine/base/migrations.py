@@ -1,7 +1,7 @@
 """Bring an SQLite file of an earlier release up to the present format, one numbered migration at a time.
 
-The file's format is its `user_version`. Each migration runs in one transaction, after a backup of the file as it was,
-so a failure or a kill leaves the file whole at the format before it.
+The file's format is its `user_version`. The file is backed up once, as it was found. Each migration then runs in one
+transaction, so a failure or a kill leaves the file whole at the format before it.
 """
 
 import contextlib
@@ -35,12 +35,13 @@ def migrate(connection: sqlite3.Connection, path: Path | None, migrations: Seque
 
     `connection` must be in autocommit mode and the file in WAL mode. `path` is None for a database in memory.
     """
-    was_empty = _version(connection, path, len(migrations)) == 0
+    first_found = _version(connection, path, len(migrations))
+    was_empty = first_found == 0
     while _version(connection, path, len(migrations)) < len(migrations):
         connection.execute("BEGIN IMMEDIATE")
         with connection:
             found = _version(connection, path, len(migrations))  # another process may have been quicker
-            if path and not was_empty and found < len(migrations):
+            if path and not was_empty and found == first_found:
                 back_up(path, backup_path(path, found))  # the write lock keeps the file as it is meanwhile
             # A new file takes them all at once, so that no other process finds it at an earlier format.
             for number in range(found, len(migrations))[: None if was_empty else 1]:

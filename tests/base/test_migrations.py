@@ -49,7 +49,7 @@ def test_each_migration_runs_once_after_a_backup_and_a_failed_one_changes_nothin
     open_with(path, fail_halfway, fail_halfway)
 
     assert state_of(path) == (2, "ONE")
-    assert list(map(state_of, backups_of(path))) == [(1, "one"), (2, "ONE")]
+    assert list(map(state_of, backups_of(path))) == [(1, "one")]
     with pytest.raises(TooNewError):
         open_with(path, create)
 

@@ -65,7 +65,7 @@ async def test_the_shortcuts_work_and_every_one_is_listed(window):
     assert window.chat.composer.editor.text() == "b"
     press("Esc")
     assert window.chat.composer.editor.text() == "" and window.chat.composer.chips.costs
-    press("Ctrl+F")
+    press("Ctrl+Shift+F")
     press("Down")
     await until(window.chat.history.list.hasFocus)
     press("Delete")

@@ -7,7 +7,7 @@ import pytest
 from tests.support import until
 from tests.support.chats import talk
 from tests.support.window import choose, drop, press_enter, send, settled, turns
-from ui.desktop.chat import attaching
+from ui.desktop.chat import open_chat
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ async def window(open_scripted):
 @pytest.fixture
 def slow_disk(monkeypatch):
     """No file is read until this event is set."""
-    gate, read = threading.Event(), attaching.read_attachment
-    monkeypatch.setattr(attaching, "read_attachment", lambda *arguments: gate.wait(60) and read(*arguments))
+    gate, read = threading.Event(), open_chat.read_attachment
+    monkeypatch.setattr(open_chat, "read_attachment", lambda *arguments: gate.wait(60) and read(*arguments))
     yield gate
     gate.set()
 

@@ -7,13 +7,14 @@ import threading
 
 import pytest
 from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication
 
 from engine.base.app_log import app_log_path
 from engine.chats import database
 from engine.chats.store import history_path
 from tests.support import case, until
 from tests.support.chats import files_holding, stored, talk
-from tests.support.window import choose_in_menu, press_enter, reply_to, send, settled, text_of, turns
+from tests.support.window import choose_in_menu, click, press_enter, reply_to, send, settled, text_of, turns
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 
 
@@ -109,13 +110,19 @@ async def test_the_lab_opens_once_it_is_imported_unless_the_user_has_moved_on(wi
     await until(window.lab.isVisible)
 
 
-async def test_a_deleted_chat_is_in_no_file(window, home):
+async def test_an_erased_chat_is_in_no_file(window, home):
     await reply_to(window, "About the xylographer")
     window.chat.composer.editor.setPlainText("Another xylographer")
     assert home / "last-run.json" in files_holding(home, "xylographer")
 
     choose_in_menu(window.chat.header.more, "Delete")
+    await click(window.chat.history, "Trash")
+    trash = QApplication.activeModalWidget()
+    await until(lambda: trash.entries)
+    trash.empty.click()
+    await click(QApplication.activeModalWidget(), "Erase")
     await settled(window)
+    trash.accept()
 
     assert files_holding(home, "xylographer") == []
     await window.controller.close()

@@ -15,7 +15,7 @@ SAMPLES = ROOT / "tests/samples/attachments"
 def test_text_reads_the_same_however_windows_saved_it(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("  é 灯\r\n🎉\r\n".encode(encoding))
 
-    assert read_attachment(tmp_path / "a.txt") == Attachment("a.txt", "  é 灯\n🎉")
+    assert read_attachment(path := tmp_path / "a.txt") == Attachment("a.txt", "  é 灯\n🎉", path=str(path))
 
 
 @pytest.mark.parametrize(

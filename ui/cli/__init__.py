@@ -34,8 +34,6 @@ from ui.cli import (
 )
 from ui.cli.output import OutputError, print_json, warn, write
 
-_PRINT_OUTCOMES = ("ask", "chat", "replay")  # with --json, these commands print even an error as an Outcome
-
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(engine.__version__, prog_name="dmlchat")
@@ -110,8 +108,10 @@ def _run(arguments: list[str]) -> int:
         base.log_bug(error)
         raise
     warn(f"Error: {message}")
-    if "--json" in arguments and arguments[0] in _PRINT_OUTCOMES:
-        print_json(inference.refused_outcome(message), one_line=arguments[0] == "chat")
+    if "--json" in arguments and arguments[0] in ("ask", "chat"):  # these and replay print even an error as an Outcome
+        print_json(ask.refusal(message), one_line=arguments[0] == "chat")
+    elif "--json" in arguments and arguments[0] == "replay":
+        print_json(inference.refused_outcome(message))
     elif "--json" in arguments:
         print_json({"status": "error", "error": message}, one_line=arguments[0] == "serve")
     return status

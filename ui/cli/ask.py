@@ -200,6 +200,11 @@ def ask(
     return 0 if outcome.status == "ok" else 1
 
 
+def refusal(message: str, model: str | None = None) -> dict[str, Any]:
+    """Return what --json prints for a message that was refused, with the same fields as for one that was answered."""
+    return fields_of(inference.refused_outcome(message, model)) | {"sources": []}
+
+
 def is_interrupted(outcome: Outcome) -> bool:
     """Return whether Ctrl+C came before the reply began, so that the command has no result."""
     return outcome.finish_reason == "stopped" and not outcome.output_tokens

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine import base, chats, inference
+from engine import base, chats
 from engine.base import Reporter, UsageError, UserError
 from ui.cli import ask
 from ui.cli.aids import TurnPrinter, aid_options, aids_for, fields_of_turn, print_sources
@@ -98,7 +98,7 @@ async def _reply(service: Service, responder: chats.Responder, aids: chats.Aids,
     except UserError as error:
         warn(f"Error: {error}")
         if as_json:
-            print_json(inference.refused_outcome(str(error), turn.request.model), one_line=True)
+            print_json(ask.refusal(str(error), turn.request.model), one_line=True)
         return False
     if as_json:
         notices = [*outcome.notices, *notices, *filter(None, [responder.problem])]

@@ -154,11 +154,11 @@ class OpenChat(QObject):
             self.notes.set_draft_of(self.conversation, draft)
         self.draft_changed.emit()
 
-    def attach(self, paths: Sequence[Path], read: Reader = read_attachment) -> None:
+    def attach(self, paths: Sequence[Path], read: Reader | None = None) -> None:
         """Read files in the background. They join this chat's draft, even if another chat is opened meanwhile."""
         unread = sum(len(reading.unread) for reading in self.attaching.for_draft_of(self.conversation))
         conversation = self.conversation if self.is_started else None
-        self.attaching.begin(paths, conversation, len(self.draft.attachments) + unread, read)
+        self.attaching.begin(paths, conversation, len(self.draft.attachments) + unread, read or read_attachment)
 
     def detach(self, file: Attachment) -> None:
         self.set_draft(replace(self.draft, attachments=tuple(f for f in self.draft.attachments if f != file)))

@@ -14,7 +14,7 @@ from ui.desktop import dialogs
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Label, column, row
 
-_COLUMNS, _NAME_PIXELS = 3, 150
+_COLUMNS, _NAME_PIXELS = 2, 170
 # The system would run a file of another kind, such as a script, so for those the folder is opened.
 _ONLY_SHOWN = {".pdf", ".docx", ".xlsx", ".pptx", ".ods", ".txt", ".md", ".csv"}
 

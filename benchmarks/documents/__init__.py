@@ -1,0 +1,1 @@
+"""The benchmark of collections, and the documents that it searches."""
