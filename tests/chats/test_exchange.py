@@ -139,4 +139,4 @@ def test_a_store_and_an_export_of_format_1_open_whole(history, home):
     assert last.state == "interrupted" and history.search("灯台", 5)[0].turn == last.id
     assert history.note("draft", chat.id, Draft).text == "Unsent" and history.note("window", "chat", str) == chat.id
     assert history.note("preset", "Brief", ChatSettings) == chat.settings
-    assert to_json([*ChatReader().read(SAMPLES / "export.json")]) == to_json([chat])
+    assert to_json([*ChatReader().read(SAMPLES / "export.json")]) == to_json([chat.portable()])

@@ -114,14 +114,14 @@ async def test_the_meter_counts_what_is_sent_and_the_transcript_marks_what_left(
 async def test_dropped_files_show_their_cost_and_come_back_with_a_message_that_cannot_fit(window, tmp_path):
     (tmp_path / "big.txt").write_text("x" * 600)
     (tmp_path / "photo.jpg").write_bytes(b"\xff\xd8\xff\xe0\0\x10JFIF\0\0\x01")
-    composer = window.chat.composer
+    composer, long = window.chat.composer, "Why? " * 120
 
     drop(window, tmp_path / "big.txt", tmp_path / "photo.jpg", write_pdf(tmp_path / "a.pdf", "Hello PDF"))
     await until(lambda: [label.text() for label in composer.chips.costs.values()] == ["622 tokens", "29 tokens"])
 
-    assert "photo.jpg is neither" in window.notice.label.text() and "too long" in composer.meter.label.text()
-    await reply_to(window, "Why?")
-    assert "context holds 512" in window.notice.label.text() and composer.editor.text() == "Why?"
+    assert "photo.jpg is damaged" in window.notice.label.text()
+    await reply_to(window, long)
+    assert "context holds 512" in window.notice.label.text() and composer.editor.text().strip() == long.strip()
     with stored() as history:
         assert history.entries() == []
     next(

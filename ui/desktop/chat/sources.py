@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
-from PySide6.QtGui import QDesktopServices
+from PySide6.QtGui import QDesktopServices, QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QPlainTextEdit, QWidget
 
 from engine.base import UserError, off_loop
@@ -14,7 +14,7 @@ from ui.desktop import dialogs
 from ui.desktop.controller import Controller
 from ui.desktop.widgets import Button, Label, column, row
 
-_COLUMNS, _NAME_PIXELS = 2, 170
+_NAME_PIXELS = 170
 # The system would run a file of another kind, such as a script, so for those the folder is opened.
 _ONLY_SHOWN = {".pdf", ".docx", ".xlsx", ".pptx", ".ods", ".txt", ".md", ".csv"}
 
@@ -26,9 +26,9 @@ class SourcesView(QWidget):
         places: dict[tuple[str, int | None], list[Source]] = {}
         for source in sources:
             places.setdefault((source.path, source.page), []).append(source)
-        grid = QGridLayout()
-        grid.setSpacing(4)
-        for number, (first, *others) in enumerate(places.values()):
+        self._grid, self._columns = QGridLayout(), 1
+        self._grid.setSpacing(4)
+        for first, *others in places.values():
             name = self.fontMetrics().elidedText(first.file_name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
             text = first.label.replace(first.file_name, name, 1)
             button = Button(text, partial(self._show, [first, *others]), "file-document-outline", "flat")
@@ -36,8 +36,17 @@ class SourcesView(QWidget):
             button.describe(f"Source: {first.label}")
             button.setMinimumWidth(1)
             self.buttons.append(button)
-            grid.addWidget(button, *divmod(number, _COLUMNS))
-        self.setLayout(column(Label("Sources", "caption"), row(grid, None), spacing=4))
+            self._grid.addWidget(button, len(self.buttons) - 1, 0)
+        self.setLayout(column(Label("Sources", "caption"), row(self._grid, None), spacing=4))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        """Put as many buttons into each row as fit."""
+        widest = max((button.sizeHint().width() for button in self.buttons), default=0) + self._grid.spacing()
+        if self._columns != (columns := max(1, self.width() // widest)):
+            self._columns = columns
+            for number, button in enumerate(self.buttons):
+                self._grid.removeWidget(button)
+                self._grid.addWidget(button, *divmod(number, columns))
 
     def _show(self, passages: list[Source]) -> None:
         box, path = QPlainTextEdit(readOnly=True, tabChangesFocus=True), Path(passages[0].path)
