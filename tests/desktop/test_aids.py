@@ -107,6 +107,8 @@ async def test_one_message_goes_to_two_models_and_one_reply_is_kept(open_scripte
     assert (first.request.model, second.request.model, first.prompt) == ("scripted", "tiny", second.prompt)
     assert first.request.options.seed == second.request.options.seed and view.other.reply.text == "The first."
     assert "tok/s" in view.footer.text() and "tok/s" in view.other.footer.text()
+    view.highlight("The first")
+    assert not view.other.reply.pages[0].extraSelections()  # a search counts only the branch that is shown
     view.other.use.click()
     await settled(window)
     assert turns(window)[0].turn is first and not turns(window)[0].other

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices, QResizeEvent
-from PySide6.QtWidgets import QGridLayout, QPlainTextEdit, QWidget
+from PySide6.QtWidgets import QPlainTextEdit, QWidget
 
 from engine.base import UserError, off_loop
 from engine.chats import Source
 from ui.desktop import dialogs
 from ui.desktop.controller import Controller
+from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column, row
 
-_NAME_PIXELS = 170
+_NAME_PIXELS, _SPACING = 170, 4
 # The system would run a file of another kind, such as a script, so for those the folder is opened.
 _ONLY_SHOWN = {".pdf", ".docx", ".xlsx", ".pptx", ".ods", ".txt", ".md", ".csv"}
 
@@ -26,27 +27,29 @@ class SourcesView(QWidget):
         places: dict[tuple[str, int | None], list[Source]] = {}
         for source in sources:
             places.setdefault((source.path, source.page), []).append(source)
-        self._grid, self._columns = QGridLayout(), 1
-        self._grid.setSpacing(4)
         for first, *others in places.values():
-            name = self.fontMetrics().elidedText(first.file_name, Qt.TextElideMode.ElideMiddle, _NAME_PIXELS)
+            room = theme().widened(_NAME_PIXELS)
+            name = self.fontMetrics().elidedText(first.file_name, Qt.TextElideMode.ElideMiddle, room)
             text = first.label.replace(first.file_name, name, 1)
             button = Button(text, partial(self._show, [first, *others]), "file-document-outline", "flat")
             button.setObjectName("source")
             button.describe(f"Source: {first.label}")
             button.setMinimumWidth(1)
             self.buttons.append(button)
-            self._grid.addWidget(button, len(self.buttons) - 1, 0)
-        self.setLayout(column(Label("Sources", "caption"), row(self._grid, None), spacing=4))
+        self._rows = [row(button, None, spacing=_SPACING) for button in self.buttons]  # an empty one takes no room
+        self.setLayout(column(Label("Sources", "caption"), *self._rows, spacing=_SPACING))
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         """Put as many buttons into each row as fit."""
-        widest = max((button.sizeHint().width() for button in self.buttons), default=0) + self._grid.spacing()
-        if self._columns != (columns := max(1, self.width() // widest)):
-            self._columns = columns
-            for number, button in enumerate(self.buttons):
-                self._grid.removeWidget(button)
-                self._grid.addWidget(button, *divmod(number, columns))
+        rows, line, left, place = iter(self._rows), None, 0, 0
+        for button in self.buttons:
+            if line is None or button.sizeHint().width() > left:
+                line, left, place = next(rows), self.width(), 0
+            if line.indexOf(button) != place:
+                for other in self._rows:
+                    other.removeWidget(button)
+                line.insertWidget(place, button)
+            left, place = left - button.sizeHint().width() - _SPACING, place + 1
 
     def _show(self, passages: list[Source]) -> None:
         box, path = QPlainTextEdit(readOnly=True, tabChangesFocus=True), Path(passages[0].path)

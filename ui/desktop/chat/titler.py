@@ -38,6 +38,7 @@ class Titler(QObject):
     def _on_idle(self) -> None:
         controller, chat = self._state.controller, self._answered
         is_wanted = controller.service.settings.values.model_writes_titles and not self._state.is_busy
+        is_wanted &= not self._state.rival  # the model that is loaded then is not the one that the user chose
         if is_wanted and chat and chat.chat.id not in self._tried and chats.lacks_title(chat):
             self._task = controller.spawn(self._write(chat))
 

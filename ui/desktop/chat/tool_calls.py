@@ -51,6 +51,7 @@ class CallCard(QFrame):
         self.toggle, self.result = Button("", self.refresh, role="flat"), _PlainBox("Result")
         self.toggle.setCheckable(True)
         heading = row(Icon("wrench-outline", size=16), title, self.status)
+        heading.setStretchFactor(title, 1)
         self.setLayout(column(heading, self.arguments, self.question, self.toggle, self.result, spacing=6, margins=10))
         self.question.hide()
         self.refresh()

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import shiboken6
 from PySide6.QtCore import QPoint, QSize
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
@@ -43,7 +44,7 @@ class _PromptText(PageColumn):
 
     def _measure(self) -> None:
         self._width = _BUBBLE_WIDTH
-        if self._is_short:
+        if self._is_short and shiboken6.isValid(self.pages[0]):  # a discarded turn loses its pages one at a time
             self.pages[0].ensurePolished()
             unwrapped = self.pages[0].document().clone()
             unwrapped.setTextWidth(_BUBBLE_WIDTH)
@@ -151,6 +152,7 @@ class TurnView(QWidget):
         hits = [
             (view.mapTo(self, QPoint(0, y)).y(), number, view)
             for view in self.findChildren(TextView)
+            if not (self.other and self.other.isAncestorOf(view))  # which belongs to another branch
             for number, y in enumerate(view.highlight(query, is_phrase=is_phrase))
         ]
         if not hits:
