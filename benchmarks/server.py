@@ -20,7 +20,8 @@ import httpx2
 from benchmarks import QUESTIONS, STORY, random_model
 from engine.providers import DeviceList
 
-ROUNDS, DECODE_ROUNDS, TOKENS, PREFIX_TOKENS = 7, 21, 128, 2000
+ROUNDS, DECODE_ROUNDS, TOKENS, PREFIX_TOKENS = 7, 21, 384, 2000
+_REST_S = 2  # before each timed run, in which the worker of the one before ends, or reads its reply into the cache
 _MAIN = [sys.executable, str(Path(__file__).parents[1] / "main.py")]
 
 
@@ -36,14 +37,18 @@ def chunks(http: httpx2.Client, prompt: str, tokens: int) -> Iterator[tuple[floa
 
 
 def decode(http: httpx2.Client, model: list[str]) -> None:
-    """`ask` reports the speed by the worker's own clock. The stream is timed by the client."""
+    """`ask` reports the speed by the worker's own clock. The stream is timed by the client.
+
+    The last token reaches it up to 50 ms late, so a short reply would measure that delay more than the speed.
+    """
     ratios = []
     for _ in range(DECODE_ROUNDS):
         line = [*_MAIN, "ask", STORY, *model, "--max-tokens", str(TOKENS), "--temperature", "0", "--json"]
         asked = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)["tokens_per_second"]
+        time.sleep(_REST_S)
         (first_s, _), *_, (last_s, _), (_, end) = chunks(http, STORY, TOKENS)
         ratios.append((end["usage"]["completion_tokens"] - 1) / (last_s - first_s) / asked)
-        time.sleep(2)  # in which the server's worker reads its reply into the cache
+        time.sleep(_REST_S)
     print(f"Decode through a stream / ask ({asked:.0f} tokens a second): {_spread(ratios)}")
 
 
