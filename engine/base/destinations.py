@@ -26,8 +26,10 @@ _OWN_DATA = (
     "verdicts.json",
     "hub-token.json",
     "server-key.json",
+    "collections.json",
+    "tools.json",
 )
-_OWN_FOLDERS = ("adapters", "backups", "models", "runtimes")
+_OWN_FOLDERS = ("adapters", "backups", "collections", "models", "runtimes")
 
 
 @contextlib.contextmanager

@@ -47,7 +47,8 @@ def test_links_pipes_and_private_files_are_written_through(chat, tmp_path):
 
 def test_our_own_data_is_refused_under_any_name(chat, tiny, home, tmp_path):
     (tmp_path / "other-name").hardlink_to(home / "history.sqlite")
-    for path in home / "history.sqlite", home / "history.sqlite-wal", tmp_path / "other-name", home / "settings.json":
+    own = "history.sqlite", "history.sqlite-wal", "settings.json", "tools.json", "collections.json", "collections/index"
+    for path in tmp_path / "other-name", *(home / name for name in own):
         done = export_to(path)
         assert done.returncode == 1 and "own data" in done.stderr
     assert "own data" in dmlchat("ask", "Hi", "--model", tiny, "--save-case", home / "history.sqlite").stderr
