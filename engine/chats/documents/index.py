@@ -8,7 +8,7 @@ import math
 import re
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -139,7 +139,7 @@ class Index:
             rows = db.execute("SELECT path, page, text FROM passages ORDER BY number LIMIT ?", (count,))
             return [Source(*row) for row in rows]
 
-    def set_vectors(self, embedder: str, vectors: dict[int, Sequence[float]]) -> None:
+    def set_vectors(self, embedder: str, vectors: Mapping[int, Sequence[float]]) -> None:
         """Store vectors, unless another process has removed their passages or changed the model meanwhile."""
         with self._transaction(write=True) as db:
             is_current = db.execute("SELECT 1 FROM embedder WHERE name = ?", (embedder,)).fetchone()
