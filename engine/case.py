@@ -25,8 +25,19 @@ Status = Literal["ok", "error", "crash", "hang"]
 Level = Literal["problem", "warning", "corrected"]  # the user can override a warning, but not a problem
 Optimization = Literal["none", "basic", "extended", "all"]
 LayerState = Literal[
-    "not used", "not reached", "not available", "on, and silent", "on, with messages", "on, but unreadable"
+    "not used",
+    "not reached",
+    "not available",
+    "not switched on",
+    "cannot be switched on in this release",
+    "on, and silent",
+    "on, with messages",
+    "on, but unreadable",
+    "replaced by Windows' own, which the debug layer needs",
 ]
+# A relative error above this counts as wrong. fp16 rounding gives about 0.01 after thirty layers, and garbage about 1.
+WRONG_FROM = 0.25
+WRONG_STAGE = "result"  # the stage of an Outcome whose bare graph ran to its end, with a wrong result
 
 
 class Image(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -95,11 +106,20 @@ class ModelRef(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     files: dict[str, str] = {}  # file name to SHA-256
 
 
+class BareGraph(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Makes a Case one run of the ONNX file that its model names, on plain ONNX Runtime: see engine.graphs.cases."""
+
+    shapes: dict[str, list[Annotated[int, msgspec.Meta(ge=0)]]] = {}  # by input; the others are searched for
+    inputs: str | None = None  # the path of an .npz file with real values; the others are made up
+    integers: Annotated[int, msgspec.Meta(ge=0, le=1)] = 1  # the value that made-up integers have
+    tolerance: Annotated[float, msgspec.Meta(ge=0)] = WRONG_FROM  # the relative error that still counts as right
+
+
 class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What to run: a model, a device, a release of the runtime, a backend, the options and the messages."""
 
     version: int = CASE_VERSION
-    runtime: str | None = None  # the onnxruntime-genai release: see engine.runtimes
+    runtime: str | None = None  # the release of the runtime: see engine.runtimes
     backend: Backend = "genai"  # Cases from before there was a choice name none, and ran on GenAI
     device: str = "auto"
     model: ModelRef
@@ -108,6 +128,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     messages: list[Message] = []
     # Stands in for messages that were kept private: the run then reads filler text of this many tokens.
     prompt_tokens: Annotated[int, msgspec.Meta(ge=1, le=400_000)] | None = None
+    graph: BareGraph | None = None
 
 
 class DeviceInUse(msgspec.Struct, frozen=True):
@@ -157,12 +178,13 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Crash(msgspec.Struct, frozen=True):
-    """Where a worker crashed. Only a debugger learns the module, so that is known only on Windows, with capture on."""
+    """Where a process crashed. Only a debugger learns the module, so that is known only on Windows, with capture on."""
 
     python_stack: list[str]
     code: str | None = None
     module: str | None = None
     offset: str | None = None
+    native_stack: list[str] = []  # each frame as module+offset, the innermost first
 
 
 class Layer(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from engine import chats, diagnostics, lab, models, runtimes
+from engine import chats, diagnostics, lab, models, programs, runtimes
 from engine.base import paths
 from engine.base.background import in_thread, off_loop
 from engine.base.settings import SettingsFile
@@ -202,6 +202,7 @@ class Service:
     async def use_runtime(self, name: str | None) -> runtimes.Runtime:
         """Have chat use this release from now on. None means the app's own."""
         runtime = await off_loop(self.runtimes.find, name)
+        runtime.require_genai()
         self.host.options.runtime = runtime.name if runtime.site else None
         await off_loop(self.settings.update, runtime=self.host.options.runtime)
         await self.host.unload()
@@ -245,6 +246,11 @@ class Service:
             self.host, self.library, self.devices, self.runtimes, self.last_run, self._listener
         )
         return await maker.make(run, report, device=device, repeat=repeat, minidump=minidump, runtime=runtime)
+
+    async def capture(self, watcher: programs.Watcher, report: Reporter) -> diagnostics.Report:
+        """Run someone's own program, and gather its report."""
+        await self.host.refresh_devices()
+        return await diagnostics.capture_program(watcher, self.library, self.devices, self.last_run, report)
 
     async def check_up(self, report: Reporter) -> diagnostics.Checkup:
         """Check the installation, and run the self-test on each device."""

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "idle"]
+Stage = Literal[
+    "start", "import", "load", "adapter", "generator", "prefill", "decode", "run", "idle"
+]  # a bare graph has "run"
 Severity = Literal["verbose", "info", "warning", "error"]
 LoopKind = Literal["in_memory", "queued", "compiled"]  # the modules in engine.worker.backends.direct
 BackendName = Literal["direct", "genai"]

@@ -23,6 +23,7 @@ _OWN_DATA = (
     "settings.json",
     "last-run.json",
     "last-matrix.json",
+    "last-findings.json",
     "verdicts.json",
     "hub-token.json",
     "server-key.json",
@@ -57,6 +58,14 @@ def destination(path: Path) -> Iterator[BinaryIO]:
 def save_json(path: Path, value: Any) -> None:
     with destination(path) as stream:
         stream.write(to_json(value))
+
+
+def require_destination(path: Path) -> None:
+    """Raise a UserError if it is clear already that `path` cannot be written."""
+    refuse_own_data(path)
+    nearest = next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+    if not os.access(nearest, os.W_OK) or (nearest != path.absolute() and not nearest.is_dir()):
+        raise UserError(f"{path} cannot be written, because of {nearest}. Choose another file.")
 
 
 def refuse_own_data(path: Path) -> None:

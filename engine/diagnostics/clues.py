@@ -1,4 +1,4 @@
-"""Read what a log says about its failure without knowing the cause, and suggest how to narrow it down."""
+"""Read what a log says about its failure without knowing the cause."""
 
 import re
 
@@ -56,6 +56,11 @@ _NODES = (
     r"In Node, \((?P<node>[^,]*), (?P<operator>\w+),",
     r"while running (?P<operator>[\w.:-]+?) node",
 )
+_LANGUAGES = {
+    "Python": r"Traceback \(most recent|\[ONNXRuntimeError\]|\.py\", line|pybind11_state|python\w*\.exe",
+    ".NET": r"Microsoft\.ML\.OnnxRuntime|\[ErrorCode:|\.cs:line|System\.\w+Exception|[\\/]net\d+\.\d",
+}
+_MODEL = r"(?:[a-z]:)?[\w./\\-]*\w\.onnx\b"
 _RUNTIME = r"onnx|genai|directml|ExecutionProvider|Non-zero status code|\[ErrorCode:|\Wog\.[a-z]|generator\.[a-z]+_"
 
 
@@ -70,6 +75,8 @@ class Clues(msgspec.Struct, frozen=True):
     node: str | None = None
     stage: str | None = None  # as in an Outcome, or "run" for a session's run outside GenAI
     names_runtime: bool = False  # whether the text around the error mentions ONNX Runtime at all
+    language: str | None = None  # that of the program: "Python" or ".NET"
+    model: str | None = None  # the .onnx file that the log names first
 
     def by_heading(self) -> dict[str, str]:
         """Return the clues that were found, in words."""
@@ -87,8 +94,10 @@ class Clues(msgspec.Struct, frozen=True):
 def read_clues(log: bytes) -> Clues:
     """Read the clues around the first error of a log from `as_bytes`."""
     error = next(filter(None, (compile_linear(source).search(log) for source in _ERROR_LINES)), None)
+    language = next((name for name, source in _LANGUAGES.items() if compile_linear(source).search(log)), None)
     if error is None:
-        return Clues()
+        return Clues(language=language)
+    model = compile_linear(_MODEL).search(log, max(0, error.start() - _AROUND_BYTES), error.start() + _AROUND_BYTES)
     at = error.start()
     start = max(log.rfind(b"\n", 0, at) + 1, at - _LEAD_BYTES)
     message = log[start : at + _AROUND_BYTES].partition(b"\n")[0].decode("utf-8", "ignore")
@@ -107,34 +116,9 @@ def read_clues(log: bytes) -> Clues:
         node=names.get("node"),
         stage=next((stage for stage, (_, source) in _STAGES.items() if _search(source, around)), None),
         names_runtime=bool(_search(_RUNTIME, around)),
+        language=language,
+        model=_text(model[0]) if model else None,
     )
-
-
-def next_steps(clues: Clues, *, has_codes: bool) -> list[str]:
-    """Return what to try about a failure whose cause is not known."""
-    whole_log = "give the whole log, from the program's start to its last error"
-    if not clues.message and not has_codes:
-        return [f"If something did fail, {whole_log}, with the output of 'pip list'."]
-    if not clues.names_runtime:
-        return [
-            f"No error here names ONNX Runtime, so this may be another program's failure. If it is not, {whole_log}."
-        ]
-    steps = []
-    if clues.status == "INVALID_ARGUMENT" and clues.stage != "load":
-        steps.append("Compare the names, types and shapes of your inputs with those that the model declares.")
-    if clues.stage == "load":
-        steps.append("For a GenAI model, run 'dmlchat check FOLDER', which looks for missing and damaged files.")
-    if clues.provider != "CPU" and clues.stage != "import":
-        suspect = clues.provider or "the execution provider"
-        steps.append(f"Run the same model on the CPU. If that works, the fault lies with {suspect} or its driver.")
-    if clues.operator:
-        steps.append("Run 'dmlchat probe MODEL.onnx', which looks for the first node that fails on your GPU.")
-    return [
-        *steps,
-        "Update the runtime and the graphics driver. 'dmlchat doctor' tests whether this computer can run a model.",
-        "Search ONNX Runtime's bug tracker for the message. If the model fails in DML Chat too, 'dmlchat report' "
-        "gathers what a new bug report needs.",
-    ]
 
 
 def _search(source: str, squeezed: bytes) -> re.Match[bytes] | None:

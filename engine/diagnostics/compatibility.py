@@ -2,15 +2,13 @@
 
 import functools
 import tomllib
-from typing import Literal
 
 import msgspec
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 import resources
-
-VersionVerdict = Literal["fine", "known bad", "unknown"]
+from engine.diagnostics.records import VersionVerdict
 
 
 class Judgement(msgspec.Struct, frozen=True):
@@ -66,6 +64,12 @@ def judge_pair(genai: str, genai_version: str, runtime_version: str) -> Judgemen
         if oldest and theirs < Version(oldest):
             return bad(f"{genai} {genai_version} needs at least {oldest}.", "stale-runtime-dll")
     return None
+
+
+def judge_package(name: str, version: str, numpy: str | None) -> Judgement:
+    """Judge one of the runtime's packages. One that only NumPy 2 breaks is not bad beside another NumPy."""
+    judgement = judge(name, version)
+    return UNKNOWN if judgement.finding == "numpy-abi" and not (numpy or "").startswith("2.") else judgement
 
 
 def _parse(version: str | None) -> Version | None:

@@ -4,6 +4,7 @@ No wheel contains the DLL, and its licence forbids distributing it by itself, so
 package. DirectML looks for it only beside the loaded DirectML.dll, which is inside the app's own environment.
 """
 
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -34,6 +35,15 @@ _STEPS = {
     "dred": "Update to Windows 10 1903 or later.",
     "debugger": "Close any other debugger of the worker, and check whether security software forbids debugging.",
 }
+_STEPS_FOR_NATIVE_PROGRAMS = {
+    "dml-layer": f"Copy {DLL_NAME} from the NuGet package {DEBUG_LAYER_PACKAGE} beside the program's DirectML.dll. "
+    "Create the device with DML_CREATE_DEVICE_FLAG_DEBUG, and give it to SessionOptionsAppendExecutionProvider_DML1.",
+    "d3d12-layer": f"In PowerShell as administrator, run {GRAPHICS_TOOLS_COMMAND}. Then start dxcpl, add the program "
+    "under Edit List, set the debug layer to Force On, and capture it again.",
+    "dred": "Before the program creates its device, have it get ID3D12DeviceRemovedExtendedDataSettings from "
+    "D3D12GetDebugInterface, and force breadcrumbs and page faults on.",
+}
+GALLERY = "https://api.nuget.org/v3/index.json"
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,8 @@ class DebugLayerStatus:
 
 def steps(layers: list[Layer]) -> dict[str, str]:
     """Return instructions for getting each debug layer that a run found to be unavailable, by the layer's name."""
-    return {layer.name: _STEPS[layer.source] for layer in layers if layer.state == "not available"}
+    tables = {"not available": _STEPS, "not switched on": _STEPS_FOR_NATIVE_PROGRAMS}
+    return {layer.name: tables[layer.state][layer.source] for layer in layers if layer.state in tables}
 
 
 def debug_layer_status() -> DebugLayerStatus:
@@ -68,6 +79,13 @@ def debug_layer_status() -> DebugLayerStatus:
     if not folder or not version:
         raise UserError("There is no DirectML here, so no debug layer is needed. It exists only on Windows.")
     return DebugLayerStatus(version, folder / DLL_NAME, _release(folder / DLL_NAME))
+
+
+def spare_layer() -> Path | None:
+    """Return the app's own DirectML.Debug.dll if it is installed, which a watched program can borrow."""
+    with contextlib.suppress(UserError):
+        return status.path if (status := debug_layer_status()).matches else None
+    return None
 
 
 def install_debug_layer(source: Path) -> DebugLayerStatus:
@@ -89,7 +107,7 @@ def install_debug_layer(source: Path) -> DebugLayerStatus:
 def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> DebugLayerStatus:
     """Download the NuGet package into `folder`, install the debug layer from it, and delete the package.
 
-    `feed` is the address of a NuGet v3 feed. Without one, the feed in the user's own NuGet settings is used.
+    `feed` is the address of a NuGet v3 feed. Without one, the result of `configured_feed` is used.
     """
     import httpx2  # slow to import, and the Diagnostics view opens without it
 
@@ -97,10 +115,10 @@ def download_debug_layer(feed: str | None, folder: Path, report: Reporter) -> De
 
     version, feed = debug_layer_status().directml_version, feed or configured_feed()
     known = packages().get(version)
-    if not known or not feed:
-        why = "No NuGet feed is set up on this computer" if known else f"We have no hash for DirectML {version}"
+    if not known:
         raise UserError(
-            f"{why}. Download {DEBUG_LAYER_PACKAGE} {version} from the NuGet Gallery, and choose that file instead."
+            f"We have no hash for DirectML {version}. Download {DEBUG_LAYER_PACKAGE} {version} from the NuGet Gallery, "
+            "and choose that file instead."
         )
     name = DEBUG_LAYER_PACKAGE.lower()
     target = folder / f"{name}.{version}.nupkg"
@@ -128,14 +146,14 @@ def packages() -> dict[str, dict[str, int | str]]:
     return tomllib.loads(resources.read_text("debug_layer.toml"))
 
 
-def configured_feed() -> str | None:
-    """Return the first NuGet v3 feed in the user's NuGet.Config, or None if there is none."""
+def configured_feed() -> str:
+    """Return the first NuGet v3 feed in the user's NuGet.Config, or else Microsoft's public gallery."""
     try:
         config = ElementTree.parse(Path(os.environ.get("APPDATA", ""), "NuGet", "NuGet.Config"))
     except (OSError, ElementTree.ParseError):
-        return None
+        return GALLERY
     sources = (source.get("value", "") for source in config.iterfind("packageSources/add"))
-    return next((source for source in sources if source.endswith("index.json")), None)
+    return next((source for source in sources if source.endswith("index.json")), GALLERY)
 
 
 def _extract(source: Path, target: Path) -> None:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+from typing import Literal
 
 import msgspec
 
 from engine import known_issues
+from engine.base import markdown
 from engine.base.background import in_thread
 from engine.case import Finding, Outcome
 from engine.diagnostics import versions
 from engine.diagnostics.machine_query import query_machine
+from engine.diagnostics.records import Row
+from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
-from engine.diagnostics.versions import Row
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
 from engine.providers.device_list import DeviceList
@@ -26,6 +29,15 @@ class SelfTest(msgspec.Struct, frozen=True):
     name: str
     passed: bool
     result: str
+    status: Literal["passed", "failed", "not run"]
+
+    @staticmethod
+    def of(device: Device, passed: bool | None, result: str) -> "SelfTest":
+        """`passed` is None for a self-test that was not run."""
+        status: Literal["passed", "failed", "not run"] = (
+            "not run" if passed is None else "passed" if passed else "failed"
+        )
+        return SelfTest(device.id, device.name, bool(passed), result, status)
 
 
 class Checkup(msgspec.Struct, frozen=True):
@@ -34,6 +46,28 @@ class Checkup(msgspec.Struct, frozen=True):
     findings: list[Finding]
     versions: list[Row]
     self_tests: list[SelfTest]
+
+    def as_markdown(self) -> str:
+        """Return the check-up for a bug thread, with the user's and the computer's names removed."""
+        rows: list[tuple[str, str, str, str]]
+        rows = [(row.section, row.name, f"{row.value} {row.reason}", row.verdict) for row in self.versions]
+        rows += [("Self-test", test.name, test.result, test.status) for test in self.self_tests]
+        cells = [
+            [section, markdown.table_cell(name), markdown.table_cell(value), verdict]
+            for section, name, value, verdict in rows
+        ]
+        titles = "".join(
+            f"- **{finding.title}**: {markdown.code_span(finding.evidence)}\n" for finding in self.findings
+        )
+        return Redactor().text(
+            f"{titles}\n{markdown.markdown_table(['Section', 'Name', 'Value', 'Verdict'], cells)}\n".lstrip()
+        )
+
+
+def overview(devices: DeviceList) -> Checkup:
+    """Return what can be told of the installation without running anything. This waits for the disk."""
+    rows = versions.installation_rows() + versions.gpu_rows(devices.devices)
+    return Checkup(versions.findings_of(rows), rows, [])
 
 
 async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
@@ -49,19 +83,25 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
             outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
     libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}
     rows += versions.worker_rows(devices.devices, machine, libraries)
+    return assessed(rows, outcomes, {})
+
+
+def assessed(rows: list[Row], outcomes: dict[Device, Outcome], not_run: dict[Device, str]) -> Checkup:
+    """Judge the self-tests against the first, which is the CPU's. `not_run` says why the other devices had none."""
     findings, tests = versions.findings_of(rows), []
-    reference = next(iter(outcomes.values()))
     for device, outcome in outcomes.items():
-        result, found = _assess(device, outcome, reference)
-        tests.append(SelfTest(device.id, device.name, not found, result))
+        result, found = _assess(device, outcome, next(iter(outcomes.values())))
+        tests.append(SelfTest.of(device, not found, result))
         findings += found
+    tests += [SelfTest.of(device, None, f"Not run: {reason}") for device, reason in not_run.items()]
     return Checkup(known_issues.first_of_each(findings), rows, tests)
 
 
 def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, list[Finding]]:
     """Return a sentence about one device's self-test, and its findings. There are none if it passed."""
     if outcome.status != "ok":
-        detail = f"{outcome_text.outcome_headline(outcome)}: {outcome.exit or outcome.error}"
+        reason = outcome.exit if outcome.status == "crash" else outcome.error or outcome.exit
+        detail = f"{outcome_text.outcome_headline(outcome)}: {reason}"
         unknown = Finding(
             "unknown", f"The self-test fails on {device.name}, for an unknown reason", detail, "Send a report."
         )
@@ -73,4 +113,4 @@ def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, 
     if outcome.text != reference.text:
         detail = f"{device.name} wrote {outcome.text!r} where the CPU wrote {reference.text!r}."
         return detail, known_issues.match("", {"wrong-result": detail})
-    return f"The same {outcome.output_tokens} tokens as the CPU.", []
+    return f"The same {outcome.output_tokens} tokens as the CPU." if outcome.text else "The same result as the CPU.", []

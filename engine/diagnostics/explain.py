@@ -1,28 +1,44 @@
 """Explain a log from any program that uses the runtime: its known causes, and what else can be read from it."""
 
-from typing import BinaryIO
+import itertools
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
 
 import msgspec
+from msgspec.structs import replace
 
 from engine import known_issues
 from engine.base.errors import UserError
-from engine.base.files import read_limited
-from engine.base.log_search import as_bytes
+from engine.base.log_search import as_bytes, compile_linear
 from engine.case import Finding
 from engine.diagnostics import packages
-from engine.diagnostics.clues import Clues, next_steps, read_clues
+from engine.diagnostics.clues import Clues, read_clues
+from engine.diagnostics.compatibility import judge_package
+from engine.diagnostics.faults import FaultingModule, faulting_module_in
 from engine.diagnostics.log_codes import Code, codes_in
+from engine.diagnostics.next_steps import next_steps, suits_probe
 
 LOG_LIMIT_BYTES = 16 * 2**20
+_FINDING, _MOST_STATED = r"(?m)^\*\*([^*\n]+)\*\* \(`([\w-]+)`\)(?:: `([^`\n]+)`)?", 10
 
 
 class Explanation(msgspec.Struct, frozen=True):
-    """What a log reveals. `findings` holds only known causes, likeliest first; without one, `next_steps` has advice."""
+    """What a log reveals. `findings` holds only known causes, likeliest first, and `next_steps` is never empty."""
 
     findings: list[Finding]
     codes: list[Code]
     clues: Clues
     next_steps: list[str]
+    faulting_module: FaultingModule | None = None
+    libraries: dict[str, str | None] = {}  # the version of each that a minidump or a report lists, by its path
+
+    def with_findings(self, findings: list[Finding]) -> "Explanation":
+        findings = known_issues.first_of_each(findings)
+        return replace(self, findings=findings, next_steps=next_steps(self.clues, findings, has_codes=bool(self.codes)))
+
+    @property
+    def suggests_probe(self) -> bool:
+        return suits_probe(self.clues, self.findings)
 
     @property
     def headline(self) -> str:
@@ -33,19 +49,12 @@ class Explanation(msgspec.Struct, frozen=True):
 
     def facts(self) -> dict[str, str]:
         """Return what to show after the findings, each under its heading: the clues if no cause is known, and codes."""
-        return ({} if self.findings else self.clues.by_heading()) | {code.name: code.meaning for code in self.codes}
-
-
-def read_log(stream: BinaryIO, name: object) -> str:
-    """Read a log in any encoding. `name` is what error messages call it.
-
-    The runtime's messages and codes are ASCII, so dropping NULs and undecodable bytes is enough to read UTF-16, any
-    code page, and the mixture of them that the runtime writes.
-    """
-    data = read_limited(stream, LOG_LIMIT_BYTES, name)
-    if data.startswith(b"PK\x03\x04"):
-        raise UserError(f"{name} is a zip file, not a log. Unpack it, and give one of the logs inside.")
-    return data.replace(b"\0", b"").decode("utf-8-sig", "ignore")
+        facts = {} if self.findings else self.clues.by_heading()
+        facts |= {"Faulting module": str(self.faulting_module)} if self.faulting_module else {}
+        facts |= {code.name: code.meaning for code in self.codes}
+        return facts | {
+            PureWindowsPath(path).name: f"{version or 'no version'}, {path}" for path, version in self.libraries.items()
+        }
 
 
 def check_length(text: str) -> None:
@@ -57,6 +66,27 @@ def explain_log(text: str) -> Explanation:
     """Match a log against the known issues, and read its codes and its error. A package list in it is used too."""
     check_length(text)
     log = as_bytes(text)
-    findings = known_issues.match_log(log, packages.facts(packages.listed_in(log)), name_lines=True)
-    codes, clues = codes_in(log), read_clues(log)
-    return Explanation(findings, codes, clues, [] if findings else next_steps(clues, has_codes=bool(codes)))
+    listed, nuget, module = packages.listed_in(log), packages.nuget_in(log), faulting_module_in(log)
+    facts = packages.facts(listed) | packages.nuget_facts(nuget) | packages.LISTED | (module.facts() if module else {})
+    findings = known_issues.match_log(log, facts, name_lines=True)
+    listed |= {str(packages.as_wheel(name)): version for name, version in nuget.items()}
+    explanation = Explanation([], codes_in(log), read_clues(log), [], module)
+    return explanation.with_findings([*_stated(log), *findings, *_bad_releases(listed)])
+
+
+def _stated(log: bytes) -> Iterator[Finding]:
+    """Yield the findings in the summary of one of our reports, which may rest on facts that its text does not hold."""
+    known = {(issue.title, issue.id): issue for issue in known_issues.issues() if "{" not in issue.cause}
+    for line in itertools.islice(compile_linear(_FINDING).finditer(log), _MOST_STATED):
+        title, name, evidence = ((part or b"")[:500].decode("utf-8", "ignore") for part in line.groups())
+        if issue := known.get((title, name)):
+            yield issue.finding(evidence)
+
+
+def _bad_releases(listed: dict[str, str]) -> Iterator[Finding]:
+    """Yield what `doctor` would say of these packages' versions."""
+    for name, version in listed.items():
+        if (judgement := judge_package(name, version, listed.get("numpy"))).finding:
+            yield known_issues.general_issue(judgement.finding).finding(
+                f"{name} {version} is listed. {judgement.reason}"
+            )

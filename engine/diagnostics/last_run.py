@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from engine.base.errors import UserError, describe
 from engine.base.formats import JsonFormat
 from engine.case import Case, Outcome, take_unknown_options
+from engine.diagnostics.records import Program
 
 LAST_RUN_VERSION = 3  # an earlier file reads as it is
 
@@ -23,6 +24,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     outcome: Outcome | None = None
     guarded: bool = True  # whether chat's safety checks were on; the name is that of a released field
     is_private: bool = False  # it is saved without what the user and the model wrote
+    program: Program | None = None  # the Case then describes what that program asked of the runtime
 
 
 _FORMAT = JsonFormat(Run, LAST_RUN_VERSION)
@@ -41,7 +43,7 @@ class LastRun:
         last = self._run or self._read()
         if case is None:
             return last
-        is_last = last is not None and (last.case.options, last.case.messages) == (case.options, case.messages)
+        is_last = last is not None and not last.program and _essence(last.case) == _essence(case)
         return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
 
     def save(self, run: Run) -> str | None:
@@ -66,6 +68,10 @@ class LastRun:
         with contextlib.suppress(UserError, FileNotFoundError):  # a report without the run is better than none
             return _FORMAT.read(self.path, lambda run: take_unknown_options(run.get("case")))
         return None
+
+
+def _essence(case: Case) -> object:
+    return case.options, case.messages, case.graph and (case.graph, case.model.name)
 
 
 def _without_text(run: Run) -> Run:

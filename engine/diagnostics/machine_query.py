@@ -21,6 +21,7 @@ class MachineFacts:
 async def query_machine(devices: list[Device], runtime: Runtime | None = None) -> MachineFacts:
     """Start a worker on `runtime`, query it, and end it. If it fails, the result's `error` says how."""
     luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
+    has_genai = runtime is None or runtime.has_genai
     worker = WorkerClient(lambda _: None, runtime)
     try:
         machine = await worker.request(protocol.QueryMachine(list(luids.values())), protocol.MachineQueried)
@@ -29,6 +30,5 @@ async def query_machine(devices: list[Device], runtime: Runtime | None = None) -
     finally:
         worker.kill()
     await worker.wait_for_exit()
-    return MachineFacts(
-        machine.runtime, machine.import_error, worker.libraries, dict(zip(luids, machine.feature_levels, strict=True))
-    )
+    levels = dict(zip(luids, machine.feature_levels, strict=True))
+    return MachineFacts(machine.runtime, machine.import_error if has_genai else None, worker.libraries, levels)

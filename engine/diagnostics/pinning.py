@@ -1,12 +1,14 @@
 """Record in a Case exactly which model files and which runtime it runs on, so that it can be repeated elsewhere."""
 
 import contextlib
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.case import Case
+from engine.models.folder import sha256
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
 from engine.runtimes.store import is_own, own_runtime
@@ -17,6 +19,11 @@ async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
 
     If its model or its device is not on this computer, only the runtime is filled in.
     """
+    if case.graph:
+        with contextlib.suppress(OSError):
+            path = Path(case.model.name)
+            case = replace(case, model=replace(case.model, files={path.name: await in_thread(lambda _: sha256(path))}))
+        return replace(case, runtime=own_runtime().bare_name) if is_own(case.runtime) else case
     with contextlib.suppress(UserError, OSError):
         device = devices.resolve(case.device, plugins=is_own(case.runtime))
         model = library.find(case.model.name)

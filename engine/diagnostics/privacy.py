@@ -19,6 +19,8 @@ def private_texts(case: Case, outcomes: Iterable[Outcome]) -> list[str]:
 
 def without_messages(case: Case, outcomes: Iterable[Outcome]) -> Case:
     """Return the Case with filler in place of its messages, as long as the first of its runs found them to be."""
+    if case.graph:
+        return replace(case, graph=replace(case.graph, inputs=case.graph.inputs and "inputs.npz"))
     options = replace(case.options, stop=(), json_schema=None, tools=None, must_call=())
     length = next(filter(None, (outcome.prompt_tokens for outcome in outcomes)), case.prompt_tokens)
     return replace(case, options=options, messages=[], prompt_tokens=min(length or 1, 400_000))

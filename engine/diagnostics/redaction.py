@@ -19,7 +19,14 @@ _SHORTEST_PHRASE = 12  # a shorter message, such as "Hello", would also match th
 _DISTINCTIVE_NAME = 6  # a shorter name is removed only as a whole word
 _ALWAYS = (
     (r"\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )[\w.~+/=-]{8,}", "[token]"),
+    (r"\bsk-[\w-]{20,}|\bgh[pousr]_\w{30,}|\bgithub_pat_\w{30,}", "[token]"),
+    (
+        r"""((?:password|passwd|secret|api[-_]?key|access[-_]?token)["']?[ \t]{0,3}[=:][ \t]{0,3}["']?)[^\s"']{4,}""",
+        r"\1[secret]",
+    ),
+    (r"(--[\w-]{0,20}(?:password|secret|api-?key|token)[= ])[^\s-]\S{3,}", r"\1[secret]"),
     (r"(?<=://)[^/\s@]{1,200}@", "[credentials]@"),
+    (r"(?<![\w.+\]-])[\w.+-]{1,64}@(?:[\w-]{1,64}\.){1,8}[a-z]{2,24}\b", "[address]"),
     # Any home folder: this also catches other people's, and the 8.3 short form of the user's own on Windows.
     (r"(?:\b[A-Z]:)?[\\/]+(?:Users|home)[\\/]+(?:[^\\/\n\"':*?<>|]{1,64}(?=[\\/])|[^\\/\s\"':*?<>|]+)", "~"),
 )

@@ -21,12 +21,15 @@ from engine.base.formats import JsonFormat
 from engine.case import Case, Finding, Outcome
 from engine.diagnostics import debug_layer, versions
 from engine.diagnostics.grid import Cell, grid_for
+from engine.diagnostics.lab_notes import LabNotes, notes_for
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.machine_query import query_machine
 from engine.diagnostics.pinning import pin
+from engine.diagnostics.privacy import without_messages
+from engine.diagnostics.records import Program, Row
+from engine.diagnostics.repro import script_for
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import Verdict, verdict
-from engine.diagnostics.versions import Row
 from engine.events import Listener, Progress
 from engine.known_issues import first_of_each
 from engine.models.folder import open_folder
@@ -60,6 +63,17 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     matrix: list[Cell] = []  # the results of the lab's latest matrix, if it ran this Case
     app_log: list[str] = []  # the latest lines of the app's own log
     minidump: bytes | None = None
+    program: Program | None = None  # if the run was of someone's own program
+    notes: LabNotes = LabNotes()  # what the lab found out about this failure
+    script: str | None = None  # repeats the failure without DML Chat, on filler text
+    private_script: str | None = None  # the same with the prompt; a report's file never has this field
+
+    @property
+    def failure(self) -> Outcome | None:
+        """The run that tells most about the failure, or None if neither failed."""
+        runs = (self.rerun, self.original) if self.repeat == "reproduced" else (self.original, self.rerun)
+        failed = [outcome for outcome in runs if outcome and outcome.status != "ok"]
+        return next((outcome for outcome in failed if not outcome.blocked), failed[0] if failed else None)
 
 
 REPORT_FORMAT = JsonFormat(Report, REPORT_VERSION)
@@ -70,7 +84,7 @@ def risk_of_repeating(run: Run | None) -> str | None:
 
     A run that hung the GPU is risky because Windows itself crashes after five GPU resets in a minute.
     """
-    outcome = run and run.outcome
+    outcome = run.outcome if run and not run.program else None  # a program is never run again
     if not outcome or not outcome.device:
         return None
     if provider_of(outcome.device).is_gpu and (outcome.status == "hang" or outcome.device_lost):
@@ -104,15 +118,15 @@ async def gather_report(
                     minidump=dump if minidump else None,
                 )
             listener(Progress("Gathering versions"))
-        dump_bytes = dump.read_bytes() if dump.exists() else None
+        dump_bytes = dump.read_bytes() if dump.exists() and rerun and rerun.crash else None
     case = pinning.result() if pinning.result().model.files else await pin(run.case, library, devices)
     outcomes = [outcome for outcome in (rerun, run.outcome) if outcome]
     model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library, devices))
     libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
     rows = installation.result() + versions.worker_rows(devices.devices, querying.result(), libraries) + model_rows
     findings = [*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)]
-    return Report(
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    report = Report(
+        created=_now(),
         repeat=_compare(run.outcome, rerun),
         findings=first_of_each(findings),
         case=case,
@@ -126,6 +140,51 @@ async def gather_report(
         app_log=await off_loop(read_app_log),
         minidump=dump_bytes,
     )
+    if (failure := report.failure) is None:
+        return report
+    notes = await off_loop(notes_for, paths.home(), run, failure)
+    report = replace(report, notes=notes, script=notes.script)
+    if notes.script or failure.backend == "direct" or failure.blocked:
+        return report
+    with contextlib.suppress(UserError, OSError):  # a model that cannot be read is still worth its report
+        whole = replace(
+            bounded(case, failure), backend="genai", device=failure.device.id if failure.device else case.device
+        )
+        public, private = [
+            await script_for(each, failure, library, devices, runtime.packages, safety_checks=run.guarded)
+            for each in (whole if case.graph else without_messages(whole, outcomes), whole)
+        ]
+        report = replace(report, script=public, private_script=private)
+    return report
+
+
+def report_of_program(run: Run, devices: DeviceList, minidump: bytes | None = None) -> Report:
+    """Build the unredacted report of a run of someone's own program, from what was seen of it. Nothing is run."""
+    assert run.program and run.outcome
+    config, notes = None, notes_for(paths.home(), run, run.outcome)
+    if run.case.model.name and not run.case.graph:
+        with contextlib.suppress(UserError, OSError):
+            config = open_folder(Path(run.case.model.name)).raw_config()
+    return Report(
+        created=_now(),
+        repeat="not repeated",
+        findings=run.outcome.findings,
+        case=run.case,
+        original=run.outcome,
+        rerun=None,
+        layer_steps=debug_layer.steps(run.outcome.layers),
+        versions=run.program.versions,
+        devices=devices.devices,
+        genai_config=config,
+        minidump=minidump,
+        program=replace(run.program, versions=[], script=None),
+        notes=notes,
+        script=run.program.script,
+    )
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def _cannot_load(run: Run) -> bool:
@@ -142,7 +201,7 @@ def bounded(case: Case, original: Outcome | None) -> Case:
     A reply that was stopped or that failed might otherwise run on to the end of the context when it is repeated.
     """
     options = case.options
-    if original is None or (original.status == "ok" and original.finish_reason != "stopped"):
+    if case.graph or original is None or (original.status == "ok" and original.finish_reason != "stopped"):
         return case
     most = original.output_tokens + _TOKENS_PAST_THE_FAILURE
     return replace(case, options=replace(options, max_tokens=min(most, options.max_tokens or most)))
@@ -157,6 +216,8 @@ def _compare(original: Outcome | None, rerun: Outcome | None) -> Repeat:
 def _describe_model(
     case: Case, outcomes: list[Outcome], library: Library, devices: DeviceList
 ) -> tuple[list[Row], dict[str, Any] | None]:
+    if case.graph:
+        return versions.graph_rows(Path(case.model.name)), None
     provider = devices.layout_of(next((outcome.device for outcome in outcomes if outcome.device), None))
     rows, config = [], None
     with contextlib.suppress(UserError, OSError):  # the rows, or the rerun's error, say what is wrong

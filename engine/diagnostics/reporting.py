@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from engine.base.background import off_loop
 from engine.diagnostics import self_test
 from engine.diagnostics.last_run import LastRun, Run
-from engine.diagnostics.report import Report, gather_report, risk_of_repeating
+from engine.diagnostics.report import Report, gather_report, report_of_program, risk_of_repeating
 from engine.events import DevicesChanged, Event, Listener, Logged, Progress, ReplyGrew, Reporter
 from engine.inference.backend_choice import on_named_release
 from engine.inference.host import ModelHost
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
 from engine.runtimes.install import ensure_runtime
+from engine.runtimes.releases import for_bare_graph
 from engine.runtimes.store import RuntimeStore
 
 
@@ -48,6 +49,10 @@ class ReportMaker:
             elif isinstance(event, Logged | DevicesChanged):
                 self.listener(event)
 
+        if run and run.program:
+            return await off_loop(report_of_program, run, self.devices)
+        if runtime and run and run.case.graph:
+            runtime = for_bare_graph(runtime)
         await self.host.unload()  # two copies of the model might not fit
         await self.host.refresh_devices()
         is_self_test = run is None

@@ -1,6 +1,8 @@
 """The self-test: a tiny built-in model that runs in a second, and shows whether a device works at all."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from engine.case import Case, Message, ModelRef, Options
@@ -37,3 +39,13 @@ class SelfTestLibrary(Library):
 
     def close(self) -> None:
         self._scratch.cleanup()
+
+
+@contextlib.contextmanager
+def library_for(model: str, library: Library) -> Iterator[Library]:
+    """Yield the library that holds a model: the user's, or a temporary one if it is the self-test model."""
+    if model != NAME or library.get(model):
+        yield library
+    else:
+        with contextlib.closing(SelfTestLibrary()) as temporary:
+            yield temporary

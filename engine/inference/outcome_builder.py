@@ -129,4 +129,4 @@ def refused_outcome(message: str, model: str | None = None) -> Outcome:
 
 def worker_outcome(worker: WorkerClient, failure: WorkerError | None = None) -> Outcome:
     """Return the Outcome of a request that the lab sent straight to a worker, such as running a bare graph."""
-    return OutcomeBuilder(failure=failure, observations=Observations(worker.stage)).build()
+    return OutcomeBuilder(failure=failure, observations=worker.observations(failure)).build()

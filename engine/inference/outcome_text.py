@@ -11,6 +11,8 @@ _STAGES = {
     "generator": "while setting up the reply",
     "prefill": "while reading the prompt",
     "decode": "while writing the reply",
+    "run": "while running",
+    "result": "to match the CPU",
     "idle": "while idle",
 }
 _EVENTS = {"error": "The model failed", "crash": "The model crashed", "hang": "The model stopped responding"}
@@ -26,6 +28,14 @@ def outcome_headline(outcome: Outcome) -> str:
     return f"{event} {_STAGES.get(outcome.stage, outcome.stage)}"
 
 
+def program_headline(outcome: Outcome) -> str:
+    """Do as `outcome_headline`, for the run of someone's own program."""
+    event = {"ok": "ended normally", "error": "failed", "crash": "crashed", "hang": "was stopped"}[outcome.status]
+    is_in_runtime = outcome.status != "ok" and outcome.stage not in ("start", "idle")
+    stage = "while running the model" if outcome.stage == "run" else _STAGES.get(outcome.stage, "")
+    return f"The program {event} {stage}" if is_in_runtime else f"The program {event}"
+
+
 def outcome_facts(outcome: Outcome) -> dict[str, str]:
     """Return the details of a failure, each under its heading."""
     rows = {"Stage": outcome.stage}
@@ -35,7 +45,7 @@ def outcome_facts(outcome: Outcome) -> dict[str, str]:
         rows["Backend"] = outcome.backend
     if outcome.exit:
         rows["Exit status"] = str(outcome.exit)
-    elif outcome.error and not outcome.blocked:
+    if outcome.error and not outcome.blocked and not (outcome.exit and outcome.status == "crash"):
         rows["Error"] = outcome.error
     if outcome.crash and outcome.crash.code:
         rows["Fault"] = f"{outcome.crash.code} at {outcome.crash.module or 'no module'}+{outcome.crash.offset}"

@@ -44,6 +44,8 @@ class Choice:
 
     @classmethod
     def of(cls, case: Case, force: bool = False) -> Choice:
+        if case.graph:
+            raise UserError("This Case runs a bare ONNX file, and cannot chat. Replay it in the lab instead.")
         options = case.options
         return cls(
             model=case.model.name,

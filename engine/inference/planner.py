@@ -68,6 +68,7 @@ class Planner:
     async def find(self, choice: Choice) -> Target:
         """Look up the runtime, the device and the model, or raise a UserError that says which one is missing."""
         runtime = await off_loop(self._runtimes.find, choice.runtime)
+        runtime.require_genai()
         device, notices = self._device_for(choice.device, runtime)
         return Target(await off_loop(self._library.find, choice.model), device, runtime, notices)
 
@@ -141,7 +142,7 @@ class Planner:
             models.require_safe(folder)
             prompter = self._prompter_for(folder)
             mount = self._mount(target, folder, choice.adapter, clearance, backend, safety_checks)
-            load = _load_request(folder, target.device, clearance, mount, capture, choice.optimization)
+            load = _load_request(folder, target, clearance, mount, capture, choice.optimization)
             if encoding := folder.traits.encoding:
                 graph = str(folder.graph_path)
                 load = dataclasses.replace(load, backend=backend, pooling=encoding.pooling, config=None, graph=graph)
@@ -221,18 +222,19 @@ def _open_prompter(folder: GenaiFolder) -> prompt.Prompter:
 
 def _load_request(
     folder: GenaiFolder,
-    device: Device,
+    target: Target,
     clearance: Clearance,
     mount: models.Mount,
     capture: bool,
     optimization: Optimization | None,
 ) -> protocol.Load:
-    provider = provider_of(device)
+    device, provider = target.device, provider_of(target.device)
     session: dict[str, Any] = {"log_severity_level": 0} if capture else {}
     if optimization:
         session["graph_optimization_level"] = protocol.OPTIMIZATIONS[optimization]
     threads = folder.config.model.decoder.session_options.intra_op_num_threads
-    session |= provider.session_options(threads, has_fp16_defaults=mount.switchable and clearance.is_fp16)
+    has_fp16_defaults = mount.switchable and clearance.is_fp16 and target.runtime.takes_any_session_option
+    session |= provider.session_options(threads, has_fp16_defaults=has_fp16_defaults)
     weights_are_elsewhere = mount.weights_folder not in (None, folder.path.resolve())
     return protocol.Load(
         folder=str(mount.weights_folder if weights_are_elsewhere else folder.path),

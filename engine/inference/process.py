@@ -84,11 +84,11 @@ class WorkerProcess:
         if sys.platform == "win32":
             attached: Future[None] = Future()
             attached.set_running_or_notify_cancel()
-            debugger = Debugger(self.pid, lambda text: post(self._loop, functools.partial(on_text, text)), minidump)
+            debugger = Debugger(lambda text: post(self._loop, functools.partial(on_text, text)), minidump)
 
             def debug() -> None:
                 try:
-                    debugger.run(lambda: attached.set_result(None))
+                    debugger.attach(self.pid, lambda: attached.set_result(None))
                     raise ProcessLookupError("the worker has ended")
                 except OSError as error:
                     if not attached.done():

@@ -34,7 +34,7 @@ def limits_for(stage: str, on_gpu: bool) -> Limits:
         return Limits(seconds, seconds)
     if stage == "decode":
         return Limits(30 if on_gpu else 15, 120)
-    if stage in ("adapter", "generator", "prefill"):
+    if stage in ("adapter", "generator", "prefill", "run"):
         return Limits(180 if on_gpu else 15, 600)  # waiting for a slow GPU takes no processor time
     return Limits(60, 600)  # a virus scanner or a network drive can hold up a load
 

@@ -18,7 +18,7 @@ from engine.case import Crash, DeviceInUse, ExitStatus, Layer, LogLine, Status
 from engine.events import GpuMemory, Listener, Logged
 from engine.inference import capture, codes, watchdog
 from engine.inference.process import WorkerProcess
-from engine.inference.worker_log import WorkerLog, classify, classify_debug_output, is_refusal_of_our_layer
+from engine.inference.worker_log import WorkerLog, classify, debug_lines
 from engine.providers import usage
 from engine.providers.devices import Device
 from engine.providers.evidence import confirm
@@ -167,12 +167,9 @@ class WorkerClient:
         """Return what this worker has been seen to do. `failure` is how its last request ended, if it failed."""
         log, crash = self.log.lines(), None
         if failure and failure.status == "crash":
-            stack, fault = capture.python_stack(log), self._process.debugger and self._process.debugger.fault
-            if fault:
-                crash = Crash(stack, f"0x{fault.code:08X}", fault.module, f"0x{fault.offset:X}")
-            elif stack:
-                crash = Crash(stack)
-        layers = capture.layers(self._layers, self._binding.uses_direct3d, log) if self._capture else []
+            crash = capture.crash_of(self._process.debugger and self._process.debugger.fault, capture.python_stack(log))
+        unasked = capture.unasked_state(self._binding.uses_direct3d, self.stage)
+        layers = capture.layers(self._layers, log, unasked) if self._capture else []
         nodes = capture.node_placement(log) if self._capture else {}
         return Observations(self.stage, log, self.libraries, layers, nodes, crash)
 
@@ -194,9 +191,8 @@ class WorkerClient:
                 self.note("app", "warning", f"Could not become the worker's debugger: {error}")
 
     def _on_debug_output(self, text: str) -> None:
-        for line in filter(str.strip, text.splitlines()):
-            if not is_refusal_of_our_layer(line):
-                self.note(*classify_debug_output(line), line)
+        for line in debug_lines(text):
+            self.note(*line)
 
     async def _stop(self, request_id: int) -> None:
         self._process.send(protocol.Cancel(request_id))

@@ -64,7 +64,13 @@ def classify(text: str) -> tuple[str, Severity, str]:
     return "genai", "warning" if "warning" in text[:20].lower() else "info", text
 
 
-def is_refusal_of_our_layer(text: str) -> bool:
+def debug_lines(text: str) -> list[tuple[str, Severity, str]]:
+    """Return the source, the severity and the text of each line of the output that we received as a debugger."""
+    lines = (line for line in text.splitlines() if line.strip() and not _is_refusal_of_our_layer(line))
+    return [(*classify_debug_output(line), line) for line in lines]
+
+
+def _is_refusal_of_our_layer(text: str) -> bool:
     """Return whether DirectML is only refusing a debug layer that we asked for, which would read like a failure."""
     return "DmlDeviceFactory" in text and ("887A002D" in text or "8007007E" in text)
 

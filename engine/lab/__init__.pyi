@@ -4,12 +4,12 @@ from .bench import bench_as_markdown as bench_as_markdown
 from .bench import bench_figures as bench_figures
 from .bench import bench_method as bench_method
 from .bench import run_bench as run_bench
-from .bisect import Bisection as Bisection
 from .bisect import Bisector as Bisector
+from .bisect_script import ScriptBisector as ScriptBisector
+from .bisection import Bisection as Bisection
 from .compare import Comparison as Comparison
 from .compare import compare_with_cpu as compare_with_cpu
 from .compare import copy_with_plain_norms as copy_with_plain_norms
-from .graphs.feeds import parse_sizes as parse_sizes
 from .job import Job as Job
 from .locate import Choices as Choices
 from .locate import ModelNotHereError as ModelNotHereError
@@ -20,8 +20,10 @@ from .matrix import plan_cells as plan_cells
 from .matrix import run_matrix as run_matrix
 from .matrix import split_list as split_list
 from .probe import Prober as Prober
-from .probe import Probing as Probing
-from .probe import Trial as Trial
+from .probe import declared_inputs as declared_inputs
+from .probe import graph_case as graph_case
+from .probing import Probing as Probing
+from .probing import Trial as Trial
 from .received import Subject as Subject
 from .received import as_it_ran as as_it_ran
 from .received import open_subject as open_subject
@@ -29,6 +31,7 @@ from .replay import Difference as Difference
 from .replay import Replay as Replay
 from .replay import differences as differences
 from .replay import replay_case as replay_case
+from .replay import why_not_here as why_not_here
 from .shrink import Shrinker as Shrinker
 from .shrink import Shrunk as Shrunk
 from .shrink import size_of as size_of

@@ -21,19 +21,18 @@ from numpy.typing import NDArray
 from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.base.files import write_json
-from engine.case import Case, DeviceInUse, Message, ModelRef, Options, Outcome, Status
+from engine.case import WRONG_FROM, Case, DeviceInUse, Message, ModelRef, Options, Outcome, Status
 from engine.events import Progress, Reporter
+from engine.graphs.feeds import for_prompt
+from engine.graphs.graph import Graph, graph_of, name_of
+from engine.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
+from engine.graphs.runs import GraphRunner
 from engine.inference import outcome_text
 from engine.inference.outcome_builder import worker_outcome
 from engine.inference.plan import Choice, Plan
 from engine.inference.planner import Planner
 from engine.inference.worker_client import WorkerClient, WorkerError
-from engine.lab.graphs import departure
-from engine.lab.graphs.feeds import for_prompt
-from engine.lab.graphs.graph import Graph, graph_of, name_of
-from engine.lab.graphs.isolate import Isolator
-from engine.lab.graphs.rewrites import FUSED_NORMS, widened, with_spelled_out_norms
-from engine.lab.graphs.runs import GraphRunner
+from engine.lab.isolate import Isolator
 from engine.lab.job import Job
 from engine.models.entries import SPELLED_OUT, Model, ModelEntry
 from engine.models.folder import CONFIG_NAME, open_folder
@@ -273,7 +272,7 @@ def _measure(result: Comparison, seen: NDArray[Any], expected: NDArray[Any], pla
     agrees = (seen.argmax(-1) == expected.argmax(-1)) & finite
     with np.errstate(invalid="ignore", divide="ignore"):  # an offset common to all logits changes no probability
         errors = (seen - expected).std(-1, dtype=np.float64) / np.maximum(expected.std(-1, dtype=np.float64), 1e-6)
-    wrong = ~finite | (errors > departure.WRONG_FROM)
+    wrong = ~finite | (errors > WRONG_FROM)
     result.status = "wrong" if wrong.any() else "ok"
     result.tokens, result.agreement = len(seen), float(agrees.mean())
     result.nan, result.infinite = (int(test(seen).any(-1).sum()) for test in (np.isnan, np.isinf))
@@ -298,7 +297,7 @@ async def _find_node(job: Job, result: Comparison, graph: Graph, tokens: list[in
     """Search for the first node that departs from the CPU while the graph reads `tokens`, and note it in `result`."""
     job.report(Progress("Searching the graph"))
     feeds = for_prompt(graph, tokens)
-    async with GraphRunner(job) as runner:
+    async with GraphRunner(job.devices, job) as runner:
         isolator = Isolator(runner, graph, feeds, device, "all", job.report)
         if not (departs := await isolator.departs(graph, feeds)):
             why = "the graph does not run without GenAI" if departs is None else "none departs until tokens are decoded"

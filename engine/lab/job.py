@@ -7,9 +7,10 @@ from typing import Self
 from msgspec.structs import replace
 
 from engine.base import paths
-from engine.base.background import in_thread
+from engine.base.background import in_thread, off_loop
 from engine.case import Case, Outcome
 from engine.diagnostics import self_test
+from engine.diagnostics.lab_notes import LabNotes, add_notes
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.signature import signature_of
@@ -41,6 +42,7 @@ class Job:
         self.runtimes = RuntimeStore(paths.runtimes())
         self.resets = ResetLimiter(paths.home(), report)
         self.runs = 0
+        self.concluded: Run | None = None  # the run that this job's conclusions are about
         self.installed: list[str] = []  # the releases that were not there before this job
         self._cleanup = contextlib.ExitStack()
         self._self_test: Library | None = None
@@ -89,6 +91,12 @@ class Job:
             if outcome.status != "ok":
                 break
         return outcome
+
+    async def conclude(self, run: Run, notes: LabNotes) -> None:
+        """Make this the run that the next report is of, and keep what was found out about it for that report."""
+        self.concluded = run
+        await off_loop(self.remember, run)
+        await off_loop(add_notes, paths.home(), run, notes)
 
     async def admit(self, device: Device) -> None:
         """Wait until it is safe to run on `device`. Raise TooManyResetsError if this job reset the GPU too often."""

@@ -10,11 +10,13 @@ from typing import get_args
 from msgspec.structs import replace
 
 from engine.base import paths
-from engine.base.background import in_thread
+from engine.base.background import in_thread, off_loop
 from engine.base.errors import UserError
 from engine.case import Backend, Case, ModelRef
 from engine.diagnostics import self_test
+from engine.diagnostics.report_model import INPUTS_NAME, unpack_model
 from engine.events import Progress, Reporter
+from engine.graphs.graph import open_graph
 from engine.inference.backend_choice import on_named_release
 from engine.lab.job import Job
 from engine.lab.received import Subject
@@ -26,9 +28,11 @@ from engine.models.lora.store import AdapterStore
 from engine.models.names import Precision
 from engine.providers.devices import CPU, Device
 from engine.providers.table import provider_of
-from engine.runtimes.releases import PACKAGE_VARIANTS
+from engine.runtimes.releases import PACKAGE_VARIANTS, for_bare_graph
 from engine.runtimes.store import is_own
 
+_ASK_FOR_IT = "The sender can also include the model, or its graph without weights (report --include-model)."
+_MADE_UP = "The report holds the model without its weights, so random ones are used."
 _HUB_ADDRESS = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
 
 
@@ -40,7 +44,7 @@ class ModelNotHereError(UserError):
         self.precision = next((known for known in get_args(Precision) if known == model.precision), None)
         fetch = f"Fetch {self.source} from the hub (--fetch), or choose" if self.source else "Choose"
         self.problem = f"The model '{model.name[:200]}' is not in the library."
-        super().__init__(f"{self.problem} {fetch} one to use (--model).")
+        super().__init__(f"{self.problem} {fetch} one to use, by its name or its folder (--model). {_ASK_FOR_IT}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,12 @@ class Choices:
 async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Case, list[str]]:
     """Return the Case as it can run here, and a notice for each way in which that differs from the original."""
     case, notices = subject.case, list[str]()
+    if not case.model.name and not choices.model:
+        raise UserError(
+            "This report is of a program that was not seen to load a model, so there is nothing to run here."
+        )
     runtime = choices.runtime or case.runtime
+    runtime = for_bare_graph(runtime) if runtime and case.graph else runtime
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in PACKAGE_VARIANTS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
@@ -66,14 +75,18 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
         if choices.device
         else _device(job, subject, plugins, notices)
     )
+    if case.graph:
+        job.report(Progress("Looking for the model"))
+        case = await off_loop(_with_graph, subject, choices.model, notices)
+        return replace(case, device=device.id, runtime=runtime), notices
     library = await job.library_for(choices.model or case.model.name)
 
     def find(report: Reporter) -> Model:
         report(Progress("Looking for the model"))
-        model = library.find(choices.model) if choices.model else _find(library, subject, device)
+        model = library.find(choices.model) if choices.model else _find(library, subject, device, notices)
         path = library.prepare(model, device.layout, report)
         _refuse_early(path)
-        if case.model.files and not _has_files(path, case.model.files):
+        if case.model.files and not _has_files(path, case.model.files) and _MADE_UP not in notices:
             notices.append(f"The files of {model.name} are not the ones that this Case was saved with.")
         return model
 
@@ -87,6 +100,36 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
         backend, notices = "genai", [*notices, notice]
     case = replace(case, model=reference, device=device.id, runtime=runtime, backend=backend)
     return replace(case, adapter=_adapter(subject)), notices
+
+
+def _with_graph(subject: Subject, chosen: str | None, notices: list[str]) -> Case:
+    """Return a bare graph's Case with the paths of its files on this computer."""
+    case = subject.case
+    assert case.graph
+
+    def own(name: str | None) -> Path | None:  # a path from a report, or on a network share, is never accessed
+        return Path(name) if name and subject.report is None and _is_local(name) and Path(name).is_file() else None
+
+    file, inputs = Path(chosen).absolute() if chosen else own(case.model.name), own(case.graph.inputs)
+    if file is None and subject.model_in:
+        folder = _unpacked(subject.model_in, notices)
+        file, inputs = min(folder.glob("*.onnx"), default=None), next(folder.glob(INPUTS_NAME), None)
+    if file is None:
+        raise ModelNotHereError(ModelRef(PureWindowsPath(case.model.name).name))
+    if file.is_dir():
+        file /= PureWindowsPath(case.model.name).name
+    open_graph(file)  # which refuses an unsafe one, before any release of the runtime is installed for it
+    if case.model.files and sha256(file) not in case.model.files.values() and _MADE_UP not in notices:
+        notices.append(f"{file.name} is not the file that this Case was saved with.")
+    if case.graph.inputs and not inputs:
+        notices.append("The real inputs are not here, so made-up ones of the same shapes are used.")
+    return replace(case, model=ModelRef(str(file)), graph=replace(case.graph, inputs=inputs and str(inputs)))
+
+
+def _unpacked(report: Path, notices: list[str]) -> Path:
+    folder, is_made_up = unpack_model(report, paths.home() / "lab")
+    notices += [_MADE_UP] * is_made_up
+    return folder
 
 
 def _refuse_early(path: Path) -> None:
@@ -114,8 +157,8 @@ def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> De
     return device
 
 
-def _find(library: Library, subject: Subject, device: Device) -> Model:
-    """Return the local model that matches the Case's: by file hashes, or else by source, or else by name."""
+def _find(library: Library, subject: Subject, device: Device, notices: list[str]) -> Model:
+    """Return the model that matches the Case's: by file hashes, by source, the one in the report, or else by name."""
     wanted, models = subject.case.model, library.models()
     # Only the user's own Case may name a folder. A path from a report, or on a network share, is never accessed.
     if subject.report is None and _is_local(wanted.name) and not library.get(wanted.name):
@@ -131,6 +174,8 @@ def _find(library: Library, subject: Subject, device: Device) -> Model:
             )
         if wanted.source:
             yield from (m for m in models if (m.entry.source, m.entry.precision) == (wanted.source, wanted.precision))
+        if subject.model_in:
+            yield library.find(str(_unpacked(subject.model_in, notices)))
         yield from (model for model in models if Path(model.name).name.casefold() == named)
 
     if model := next(candidates(), None):

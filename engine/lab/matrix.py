@@ -19,6 +19,8 @@ from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
 from engine.prompt.options import validate
 from engine.runtimes.install import InstallError
+from engine.runtimes.releases import for_bare_graph
+from engine.runtimes.store import OWN_NAME, is_own, own_runtime
 from engine.worker import protocol
 
 MOST_CELLS = 500
@@ -66,6 +68,11 @@ def plan_cells(job: Job, case: Case, runtimes: list[str], devices: list[str], va
 
     If `runtimes` or `devices` is empty, the Case's own is used.
     """
+    if case.graph and (other := next((key for key in vary if key != "optimization"), None)):
+        raise UsageError(f"A bare ONNX file has no option {other}. Vary optimization, the runtimes or the devices.")
+    if case.graph:
+        wanted = runtimes or [case.runtime or OWN_NAME]
+        runtimes = [own_runtime().bare_name if is_own(name) else for_bare_graph(name) for name in wanted]
     names = [
         found.name if (found := job.runtimes.get(name)) else job.runtimes.home_of(str(name)).name
         for name in runtimes or [case.runtime]  # type: ignore[list-item]

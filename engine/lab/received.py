@@ -1,32 +1,26 @@
 """Open a Case or a report safely, since it may come from a stranger.
 
-A zip is never unpacked to disk: one member is read, up to a size limit, and checked against its type. The runtime,
-model and adapter that the file names are vetted here or in engine.lab.locate before anything uses them.
+The runtime, model and adapter that the file names are vetted here or in engine.lab.locate before anything uses them.
 """
 
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from engine import known_issues
 from engine.base.errors import UsageError, UserError
-from engine.base.files import JSON_LIMIT_BYTES, read_json, read_limited
-from engine.base.formats import Document
-from engine.base.units import format_bytes
-from engine.case import Case, Finding, Outcome, read_case, take_unknown_options
-from engine.diagnostics.report import REPORT_FORMAT, Report
+from engine.base.files import read_json
+from engine.case import Case, Outcome, read_case
+from engine.diagnostics.report import Report
+from engine.diagnostics.report_model import holds_model
+from engine.diagnostics.report_reading import read_report_json, read_report_zip
+from engine.lab.probe import graph_case
 from engine.prompt.options import validate
 from engine.runtimes.releases import parse_release
 from engine.runtimes.store import OWN_NAME
 
-REPORT_LIMIT_BYTES = 64 * 2**20
 MOST_MESSAGES = 10_000
-_MOST_SHOWN = 500  # the most version rows, findings or matrix cells that a report may have
-_MEMBER = "report.json"
 
 
 @dataclass(frozen=True)
@@ -38,23 +32,22 @@ class Subject:
     expected: Outcome | None = None  # how the Case ended when it was reported, if that is known
     report: Report | None = None
     unknown_options: tuple[str, ...] = ()  # options from a newer DML Chat, which were dropped from `case`
+    model_in: Path | None = None  # the zip, if it holds the model
 
 
 def open_subject(path: Path) -> Subject:
-    """Read a Case's JSON file, a report's zip or its report.json. Raise a UserError if it is damaged or too large."""
+    """Read a Case's JSON file, a report's zip or its report.json, or make the Case that runs an ONNX file."""
     if not path.is_file():
-        raise UserError(f"There is no file {path}. Give a Case (.json) or a report (.zip).")
+        raise UserError(f"There is no file {path}. Give a Case (.json), a report (.zip) or an ONNX file.")
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK" or path.suffix.lower() == ".zip"
-    unknown: list[str] = []
-
-    def take_unknown(report: Document) -> None:
-        unknown.extend(take_unknown_options(report.get("case")))
-
+    if path.suffix.lower() == ".onnx":
+        return Subject(path.name, graph_case(path))
     if is_zip:
-        report = REPORT_FORMAT.parse(_report_in_zip(path), f"{_MEMBER} in {path}", take_unknown)
+        with path.open("rb") as stream:
+            report, unknown = read_report_zip(stream, path)
     elif "case" in read_json(path, dict[str, Any]):
-        report = REPORT_FORMAT.read(path, take_unknown)
+        report, unknown = read_report_json(path)
     else:
         return Subject(path.name, _vetted(read_case(path), path))
     outcomes = [
@@ -64,10 +57,10 @@ def open_subject(path: Path) -> Subject:
     ]
     failures = (outcome for outcome in outcomes if outcome.status != "ok" and not outcome.blocked)
     expected = next(failures, outcomes[-1] if outcomes else None)
-    if max(len(report.findings), len(report.versions), len(report.matrix)) > _MOST_SHOWN:
-        raise UserError(f"{path} lists more than {_MOST_SHOWN} findings, versions or cells. Ask for a fresh report.")
-    report = replace(report, findings=[_with_our_link(finding) for finding in report.findings])
-    return Subject(path.name, as_it_ran(_vetted(report.case, path), report.original), expected, report, tuple(unknown))
+    if expected and report.repeat == "reproduced" and report.rerun and report.rerun.crash:
+        expected = replace(expected, crash=report.rerun.crash)  # only the run with capture has the faulting module
+    case, with_model = as_it_ran(_vetted(report.case, path), report.original), is_zip and holds_model(path)
+    return Subject(path.name, case, expected, report, tuple(unknown), path if with_model else None)
 
 
 def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
@@ -78,26 +71,6 @@ def as_it_ran(case: Case, outcome: Outcome | None) -> Case:
     turns = [index for index, message in enumerate(case.messages) if message.role != "system"]
     gone = set(turns[: max(0, outcome.left_out)] if outcome else [])
     return replace(case, messages=[message for index, message in enumerate(case.messages) if index not in gone])
-
-
-def _report_in_zip(path: Path) -> bytes:
-    if path.stat().st_size > REPORT_LIMIT_BYTES:
-        limit = format_bytes(REPORT_LIMIT_BYTES)
-        raise UserError(f"{path} is larger than the limit of {limit} for a report. Ask for one without a minidump.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # Unpacking a report and zipping it again puts it into a folder.
-            members = [info for info in archive.infolist() if info.filename.rpartition("/")[2] == _MEMBER]
-            if not members:
-                raise UserError(f"{path} has no {_MEMBER}, so it is not a DML Chat report. Ask for the whole zip.")
-            # zipfile expands a whole block of the other methods at once, so the size limit could not stop a zip bomb.
-            if members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise NotImplementedError("an unusual compression method")
-            with archive.open(members[0]) as member:
-                data = read_limited(member, JSON_LIMIT_BYTES, f"{_MEMBER} in {path}")  # type: ignore[arg-type]
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
-        raise UserError(f"{path} is damaged, incomplete or encrypted ({error}). Ask for a fresh copy.") from error
-    return data
 
 
 def _vetted(case: Case, path: Path) -> Case:
@@ -111,9 +84,3 @@ def _vetted(case: Case, path: Path) -> Case:
     except UsageError as error:
         raise UserError(f"{path} cannot be run: {error}") from error
     return case
-
-
-def _with_our_link(finding: Finding) -> Finding:
-    """Remove a received finding's actions, and its link unless that is one of our own known issues' links."""
-    ours = {issue.link for issue in known_issues.issues()}
-    return replace(finding, link=finding.link if finding.link in ours else "", actions=[])

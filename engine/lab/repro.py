@@ -5,15 +5,12 @@ import itertools
 import os
 import shutil
 import subprocess
-import textwrap
 from pathlib import Path
 
-import jinja2
-
-import resources
 from engine.base.background import in_thread, off_loop
 from engine.base.files import replacing
 from engine.case import Case, Outcome
+from engine.diagnostics.repro import genai_script
 from engine.diagnostics.signature import signature_of
 from engine.events import Progress
 from engine.inference import codes
@@ -21,7 +18,6 @@ from engine.inference.plan import Choice, Plan
 from engine.inference.planner import Planner
 from engine.lab.job import Job
 from engine.lab.resets import TooManyResetsError
-from engine.runtimes.releases import parse_release
 
 _PATIENCE_S = 600
 # This starts the script as a worker is started, so that it can import only the chosen release's packages.
@@ -32,26 +28,12 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
     """Write the script to `path`, with copies of the files that it needs, then run it and describe how it ended."""
     library = await job.library_for(case.model.name)
     plan = await Planner(library, job.devices).plan_for(Choice.of(case))
-    request = (await plan.prepare(case)).request
-    release = parse_release(plan.runtime.name)
     files = {"graph": plan.mount.graph, "adapter": plan.mount.file}
     if library is not job.library:
         files["model"] = plan.folder.path  # the self-test model, whose temporary folder is about to be deleted
     beside = await in_thread(lambda _: _copy_beside(path, files))
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters["py"] = _literal
-    script = environment.from_string(resources.read_text("repro.py.jinja")).render(
-        failure=" ".join(str(signature_of(outcome)).replace("\\", "/").replace('"', "'").split()),
-        packages=" ".join(f"{name}=={version}" for name, version in plan.runtime.packages.items()),
-        release=release.number.release,
-        load=plan.load,
-        binding=plan.load.binding,
-        # With one GPU, the script need not look for it.
-        gpu_name=plan.device.name if plan.load.binding.uses_direct3d and len(job.devices.usable()) > 2 else None,
-        folder=_without_user_name(Path(plan.load.folder)),
-        request=request,
-        beside=beside,
-    )
+    folder = _without_user_name(Path(plan.load.folder))
+    script = await genai_script(plan, case, outcome, job.devices, plan.runtime.packages, beside, folder)
     await off_loop(_write, path, script)
     return await _try_script(job, plan, path, outcome)
 
@@ -81,15 +63,6 @@ def _copy_beside(script: Path, files: dict[str, Path | None]) -> dict[str, str]:
 
 def _without_user_name(folder: Path) -> str:
     return f"~/{folder.relative_to(Path.home()).as_posix()}" if folder.is_relative_to(Path.home()) else str(folder)
-
-
-def _literal(value: object) -> str:
-    """Return a value as Python source, spread over several lines if it is a long dict or list of tokens."""
-    if isinstance(value, list) and len(text := repr(value)) > 100 and all(isinstance(item, int) for item in value):
-        return "[\n{}\n]".format(textwrap.fill(text[1:-1], 116, initial_indent="    ", subsequent_indent="    "))
-    if isinstance(value, dict) and len(repr(value)) > 80:
-        return "{\n" + "".join(f"    {key!r}: {item!r},\n" for key, item in value.items()) + "}"
-    return repr(value)
 
 
 async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> str:

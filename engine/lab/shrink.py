@@ -12,10 +12,13 @@ from engine.base.background import off_loop
 from engine.base.destinations import save_json
 from engine.base.errors import UserError
 from engine.case import Case, Message, Options, Outcome
+from engine.diagnostics.lab_notes import LabNotes
+from engine.diagnostics.last_run import Run
 from engine.diagnostics.pinning import pin
 from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
+from engine.graphs.feeds import spelled
 from engine.inference.backend_choice import DirectOnlyError
 from engine.lab.job import Job
 from engine.lab.repro import free_script_path, write_repro
@@ -23,6 +26,8 @@ from engine.lab.resets import TooManyResetsError
 from engine.lab.search import first_true, minimise
 
 MOST_RUNS = 150
+_FIRST_RUNS = 3  # which tell whether the failure wavers
+_RUNS_IF_IT_WAVERS = 5
 _SHORTEST = [Message("user", "Hi")]
 _PLAIN = Options(seed=0)
 
@@ -60,7 +65,7 @@ class Shrinker:
     """Simplifies a failing Case step by step, and keeps each step after which it still fails in the same way."""
 
     def __init__(self, job: Job, times: int = 1, on_smaller: Callable[[Case], None] = lambda _: None) -> None:
-        """Each candidate gets up to `times` runs to fail, so a flaky failure needs more than 1.
+        """Each candidate gets up to `times` runs to fail, or more once the failure has been seen to waver.
 
         `on_smaller` is called with each candidate that is kept.
         """
@@ -68,12 +73,16 @@ class Shrinker:
         self._target = Signature("ok")
         self._best: Shrunk
         self._refuted: list[Case] = []
+        self._wavers = False
 
     async def run(self, case: Case, out: Path) -> Shrunk:
         """Shrink the Case, write the result to `out`, and beside that a standalone script if it fails on GenAI."""
         shrunk, job = await self._shrink(case), self._job
         shrunk.case = await pin(shrunk.case, await job.library_for(case.model.name), job.devices)
         await off_loop(save_json, out, shrunk.case)
+        names = ", ".join(shrunk.options_that_matter) or "none"
+        notes = LabNotes(shrink=[f"It still fails with {size_of(shrunk.case)}.", f"The options that matter: {names}."])
+        await job.conclude(Run(case=shrunk.case, outcome=shrunk.outcome, guarded=False), notes)
         if shrunk.outcome.backend == "direct":
             shrunk.notices.append("It fails only on the direct backend, which is part of DML Chat. Report it to us.")
             return shrunk
@@ -82,7 +91,9 @@ class Shrinker:
         return shrunk
 
     async def _shrink(self, case: Case) -> Shrunk:
-        outcome = await self._job.run(case, Progress("Running the Case"), self._times)
+        if case.graph:
+            raise UserError("This Case runs a bare ONNX file, which has no messages to shrink. Probe it instead.")
+        outcome = await self._first_failure(case)
         if outcome.status == "ok":
             raise UserError("The Case does not fail here, so there is nothing to shrink. If it is flaky, repeat it.")
         if outcome.stage == "start":
@@ -96,14 +107,44 @@ class Shrinker:
                 before = self._best.case
                 await self._shrink_messages()
                 await self._shrink_options()
-            # Lift the limit on the reply again. This run also confirms that the result fails a second time.
-            if not await self._try(options=replace(self._best.case.options, max_tokens=None)):
-                self._best.notices.append("The smallest Case did not fail every time. Shrink it again, with repeats.")
+            await self._confirm_options()
         except _OutOfRunsError:
             self._best.notices.append(f"It stopped after {MOST_RUNS} runs. Shrink the result again to go on.")
         except TooManyResetsError as error:
             self._best.notices.append(f"It may shrink further. {error}")
+        if self._wavers:
+            self._best.notices.append(f"The failure wavers, so each step had up to {self._times} runs to show it.")
         return self._best
+
+    async def _first_failure(self, case: Case) -> Outcome:
+        """Run the Case a few times, unless it endangers the GPU, and return its commonest failure or else a success."""
+        runs: list[Outcome] = []
+        while len(runs) < max(_FIRST_RUNS, self._times):
+            runs.append(last := await self._job.run(case, Progress("Running the Case")))
+            if last.stage == "start" or last.status == "hang" or last.device_lost:
+                break
+        if len({(signature_of(each), each.stage) for each in runs}) > 1:
+            self._note_wavering()
+        failures = [each for each in runs if each.status != "ok"] or runs
+        return max(failures, key=lambda each: sum(signature_of(each) == signature_of(other) for other in failures))
+
+    def _note_wavering(self) -> None:
+        self._wavers, self._times = True, max(self._times, _RUNS_IF_IT_WAVERS)
+
+    async def _confirm_options(self) -> None:
+        """Try once more to do without each option that is left, so that none is said to matter after a single run.
+
+        The limit on the reply goes too, if it can.
+        """
+        lifted = {"max_tokens": None}
+        for _ in range(2):
+            await self._try(options=replace(self._best.case.options, **lifted))
+            before, self._refuted = self._best.case, []
+            await self._shrink_options()
+            if self._best.case == before:
+                break
+            self._note_wavering()
+        await self._try(options=replace(self._best.case.options, **lifted))
 
     async def _try(self, **changes: object) -> bool:
         """Apply `changes` to the best Case so far. If it still fails in the same way, keep it and return True."""
@@ -112,16 +153,16 @@ class Shrinker:
             return True
         if candidate in self._refuted:
             return False
-        if self._job.runs >= MOST_RUNS:
-            raise _OutOfRunsError
-        step = Progress(f"Shrinking, from {size_of(self._best.case)}")
-        outcome = await self._job.run(candidate, step, self._times)
-        if signature_of(outcome) != self._target:
-            self._refuted.append(candidate)
-            return False
-        self._best = Shrunk(candidate, outcome)
-        self._on_smaller(candidate)
-        return True
+        for _ in range(self._times):
+            if self._job.runs >= MOST_RUNS:
+                raise _OutOfRunsError
+            outcome = await self._job.run(candidate, Progress(f"Shrinking, from {size_of(self._best.case)}"))
+            if signature_of(outcome) == self._target:
+                self._best = Shrunk(candidate, outcome)
+                self._on_smaller(candidate)
+                return True
+        self._refuted.append(candidate)
+        return False
 
     async def _shrink_messages(self) -> None:
         case = self._best.case
@@ -162,6 +203,8 @@ class Shrinker:
 
 def size_of(case: Case) -> str:
     """Describe the size of a Case's prompt, such as "2 messages of 340 characters"."""
+    if case.graph:
+        return ", ".join(f"{name} {spelled(shape)}" for name, shape in case.graph.shapes.items()) or "a bare graph"
     if not case.messages:
         return f"{case.prompt_tokens or 0:,} tokens of filler"
     count, characters = len(case.messages), sum(len(message.content) for message in case.messages)

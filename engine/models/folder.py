@@ -239,6 +239,11 @@ def _why_not_a_model(path: Path) -> str:
         return f"The model folder {path} is gone. Reconnect its drive, or remove the model and add it again."
     if is_gguf(path) or any(path.glob("*.gguf")):
         return f'{path} is a GGUF model. Convert it first, with: dmlchat models add "{path}"'
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return (
+            f'{path} is a bare ONNX file. To test it on a device, run: dmlchat probe "{path}". For a chat model, '
+            f"choose the folder that holds {CONFIG_NAME}."
+        )
     if not path.is_dir():
         return f"{path} is a file. Choose the folder that holds {CONFIG_NAME}."
     if is_checkpoint(path):

@@ -154,7 +154,6 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
     else:
         able = (name for name in named if provider_named(name).runs_fused_attention)
         built_for = next(able, "cuda" if float_type == "float16" else CPU)
-    ranks = _ranks(graph)
     computed = {name for node in graph.node for name in node.input[node.op_type == "Gather" :]}
     tables = [tensor for tensor in graph.initializer if tensor.external_data and tensor.name not in computed]
     return GraphFacts(
@@ -173,13 +172,19 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
             for node in graph.node
             if node.op_type == "MatMulNBits"
         ),
-        high_rank_matmuls=[
-            node.name or node.output[0]
-            for node in graph.node
-            if node.op_type in ("MatMul", "FusedMatMul")
-            and any(ranks.get(name, 0) > HIGHEST_MATMUL_RANK for name in node.input)
-        ],
+        high_rank_matmuls=high_rank_matmuls(graph),
     )
+
+
+def high_rank_matmuls(graph: onnx.GraphProto) -> list[str]:
+    """Return the names of a graph's MatMul nodes that have more dimensions than DirectML allows."""
+    ranks = _ranks(graph)
+    return [
+        node.name or node.output[0]
+        for node in graph.node
+        if node.op_type in ("MatMul", "FusedMatMul")
+        and any(ranks.get(name, 0) > HIGHEST_MATMUL_RANK for name in node.input)
+    ]
 
 
 def cache_width(inputs: Iterable[onnx.ValueInfoProto]) -> int:

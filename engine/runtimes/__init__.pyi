@@ -1,6 +1,7 @@
 from .install import OLD_PYTHON as OLD_PYTHON
 from .install import NeedsPythonError as NeedsPythonError
 from .install import ensure_runtime as ensure_runtime
+from .releases import BARE as BARE
 from .releases import PACKAGE_VARIANTS as PACKAGE_VARIANTS
 from .releases import known_releases as known_releases
 from .store import Runtime as Runtime

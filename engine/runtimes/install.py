@@ -8,18 +8,21 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from uv import find_uv_bin
 
 from engine.base.background import in_thread
 from engine.base.errors import UserError
 from engine.base.files import publish, write_json
 from engine.events import Progress, Reporter
-from engine.runtimes.releases import Release, known_releases, package_variants, parse_release
+from engine.runtimes.releases import BARE, Release, known_releases, package_variants, parse_release
 from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Runtime, RuntimeEntry, RuntimeStore
 
 OLD_PYTHON = "3.12"  # it has wheels for every release
 _NO_WHEEL_FOR_PYTHON = re.compile(r"Python (ABI|implementation|version) tag")
 _UNRESOLVED = "No solution found"
+_THREE_NUMBERS = re.compile(r"\d+\.\d+\.\d+")
+_LOOKING = "Looking for releases"
 _POLL_S = 0.2
 
 
@@ -66,7 +69,7 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
             python = _old_python(uv, release, fetch_python)
             failure = uv.run(*command, "--python", python)[1]
         if failure:
-            raise _explained(release, failure)
+            raise _explained(f"The runtime {release}", failure)
         packages = {str(canonicalize_name(d.name)): d.version for d in metadata.distributions(path=[str(site)])}
         entry = RuntimeEntry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
         write_json(site.parent / ENTRY_NAME, entry)
@@ -79,20 +82,43 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
 def releases_between(store: RuntimeStore, first: Release, last: Release, report: Reporter) -> list[Release]:
     """Return the releases from `first` to `last`, both included, in that order even if `first` is the newer.
 
-    They come from resources/releases.toml. The package index is asked only about releases that are newer than that
-    table.
+    GenAI's come from resources/releases.toml, and the package index is asked only about newer ones.
     """
     low, high = sorted((first, last), key=lambda release: release.number)
-    known = known_releases(first.package_variant)
-    uv, package = Uv(store.root, report, "Looking for newer releases"), package_variants()[first.package_variant].genai
-    while known[-1].number < high.number:
-        options = ["--no-deps", "--only-binary", ":all:", "--resolution", "lowest", "--python", sys.executable]
-        listing = uv.run("pip", "compile", "-", *options, stdin=f"{package}>{known[-1].version}")[0]
-        if not (match := re.search(r"==(\d+\.\d+\.\d+)\s", listing)):
-            break
-        known.append(Release(match[1], first.package_variant))
+    known = [low] if first.package_variant == BARE else known_releases(first.package_variant)
+    newer = versions_between(Uv(store.root, report, _LOOKING), first.package, known[-1].version, high.version)
+    known += [Release(version, first.package_variant) for version in newer if _THREE_NUMBERS.fullmatch(version)]
     span = [low, *(release for release in known if low.number < release.number < high.number), high]
     return span if low is first else span[::-1]
+
+
+def versions_between(uv: "Uv", package: str, low: str, high: str, python: str = sys.executable) -> list[str]:
+    """Return the versions of a package that lie between two others and have a wheel for `python`, oldest first."""
+    found, options = [low], ["--no-deps", "--only-binary", ":all:", "--resolution", "lowest", "--python", python]
+    while Version(found[-1]) < Version(high):
+        listing, failure = uv.run("pip", "compile", "-", *options, stdin=f"{package}>{found[-1]}")
+        if failure and _UNRESOLVED not in failure:
+            raise _explained(f"The list of the releases of {package}", failure)
+        if not (match := re.search(r"^[\w.-]+==(\S+)", listing, re.MULTILINE)):
+            break
+        found.append(match[1])
+    return [version for version in found[1:] if Version(version) < Version(high)]
+
+
+def install_beside(uv: "Uv", package: str, version: str, python: str, site: Path) -> None:
+    """Install any package's release into the folder `site`, with what it needs, for a script to import from there.
+
+    A release of the runtime gets the ONNX Runtime and the numpy of its time.
+    """
+    wanted = [f"{package}=={version}"]
+    for name, variant in package_variants().items():
+        if package == variant.genai:
+            wanted = ["--no-deps", *Release(version, name).requirements()]
+    if package.startswith("onnxruntime") and "genai" not in package and version.startswith("1."):
+        wanted = ["--no-deps", f"{package}=={version}", Release(version, BARE).requirements()[-1]]
+    options = ["--only-binary", ":all:", "--target", str(site), "--python", python]
+    if failure := uv.run("pip", "install", *options, *wanted)[1]:
+        raise _explained(f"{package} {version}", failure)
 
 
 class Uv:
@@ -155,11 +181,11 @@ def _old_python(uv: Uv, release: Release, may_fetch: bool) -> str:
     return path.strip()
 
 
-def _explained(release: Release, failure: str) -> UserError:
+def _explained(what: str, failure: str) -> UserError:
     if _UNRESOLVED in failure:
         reason = failure.partition("Because")[2].partition(", we can conclude")[0] or f" {failure}"
-        return InstallError(f"The runtime {release} cannot be installed here:{reason[:400]}. Choose another release.")
+        return InstallError(f"{what} cannot be installed here:{reason[:400]}. Choose another release.")
     return UserError(
-        f"The runtime {release} could not be fetched. Check the connection and the free disk space; UV_DEFAULT_INDEX "
+        f"{what} could not be fetched. Check the connection and the free disk space; UV_DEFAULT_INDEX "
         f"names a mirror. uv said: {failure[-500:]}"
     )

@@ -17,9 +17,12 @@ import resources
 from engine.base.errors import UsageError
 
 PACKAGE_VARIANTS = ("directml", "winml") if sys.platform == "win32" else ("cpu",)  # the first is the app's own
+BARE = "ort"  # in place of a package variant: this platform's ONNX Runtime without GenAI, which runs only bare graphs
 _VERSION = r"\d{1,3}\.\d{1,3}\.\d{1,3}"
 _NAME = re.compile(rf"(?:(winml)-)?v?({_VERSION}(?:rc\d)?)(?:\+ort({_VERSION}(?:\.\d{{1,12}})?))?", re.ASCII)
+_BARE_NAME = re.compile(rf"{BARE}-?({_VERSION})", re.ASCII)
 _NUMPY_2_FROM = Version("0.5.0")
+_BARE_NUMPY_2_FROM = Version("1.19.0")
 
 
 class PackageVariant(msgspec.Struct):
@@ -38,7 +41,7 @@ def package_variants() -> dict[str, PackageVariant]:
 
 @dataclass(frozen=True)
 class Release:
-    """A release of GenAI in one package variant. As a string, it is the name that `parse_release` reads."""
+    """A release of GenAI in one package variant, or of ONNX Runtime alone. `parse_release` reads its string."""
 
     version: str
     package_variant: str = PACKAGE_VARIANTS[0]
@@ -53,6 +56,13 @@ class Release:
         return Version(self.version)
 
     @property
+    def package(self) -> str:
+        """The name of the package that `version` is a version of."""
+        is_bare = self.package_variant == BARE
+        variant = package_variants()[PACKAGE_VARIANTS[0] if is_bare else self.package_variant]
+        return variant.onnxruntime if is_bare else variant.genai
+
+    @property
     def bundles_onnxruntime(self) -> bool:
         return self.number.release < (0, 4)
 
@@ -61,6 +71,8 @@ class Release:
 
         The dependencies that the packages declare are ignored, because some name versions that do not exist.
         """
+        if self.package_variant == BARE:
+            return [f"{self.package}=={self.version}", "numpy" if self.number >= _BARE_NUMPY_2_FROM else "numpy<2"]
         package_variant = package_variants()[self.package_variant]
         final = package_variant.releases.get(self.number.base_version)
         pinned = self.onnxruntime or final  # a release that is newer than our table gets the newest
@@ -72,7 +84,9 @@ class Release:
 
 
 def parse_release(name: str) -> Release:
-    """Parse a name such as 0.13.1, winml-0.18.0 or 0.5.1+ort1.20.1. Raise a UsageError if it is not usable here."""
+    """Parse a name such as 0.13.1, winml-0.18.0, 0.5.1+ort1.20.1 or ort-1.20.1, or raise a UsageError."""
+    if bare := _BARE_NAME.fullmatch(name.strip()):
+        return Release(str(Version(bare[1])), BARE)
     match = _NAME.fullmatch(name.strip())
     if not match:
         example = (
@@ -89,8 +103,16 @@ def parse_release(name: str) -> Release:
     return release
 
 
+def for_bare_graph(name: str) -> str:
+    """Return the name of the release that a user means for a bare graph, where 1.20.1 is a release of ONNX Runtime."""
+    return f"{BARE}-{name.strip()}" if re.fullmatch(r"1\.\d{1,3}\.\d{1,3}", name.strip(), re.ASCII) else name
+
+
 def known_releases(package_variant: str = PACKAGE_VARIANTS[0]) -> list[Release]:
     """Return the releases of a package variant that resources/releases.toml lists, oldest first."""
+    if package_variant == BARE:
+        paired = filter(None, package_variants()[PACKAGE_VARIANTS[0]].releases.values())
+        return [Release(version, BARE) for version in sorted(set(paired), key=Version)]
     return [
         Release(version, package_variant)
         for version in sorted(package_variants()[package_variant].releases, key=Version)

@@ -5,6 +5,7 @@ NAME/site/           the release's packages
 """
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from engine.base.staging import Staging, set_aside
 RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"
 OWN_NAME = "own"
+_REFUSE_UNKNOWN_OPTIONS = tuple(f"0.{minor}." for minor in range(11))
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 
@@ -50,6 +52,25 @@ class Runtime:
         found = (v for name, v in self.packages.items() if name.startswith("onnxruntime") and "genai" not in name)
         return next(found, None)
 
+    @property
+    def has_genai(self) -> bool:
+        return self.site is None or any("genai" in name for name in self.packages)
+
+    @property
+    def bare_name(self) -> str:
+        """The name of its ONNX Runtime alone, which is all that a bare graph runs on."""
+        return f"ort-{self.onnxruntime}" if self.onnxruntime else self.name
+
+    @property
+    def takes_any_session_option(self) -> bool:
+        """Whether its GenAI passes on the session options that it does not know. Older releases refuse them."""
+        genai = next((version for name, version in self.packages.items() if "genai" in name), "")
+        return not genai.startswith(_REFUSE_UNKNOWN_OPTIONS)
+
+    def require_genai(self) -> None:
+        if not self.has_genai:
+            raise UserError(f"{self.name} is ONNX Runtime alone, which cannot chat. Choose a release of GenAI.")
+
 
 @functools.cache
 def own_runtime() -> Runtime:
@@ -64,8 +85,8 @@ def own_runtime() -> Runtime:
 
 
 def is_own(name: str | None) -> bool:
-    """Return whether a name means the app's own runtime, as None, "own" and its version all do."""
-    return name in (None, OWN_NAME) or name == own_runtime().name
+    """Return whether a name means the app's own runtime, as None, "own" and its versions all do."""
+    return name in (None, OWN_NAME) or name in (own_runtime().name, own_runtime().bare_name)
 
 
 class RuntimeStore:
@@ -90,11 +111,11 @@ class RuntimeStore:
 
     def get(self, name: str | None) -> Runtime | None:
         """Return the named release, or None if it is not installed or the Python that it needs is gone."""
-        if is_own(name):
+        if name in (None, OWN_NAME, own_runtime().name):
             return own_runtime()
         home = self.home_of(str(name))
-        if home.name == own_runtime().name:
-            return own_runtime()
+        if is_own(home.name):
+            return dataclasses.replace(own_runtime(), name=home.name)
         try:
             entry = _ENTRY_FORMAT.read(home / ENTRY_NAME)
         except TooNewError:

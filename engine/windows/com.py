@@ -1,5 +1,7 @@
 """Call COM methods through ctypes, by their index in the interface's method table (vtable)."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"
@@ -8,7 +10,10 @@ import ctypes
 import uuid
 from collections.abc import Callable
 from ctypes import byref, c_uint32, c_void_p
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from typing import Self
 
 POINTER_BYTES = ctypes.sizeof(c_void_p)
 _QUERY_INTERFACE, _ADD_REF, _RELEASE = 0, 1, 2
@@ -60,7 +65,7 @@ class Interface:
         result: int = prototype(self.slot(index).value or 0)(self.address, *arguments)
         return result
 
-    def query(self, iid: bytes) -> "Interface | None":
+    def query(self, iid: bytes) -> Interface | None:
         """Return another of the object's interfaces, as QueryInterface does, or None if it has no such interface."""
         return Interface.receive(lambda out: self.call(_QUERY_INTERFACE, iid, out))
 

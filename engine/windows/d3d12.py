@@ -3,6 +3,8 @@
 DRED (Device Removed Extended Data) records what the GPU was doing when it hung or was reset.
 """
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"
@@ -17,9 +19,11 @@ _DEVICE = guid("189819f1-1db6-4b57-be54-1821339b85f7")
 _DEBUG = guid("344488b7-6846-474b-b989-f027448245e0")
 _INFO_QUEUE = guid("0742a90b-c387-483f-b946-30a7e4e61458")
 _DRED_SETTINGS = guid("82bc481c-6b9b-4030-aedb-7ee3d1df1e63")
+_DRED_CLASS = guid("4a75bbc4-9ff4-4ad8-9f18-abae84dc5ff2")
 _DRED = guid("98931d33-5ae8-4791-aa3c-1a73a2934e71")
 
 _ENABLE_DEBUG_LAYER = 3  # ID3D12Debug
+_GET_CONFIGURATION = 7  # ID3D12DeviceFactory
 _CLEAR_MESSAGES, _GET_MESSAGE, _COUNT_MESSAGES = 4, 5, 8  # ID3D12InfoQueue
 _BREADCRUMBS, _PAGE_FAULTS = 3, 4  # the same indices in DRED's settings interface and in its output interface
 _FORCED_ON = 2
@@ -57,11 +61,14 @@ def enable_debug_layer() -> bool:
 
 def enable_dred() -> bool:
     """Switch on DRED's breadcrumbs and page-fault reports for later devices. Return whether Windows has DRED."""
-    settings = _debug_interface(_DRED_SETTINGS)
-    if settings:
-        settings.call(_BREADCRUMBS, _FORCED_ON)
-        settings.call(_PAGE_FAULTS, _FORCED_ON)
-    return settings is not None
+    return _force_dred_on(_debug_interface(_DRED_SETTINGS))
+
+
+def enable_dred_in(factory: Interface) -> bool:
+    """Do as `enable_dred` for the devices of an ID3D12DeviceFactory, which the process's settings do not reach."""
+    return _force_dred_on(
+        Interface.receive(lambda out: factory.call(_GET_CONFIGURATION, _DRED_CLASS, _DRED_SETTINGS, out))
+    )
 
 
 def info_queue(device: Interface) -> Interface | None:
@@ -78,7 +85,7 @@ def take_messages(queue: Interface) -> list[tuple[int, int, str]]:
         buffer = ctypes.create_string_buffer(max(size.value, ctypes.sizeof(_Message)))
         if not failed(queue.call(_GET_MESSAGE, index, buffer, byref(size))):
             message = _Message.from_buffer(buffer)
-            messages.append((message.severity, message.id, (message.text or b"").decode("mbcs")))
+            messages.append((message.severity, message.id, (message.text or b"").decode("mbcs", "replace")))
     queue.call(_CLEAR_MESSAGES)
     return messages
 
@@ -118,6 +125,13 @@ def feature_level(adapter: Interface) -> str:
         if not failed(create(c_void_p(adapter.address), level, _DEVICE, None))
     )
     return next(supported, "none")
+
+
+def _force_dred_on(settings: Interface | None) -> bool:
+    if settings:
+        settings.call(_BREADCRUMBS, _FORCED_ON)
+        settings.call(_PAGE_FAULTS, _FORCED_ON)
+    return settings is not None
 
 
 def _debug_interface(iid: bytes) -> Interface | None:

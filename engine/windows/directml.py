@@ -5,18 +5,28 @@ DMLCreateDevice1 with GetProcAddress, so we answer that one look-up with a wrapp
 device that will do the work, and can add the debug flag.
 """
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"
 
 import contextlib
+import functools
 from collections.abc import Callable
-from ctypes import WINFUNCTYPE, byref, c_uint32, c_uint64, c_void_p
+from ctypes import WINFUNCTYPE, addressof, byref, c_uint32, c_uint64, c_void_p, c_wchar_p, string_at
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from engine.shared_types import Severity
-from engine.windows import d3d12, dxgi, hooks
-from engine.windows.com import Interface, failed
+from engine.windows import d3d12, dxgi, hooks, modules
+from engine.windows.com import Interface, failed, guid
 
+if TYPE_CHECKING:
+    from engine.shared_types import Severity
+
+OnLayers = Callable[[dict[str, bool]], None]
+AGILITY_REFUSED = "agility-sdk"
+_SDK_CONFIGURATION1, _CREATE_DEVICE_FACTORY = guid("8aaf9303-ad25-48b9-9a57-d9c37e009d9f"), 4
 _GET_REMOVED_REASON, _GET_ADAPTER_LUID = 37, 43  # ID3D12Device
 _DEBUG_FLAG = 0x1
 _E_NOINTERFACE = 0x80004002
@@ -25,6 +35,9 @@ _SEVERITIES: tuple[Severity, ...] = ("error", "error", "warning", "info", "verbo
 
 _GetProcAddress = WINFUNCTYPE(c_void_p, c_void_p, c_void_p)
 _GetInterface = WINFUNCTYPE(c_uint32, c_void_p, c_void_p, c_void_p)
+_CreateDeviceFactory = WINFUNCTYPE(c_uint32, c_void_p, c_uint32, c_void_p, c_void_p, c_void_p)
+_LoadLibrary = WINFUNCTYPE(c_void_p, c_wchar_p)
+_LoadLibraryEx = WINFUNCTYPE(c_void_p, c_wchar_p, c_void_p, c_uint32)
 _CreateDevice1 = WINFUNCTYPE(c_uint32, c_void_p, c_uint32, c_uint32, c_void_p, c_void_p)
 
 
@@ -35,17 +48,20 @@ class DeviceWatch:
     the runtime has been seen to create a DirectML device.
     """
 
-    def __init__(self, library: str, on_layers: Callable[[dict[str, bool]], None] | None) -> None:
+    def __init__(self, library: str, on_layers: OnLayers | None, spare_layer: str | None = None) -> None:
         """Watch the runtime's DLL `library`.
 
         If `on_layers` is given, every debug layer is requested, and it is called with which of them came on.
+        `spare_layer` is the path of a DirectML.Debug.dll, for a DirectML that has none.
         """
         self.luid: int | None = None
-        self._on_layers = on_layers
+        self._on_layers, self._spare_layer = on_layers, spare_layer
         self._device: Interface | None = None
         self._adapter: Interface | None = None
         self._queue: Interface | None = None
-        self._has_dred = bool(on_layers) and _enable_direct3d_diagnostics(library)
+        self._has_dred = False
+        if on_layers:
+            self._enable_direct3d_diagnostics(library, on_layers)
         slot = hooks.import_slot(library, b"GetProcAddress")
         if slot is None:
             return
@@ -88,7 +104,9 @@ class DeviceWatch:
 
     def _wrap(self, address: int) -> int:
         """Return the address of a wrapper for DMLCreateDevice1, whose own address is given."""
-        create = _CreateDevice1(address)
+        create, spare, self._spare_layer = _CreateDevice1(address), self._spare_layer, None
+        if spare:
+            _lend_debug_layer(spare)
 
         def create_device(device: int, flags: int, level: int, iid: int, out: int) -> int:
             self._adopt(Interface.borrow(device))
@@ -111,15 +129,50 @@ class DeviceWatch:
             self._adapter = factory.open(luid.value)
         self._queue = d3d12.info_queue(device) if self._on_layers else None
 
+    def _enable_direct3d_diagnostics(self, library: str, on_layers: OnLayers) -> None:
+        """Switch on Direct3D's debug layer and DRED where they are available.
 
-def _enable_direct3d_diagnostics(library: str) -> bool:
-    """Switch on Direct3D's debug layer and DRED where they are available, and return whether DRED is on.
+        GenAI creates its device through an Agility SDK factory, which the process-wide settings do not reach. DRED is
+        set on that factory too. But the wheel lacks the SDK's debug layer, so if Windows' own is installed, GenAI is
+        refused the factory, and falls back to Windows' own Direct3D.
+        """
+        has_layer, self._has_dred = d3d12.enable_debug_layer(), d3d12.enable_dred()
+        if (slot := hooks.import_slot(library, b"D3D12GetInterface")) is None:
+            return
+        get, watched = _GetInterface(slot.value or 0), set[int]()
 
-    GenAI creates its device through an Agility SDK factory. The process-wide settings do not reach that factory,
-    and the wheel lacks its debug layer. So GenAI is refused the factory, and falls back to Windows' own Direct3D.
-    """
-    has_layer, has_dred = d3d12.enable_debug_layer(), d3d12.enable_dred()
-    slot = hooks.import_slot(library, b"D3D12GetInterface")
-    if slot is not None and (has_layer or has_dred):
-        hooks.redirect(slot, _GetInterface(lambda *_: _E_NOINTERFACE))
-    return has_dred
+        def get_interface(kind: int, iid: int, out: int) -> int:
+            if has_layer:
+                on_layers({AGILITY_REFUSED: True})
+                return _E_NOINTERFACE
+            status = int(get(kind, iid, out))
+            if not failed(status) and out and string_at(iid, 16) == _SDK_CONFIGURATION1:
+                method = Interface(c_void_p.from_address(out).value or 0).slot(_CREATE_DEVICE_FACTORY)
+                if addressof(method) not in watched:
+                    watched.add(addressof(method))
+                    hooks.redirect(method, self._with_dred(_CreateDeviceFactory(method.value or 0)))
+            return status
+
+        hooks.redirect(slot, _GetInterface(get_interface))
+
+    def _with_dred(self, create: Callable[..., int]) -> object:
+        def create_factory(configuration: int, version: int, path: int, iid: int, out: int) -> int:
+            if not failed(status := create(configuration, version, path, iid, out)) and out:
+                self._has_dred = d3d12.enable_dred_in(Interface(c_void_p.from_address(out).value or 0))
+            return status
+
+        return _CreateDeviceFactory(create_factory)
+
+
+def _lend_debug_layer(path: str) -> None:
+    """Have DirectML load the debug layer at `path` if it has none beside itself, and if their versions match."""
+    own = next((each for each in modules.loaded_paths() if each.lower().endswith("\\directml.dll")), "")
+    releases = {(modules.file_version(each) or each).rpartition(".")[0] for each in (own, path)}
+    for name, prototype in (b"LoadLibraryW", _LoadLibrary), (b"LoadLibraryExW", _LoadLibraryEx):
+        if len(releases) == 1 and (slot := hooks.import_slot(own, name)) is not None:
+            hooks.redirect(slot, prototype(functools.partial(_load_or_borrow, prototype(slot.value or 0), path)))
+
+
+def _load_or_borrow(load: Callable[..., int | None], spare: str, name: str | None, *options: int) -> int | None:
+    is_layer = (name or "").lower().endswith("directml.debug.dll")
+    return load(spare if is_layer and not Path(name or "").is_file() else name, *options)

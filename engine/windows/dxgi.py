@@ -1,5 +1,7 @@
 """List the GPUs through DXGI and read their memory budgets, without creating a device, which would wake a GPU."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"

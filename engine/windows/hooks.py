@@ -1,5 +1,7 @@
 """Redirect a function that a loaded DLL imports, by patching its import table in this process's memory only."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"
@@ -10,7 +12,7 @@ from typing import Any
 
 from engine.windows.com import POINTER_BYTES, system_dll
 
-_PAGE_READWRITE = 0x04
+_PAGE_EXECUTE_READWRITE = 0x40  # a method table can share its page with code
 _kernel32 = system_dll("kernel32.dll")
 _kernel32.GetModuleHandleW.restype = c_void_p
 _callbacks: list[Any] = []  # native code keeps pointers to these for the life of the process
@@ -47,9 +49,9 @@ def address_of(callback: Any) -> int:
 
 
 def redirect(slot: c_void_p, callback: Any) -> None:
-    """Make a pointer from `import_slot` point to a ctypes callback, although its page is normally read-only."""
+    """Make an entry of an import table or a method table point to a ctypes callback, although it is read-only."""
     protection = c_uint32()
-    if not _kernel32.VirtualProtect(byref(slot), c_size_t(POINTER_BYTES), _PAGE_READWRITE, byref(protection)):
+    if not _kernel32.VirtualProtect(byref(slot), c_size_t(POINTER_BYTES), _PAGE_EXECUTE_READWRITE, byref(protection)):
         raise ctypes.WinError(ctypes.get_last_error())
     slot.value = address_of(callback)
     _kernel32.VirtualProtect(byref(slot), c_size_t(POINTER_BYTES), protection, byref(protection))

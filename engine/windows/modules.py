@@ -1,5 +1,7 @@
 """List the DLLs in this process, read a file's version, and detect x64 emulation."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"

@@ -6,15 +6,17 @@ import sys
 from pathlib import Path
 
 # The runtime, DirectX, Vulkan, the C++ runtime, and the vendors' user-mode drivers.
-_RELEVANT = re.compile(
+RELEVANT = re.compile(
     r"(^|[\\/])((lib)?onnxruntime|directml|d3d12|dxgi|dxcore|msvcp140|vcruntime140|libstdc\+\+|nvwgf|amdxc|igd"
+    r"|nvldumd|atidxx|qcdx"
     r"|libvulkan|libGLX_nvidia|amdvlk)[^\\/]*$",
     re.IGNORECASE,
 )
 
 
 if sys.platform == "win32":
-    from engine.windows.modules import file_version, loaded_paths
+    from engine.windows.modules import file_version as file_version
+    from engine.windows.modules import loaded_paths
 else:
 
     def loaded_paths() -> list[str]:
@@ -32,7 +34,7 @@ else:
 
 def loaded_libraries() -> dict[str, str | None]:
     """Return the version of each loaded library that matters to a report, by its path."""
-    return {path: file_version(path) for path in dict.fromkeys(loaded_paths()) if _RELEVANT.search(path)}
+    return {path: file_version(path) for path in dict.fromkeys(loaded_paths()) if RELEVANT.search(path)}
 
 
 def feature_levels(luids: list[int]) -> list[str]:

@@ -161,6 +161,7 @@ class RunGraph:
     inputs: list[str]
     feeds: str
     results: str
+    capture: bool = False
     id: int = 0
 
 

@@ -13,8 +13,9 @@ from engine.base import log_search
 from engine.base.errors import UserError
 from engine.base.log_search import compile_linear
 from engine.diagnostics import compatibility
-from engine.diagnostics.explain import explain_log, read_log
+from engine.diagnostics.explain import explain_log
 from engine.diagnostics.explain_process import explain_in_process
+from engine.diagnostics.reading import read_input, read_log
 from tests.support import ROOT, SHARED, dmlchat, dmlchat_json, needs_shared
 
 TRAIL = r"X:\src\DmlExecutionProvider\src\Impl.cpp(7)\onnxruntime.dll!00007FFA00001234: Exception(1) tid(1a) "
@@ -190,11 +191,19 @@ def test_an_unknown_code_is_decoded_without_inventing_a_cause():
 
 
 @pytest.mark.parametrize(
-    ("data", "words"), [(b"x" * 17 * 2**20, "limit of 16 MB"), (b"PK\x03\x04", "zip")], ids=["big", "zip"]
+    ("data", "words"),
+    [
+        (b"x" * 17 * 2**20, "limit of 16 MB"),
+        (b"PK\x03\x04", "zip"),
+        (bytes(range(256)) * 9, "not understood"),
+        (b"MDMP" + b"\xff" * 99, "minidump, but it is damaged"),
+        (b"ElfFile\0", "Event Viewer"),
+    ],
+    ids=["big", "zip", "binary", "dump", "event-log"],
 )
 def test_what_is_no_log_is_refused(data, words):
     with pytest.raises(UserError, match=words):
-        read_log(io.BytesIO(data), "log")
+        read_input(io.BytesIO(data), "log")
 
 
 def test_the_command_reads_a_file_or_standard_input(tmp_path):

@@ -1,4 +1,4 @@
-"""Probe and compare on the CPU. tests/wine/test_lab.py has the failures that need DirectML."""
+"""Graphs, their rewrites, and compare on the CPU. tests/wine/test_lab.py has the failures that need DirectML."""
 
 import shutil
 
@@ -8,76 +8,26 @@ import pytest
 from onnx import helper
 
 from engine.base.errors import UserError
+from engine.case import WRONG_FROM
+from engine.graphs.departure import relative_error
+from engine.graphs.feeds import for_prompt, made_up
+from engine.graphs.graph import open_graph
+from engine.graphs.rewrites import with_flat_matmuls, with_spelled_out_norms
+from engine.graphs.runs import GraphRunner
 from engine.inference.plan import Choice
 from engine.lab.compare import compare_with_cpu
-from engine.lab.graphs.departure import WRONG_FROM, relative_error
-from engine.lab.graphs.feeds import for_prompt, made_up
-from engine.lab.graphs.graph import open_graph
-from engine.lab.graphs.rewrites import with_flat_matmuls, with_spelled_out_norms
-from engine.lab.graphs.runs import GraphRunner
-from engine.lab.probe import Prober
-from tests.support import dmlchat_json
 from tests.support.graphs import (
     add_overflow,
     fuse_norms,
-    stored_in_fp16,
     write_graph,
-    write_long_chain,
     write_loud_model,
 )
 
 
 @pytest.fixture
 async def runner(job):
-    async with GraphRunner(job) as made:
+    async with GraphRunner(job.devices, job) as made:
         yield made
-
-
-def test_the_failing_node_is_cut_out_of_200_in_any_order(tmp_path):
-    middle = [helper.make_node("Gather", ["in", "rows"], ["out"], axis=0)]
-    path = write_long_chain(tmp_path / "a model.onnx", middle, {"rows": np.array([2])})
-    model = onnx.load(path)
-    model.graph.node.reverse()
-    onnx.save(model, path)
-
-    found = dmlchat_json("probe", path, "--device", "cpu", "--out", tmp_path / "out", status=1)
-    again = dmlchat_json("probe", found["repro"], "--device", "cpu", "--out", tmp_path / "again", status=1)
-    sound = dmlchat_json("probe", path, "--device", "cpu", "--dim", "batch=3")
-
-    assert (found["status"], found["node"], found["op_type"]) == ("error", "out", "Gather")
-    assert found["trials"][0]["result"].startswith("error in the run")
-    assert found["input_shapes"] == {"in": [1, 3, 2, 4, 8], "rows": [1]}
-    assert len(onnx.load(found["repro"]).graph.node) == 1 and "out of data bounds" in again["error"]
-    assert (sound["status"], sound["repro"], len(sound["trials"])) == ("ok", None, 4)
-
-
-async def test_a_probe_writes_no_model_into_the_library(job, home, tmp_path):
-    middle = [helper.make_node("Gather", ["in", "rows"], ["out"], axis=0)]
-    path = write_long_chain(tmp_path / "m.onnx", middle, {"rows": np.array([2])})
-
-    with pytest.raises(UserError, match="DML Chat's own data"):
-        await Prober(job, job.devices.resolve("cpu")).run(path, home / "models" / "out", {})
-
-    assert not list(home.glob("models/**/*.onnx"))
-
-
-async def test_an_overflow_is_traced_to_its_node_through_external_weights(job, tmp_path):
-    middle = [
-        helper.make_node("Exp", ["in"], ["positive"]),
-        helper.make_node("MatMul", ["positive", "w"], ["big"], "grow"),
-        *stored_in_fp16("big", "kept"),
-        helper.make_node("Sin", ["kept"], ["out"]),
-    ]
-    constants, saving = (
-        {"w": np.full((8, 8), 60000, np.float16), "reversed": np.arange(8)[::-1]},
-        {"save_as_external_data": True, "size_threshold": 100},
-    )
-    path = write_long_chain(tmp_path / "m.onnx", middle, constants, 30, 20, np.float16, **saving)
-
-    found = await Prober(job, job.devices.resolve("cpu")).run(path, tmp_path / "out", {})
-
-    assert (found.status, found.node) == ("wrong", "grow") and "fp16 overflows" in found.error
-    onnx.checker.check_model(found.repro, full_check=True)
 
 
 async def test_a_flattened_matmul_computes_the_same(runner, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.base.errors import UserError
-from engine.lab import received
+from engine.diagnostics import report_reading
 from engine.lab.locate import Choices, ModelNotHereError, locate_case
 from engine.lab.received import open_subject
 from tests.support import ROOT
@@ -80,7 +80,7 @@ def test_oversized_and_malformed_ones_are_refused_by_name(tmp_path, monkeypatch)
         with pytest.raises(UserError, match=words) as refusal:
             open_subject(path)
         assert "bad.zip" in str(refusal.value)
-    monkeypatch.setattr(received, "REPORT_LIMIT_BYTES", len(good) - 1)
+    monkeypatch.setattr(report_reading, "REPORT_LIMIT_BYTES", len(good) - 1)
     with pytest.raises(UserError, match="limit"):
         open_subject(tmp_path / "report.zip")
 

@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 from msgspec.structs import replace
+from onnx import helper
 
 from engine.base.errors import UsageError, UserError
 from engine.base.files import write_json
@@ -13,11 +14,13 @@ from engine.case import Message
 from engine.diagnostics.self_test import self_test_case
 from engine.lab.bisect import Bisector
 from engine.lab.shrink import Shrinker
+from engine.models.convert import convert
 from engine.runtimes import install as installing
 from engine.runtimes.releases import PACKAGE_VARIANTS, package_variants, parse_release
 from engine.runtimes.store import own_runtime
 from tests.reference import cases
 from tests.support import case, dmlchat_json
+from tests.support.graphs import write_graph
 
 real_releases = pytest.mark.skipif(
     not os.environ.get("DMLCHAT_TEST_DOWNLOADS") or sys.platform != "linux", reason="downloads Linux releases"
@@ -128,3 +131,49 @@ def test_releases_that_cannot_load_the_model_are_skipped(checkpoint, tmp_path):
 
     assert (found["skipped"], found["last_same"], found["first_changed"]) == (["0.7.1"], "0.8.1", None)
     assert "cannot load the model" in found["skip_reasons"]["0.7.1"]
+
+
+def test_a_script_is_bisected_by_its_exit_status_and_ends_in_an_issue(publish, tmp_path):
+    for minor in range(8):
+        publish("some-lib", f"1.{minor}")
+    (script := tmp_path / "check.py").write_text(
+        "import importlib.metadata, sys\n"
+        "minor = int(importlib.metadata.version('some-lib')[2:])\n"
+        "sys.exit(125 if minor == 3 else minor >= 5)\n"
+    )
+
+    found = dmlchat_json("bisect", "--script", script, "--package", "Some_Lib", "--from", "1.0", "--to", "1.7")
+    issue = dmlchat_json("report", "--out", tmp_path / "r.zip")["issue"]
+
+    assert (found["last_same"], found["first_changed"], found["skipped"]) == ("1.4", "1.5", ["1.3"])
+    assert [each["result"] for each in found["ranges"]] == ["ok", "exit code 1"] and found["runs"] < 8
+    assert "First bad release: `some-lib 1.5`" in issue and script.read_text() in issue
+    for wrong in ["--package", "--index-url=x"], ["--package", "some-lib", tmp_path / "case.json"], []:
+        dmlchat_json("bisect", "--script", script, "--from", "1.0", "--to", "1.7", *wrong, status=2)
+
+
+@real_releases
+def test_a_bare_graph_is_bisected_and_probed_on_releases_of_onnx_runtime(tiny, tmp_path):
+    path = write_graph(tmp_path / "m.onnx", [helper.make_node("Abs", "x", "y")], {"x": [2]}, opset=22)
+
+    found = dmlchat_json("bisect", path, "--device", "cpu", "--from", "1.20.1", "--to", "1.21.1")
+    probed = dmlchat_json("probe", path, "--device", "cpu", "--runtime", "1.20.1", "--out", tmp_path, status=1)
+
+    assert (found["skipped"], found["ranges"][0]["tested"]) == (["ort-1.20.1"], ["ort-1.21.0", "ort-1.21.1"])
+    assert (probed["runtime"], probed["findings"][0]["id"]) == ("ort-1.20.1", "ir-opset-too-new")
+    assert "cannot chat" in dmlchat_json("runtimes", "use", "ort-1.20.1", status=1)["error"]
+
+
+@real_releases
+async def test_an_old_release_takes_an_adapter_on_fp16_and_our_own_setting_is_not_blamed_on_the_model(
+    job, checkpoint, tmp_path
+):
+    convert(checkpoint, tmp_path / "half", "dml", "fp32")
+    cases.write_adapter(tmp_path / "adapter", "q-and-v")
+    adapted = replace(case(tmp_path / "half", adapter=str(tmp_path / "adapter"), context=64), runtime="0.5.2")
+
+    ran = await job.run(adapted, None)
+    refused = await job.run(replace(adapted, options=replace(adapted.options, optimization="none")), None)
+
+    assert ran.status == "ok", ran.error
+    assert [finding.id for finding in refused.findings] == ["setting-refused"], refused.error

@@ -111,3 +111,36 @@ def add_overflow(folder, name="/extra/Grow"):
 
     edit_graph(folder, change)
     return folder
+
+
+def write_squares(path, holder=None, rounds=3):
+    """An fp16 model whose node "square" overflows for inputs above 256. `holder` puts it into an If or a Loop."""
+    half = TensorProto.FLOAT16
+    inner = [
+        helper.make_node("Abs", ["in"], ["size"], "size"),
+        helper.make_node("Mul", ["size", "size"], ["big"], "square"),
+        *stored_in_fp16("big", "kept"),
+    ]
+    root = [helper.make_node("Sqrt", ["kept"], ["out"], "root")]
+    constants, declare = {"reversed": np.arange(4)[::-1]}, helper.make_tensor_value_info
+    if holder == "If":
+        then = helper.make_graph([*inner, *root], "then", [], [declare("out", half, None)])
+        other = helper.make_graph(
+            [helper.make_node("Neg", ["in"], ["minus"])], "else", [], [declare("minus", half, None)]
+        )
+        nodes = [helper.make_node("If", ["yes"], ["y"], "choice", then_branch=then, else_branch=other)]
+        constants["yes"] = np.array(True)
+    elif holder == "Loop":
+        inputs = [
+            declare("i", TensorProto.INT64, []),
+            declare("go", TensorProto.BOOL, []),
+            declare("carried", half, None),
+        ]
+        inner[0].input[0] = "carried"
+        outputs = [declare("on", TensorProto.BOOL, []), declare("kept", half, None)]
+        body = helper.make_graph([helper.make_node("Identity", ["go"], ["on"]), *inner], "body", inputs, outputs)
+        nodes = [helper.make_node("Loop", ["rounds", "yes", "in"], ["y"], "loop", body=body)]
+        constants |= {"rounds": np.array(rounds), "yes": np.array(True)}
+    else:
+        nodes = [*inner, *root, helper.make_node("Abs", ["out"], ["y"])]
+    return write_graph(path, [helper.make_node("Neg", ["x"], ["in"]), *nodes], {"x": ["?", 4]}, constants, half)

@@ -6,12 +6,12 @@ import pytest
 from onnx import helper
 
 from engine.case import Outcome
+from engine.graphs.feeds import made_up
+from engine.graphs.graph import open_graph
+from engine.graphs.runs import GraphRunner
 from engine.inference.plan import Choice
 from engine.lab.bisect import Bisector
 from engine.lab.compare import compare_with_cpu
-from engine.lab.graphs.feeds import made_up
-from engine.lab.graphs.graph import open_graph
-from engine.lab.graphs.runs import GraphRunner
 from engine.lab.matrix import plan_cells, run_matrix
 from engine.lab.probe import Prober
 from engine.lab.repro import write_repro
@@ -34,7 +34,7 @@ async def test_probe_finds_and_repairs_the_five_dimensional_matmul(job, tmp_path
     assert [node.op_type for node in onnx.load(found.repro).graph.node] == ["MatMul"]
     original, repro, repaired = (open_graph(tmp_path / name) for name in (path, found.repro, found.repaired))
     feeds = made_up(original, {"batch": 3})  # not the size that it was repaired at
-    async with GraphRunner(job) as runner:
+    async with GraphRunner(job.devices, job) as runner:
         assert "80070057" in (await runner.run(repro, made_up(repro, {}), gpu, "all")).outcome.error
         seen, expected = await runner.run(repaired, feeds, gpu, "all"), await runner.reference(original, feeds)
     np.testing.assert_allclose(seen.tensors["y"], expected.tensors["y"], atol=1e-5)
@@ -94,7 +94,7 @@ async def test_on_a_hybrid_laptop_a_graph_and_a_repro_script_run_on_the_chosen_g
     laptop.install([DISCRETE, INTEGRATED])  # which plain ONNX Runtime numbers the other way round
     job.devices.refresh(force=True)
     graph = open_graph(write_long_chain(tmp_path / "m.onnx", [helper.make_node("Neg", ["in"], ["out"])], {}, 4, 2))
-    async with GraphRunner(job) as runner:  # it raises an error if DirectML is given another GPU
+    async with GraphRunner(job.devices, job) as runner:  # it raises an error if DirectML is given another GPU
         runs = [await runner.run(graph, made_up(graph, {}), job.devices.resolve(f"gpu:{n}"), "all") for n in (0, 1)]
 
     said = await write_repro(job, case(model, device="gpu:1", max_tokens=1, context=32), Outcome(), tmp_path / "r.py")

@@ -18,6 +18,7 @@ from ui.cli import (
     adapters,
     ask,
     bench,
+    capture,
     chat,
     chats,
     collections,
@@ -56,6 +57,8 @@ for _command in (
     diagnose.explain,
     diagnose.doctor,
     diagnose.report,
+    capture.capture,
+    diagnose.crashes,
     debug_layer.debug_layer,
     lab.replay,
     runtimes.runtimes_group,
@@ -108,6 +111,7 @@ def _run(arguments: list[str]) -> int:
         base.log_bug(error)
         raise
     warn(f"Error: {message}")
+    arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments  # the rest is a program's
     if "--json" in arguments and arguments[0] in ("ask", "chat"):  # these and replay print even an error as an Outcome
         print_json(ask.refusal(message), one_line=arguments[0] == "chat")
     elif "--json" in arguments and arguments[0] == "replay":

@@ -8,10 +8,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine import inference, lab, models
+from engine import base, graphs, inference, lab, models
 from engine.base import Reporter
 from ui.cli.backends import backend_option
-from ui.cli.output import device_option, fields_of, json_option, print_json, print_table, runtime_option, write
+from ui.cli.lab import NEXT_REPORT
+from ui.cli.output import (
+    device_option,
+    fields_of,
+    format_findings,
+    json_option,
+    print_json,
+    print_table,
+    runtime_option,
+    write,
+)
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
@@ -29,32 +39,94 @@ if TYPE_CHECKING:
     help="Where to write the files. Default: the current folder.",
 )
 @click.option(
+    "--inputs",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.npz",
+    help="Real inputs, saved with numpy.savez. Default: made-up ones.",
+)
+@click.option("--shape", multiple=True, metavar="NAME=1x576", help="The shape of one input. Can be repeated.")
+@click.option(
     "--dim",
     multiple=True,
     metavar="NAME=SIZE",
-    help="The size for a dynamic input dimension. Default: 8, or 1 for an input's first dimension.",
+    help="The size of a named dimension. Default: the first sizes that the CPU accepts.",
+)
+@click.option(
+    "--tolerance",
+    default="25%",
+    show_default=True,
+    metavar="SHARE",
+    help="How far a result may be from the CPU's, relative to its size, such as 0.01 or 1%.",
+)
+@click.option(
+    "--runtime",
+    metavar="VERSION",
+    help="The release of ONNX Runtime to use, such as 1.20.1. It is installed if it is missing.",
+)
+@click.option("--capture", is_flag=True, help="Repeat the run with the debug layers on, and show what they say.")
+@click.option(
+    "--save-case",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write the Case, for replay, matrix and bisect.",
 )
 @json_option
-def probe(file: Path, device: str, out: Path, dim: list[str], as_json: bool) -> int:
+def probe(
+    file: Path,
+    device: str,
+    out: Path,
+    inputs: Path | None,
+    shape: list[str],
+    dim: list[str],
+    tolerance: str,
+    runtime: str | None,
+    capture: bool,
+    save_case: Path | None,
+    as_json: bool,
+) -> int:
     """Run any ONNX file at each optimisation level, and save the node that fails as a model of its own.
 
-    If that node is a MatMul with more than four dimensions, a repaired copy of the whole model is written too. Exits
-    with 1 if a run fails or gives a wrong result.
+    If that node is a MatMul with more than four dimensions, a repaired copy of the whole model is written too. The next
+    'dmlchat report' is of this run. Exits with 1 if a run fails or gives a wrong result, or if the CPU rejects the
+    inputs.
     """
+    from engine.case import BareGraph  # slow to import, and `dmlchat --help` does without it
 
-    sizes = lab.parse_sizes(",".join(dim))
+    sizes, real = graphs.parse_sizes(",".join(dim)), str(inputs.absolute()) if inputs else None
+    setup = BareGraph(graphs.parse_shapes(shape), real, tolerance=graphs.parse_tolerance(tolerance))
 
     async def work(service: Service, report: Reporter) -> lab.Probing:
         with service.lab_job(report) as job:
-            return await lab.Prober(job, service.devices.resolve(device)).run(file, out, sizes)
+            prober = lab.Prober(job, lab.graph_case(file, device, runtime, setup))
+            result = await prober.run(out, sizes, capture=capture)
+        if save_case:
+            base.save_json(save_case, prober.case)
+        return result
 
     result = with_service(work)
     if as_json:
         print_json(result)
     else:
-        print_table(("Device", "Optimisation", "Result"), ((t.device, t.optimization, t.result) for t in result.trials))
-        write("".join(f"\n{line}" for line in result.sentences()) + "\n")
+        _print_probing(result)
     return 0 if result.status == "ok" else 1
+
+
+def _print_probing(result: lab.Probing) -> None:
+    if result.trials:
+        print_table(("Device", "Optimisation", "Result"), ((t.device, t.optimization, t.result) for t in result.trials))
+    if rows := result.growing_errors():
+        write("\n")
+        print_table(("Where the error grows", "Operator", "Off by"), rows)
+    parts = [
+        "\n".join(result.sentences()),
+        format_findings(result.findings[:1]),
+        "\n".join(f"{layer.name}: {layer.state}" for layer in result.layers if layer.state != "not used"),
+        "\n".join(
+            str(line) for line in result.log if line.severity in ("warning", "error") and line.source != "python"
+        ),
+        NEXT_REPORT if result.status not in ("ok", "invalid-input") else "",
+    ]
+    write("".join(f"\n{part}\n" for part in parts if part))
 
 
 @click.command()

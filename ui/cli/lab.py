@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,18 +18,20 @@ from ui.cli.output import fields_of, json_option, print_json, print_table, runti
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
-    from engine.case import Case, Outcome
+    from engine.case import Case
     from engine.service import Service
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+NEXT_REPORT = "'dmlchat report --issue' writes this up for the runtime's makers."
 
 _device_option = click.option(
     "--device", metavar="auto|cpu|gpu:N", help="Default: the Case's device if this computer has it, or else auto."
 )
 
 
-def _case_options(command: F) -> F:
+def _case_options(command: F, *, needs_file: bool = True) -> F:
     """Add the CASE_OR_REPORT argument, and the options that all four commands share, to a command."""
     for option in (
         json_option,
@@ -41,7 +44,12 @@ def _case_options(command: F) -> F:
         ),
         click.option("--fetch", is_flag=True, help="Download the model from Hugging Face if it is not in the library."),
         click.option("--model", metavar="NAME|PATH", help="Default: the model in the library that matches the Case."),
-        click.argument("file", metavar="CASE_OR_REPORT", type=click.Path(path_type=Path)),
+        click.argument(
+            "file",
+            metavar="CASE_OR_REPORT" if needs_file else "[CASE_OR_REPORT]",
+            required=needs_file,
+            type=click.Path(path_type=Path),
+        ),
     ):
         command = option(command)
     return command
@@ -60,6 +68,8 @@ def _with_case(
 
     async def run(service: Service, report: Reporter) -> tuple[T, list[str]]:
         with service.lab_job(report) as job:
+            if obstacle := lab.why_not_here(job, subject.expected):
+                warn(obstacle)
             try:
                 case, notices = await lab.locate_case(job, subject, lab.Choices(**chosen))
             except lab.ModelNotHereError as error:
@@ -102,12 +112,13 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
         added = {"notices": notices + outcome.notices, "verdict": result.verdict, "runs": result.tally}
         print_json(fields_of(outcome) | added | {"differences": differing})
     else:
-        write(f"{outcome.text}\n" if outcome.text else "")
+        write(f"{result}.\n" + (f"{outcome.text}\n" if outcome.text else ""))
         print_outcome(outcome)
-        if differing:
-            cells = ((row.section, row.name, row.theirs or "-", row.ours or "-") for row in differing)
-            print_table(("Differs", "", "In the report", "Here"), cells)
-        write(f"{result}.\n")
+        if cells := [(row.name, row.theirs or "-", row.ours or "-") for row in differing if row.matters]:
+            print_table(("What differs", "In the report", "Here"), cells)
+        if others := len(differing) - len(cells):
+            write(f"{others} other rows differ too, which --json lists.\n")
+        write(f"{NEXT_REPORT}\n" if outcome.status != "ok" and result.verdict != "cannot be tested here" else "")
     return 0 if outcome.status == "ok" else 1
 
 
@@ -158,31 +169,73 @@ def matrix(
 )
 @click.option("--to", "last", required=True, metavar="VERSION", help="The release at the other end.")
 @click.option("--scan", is_flag=True, help="Test every release. This also happens if both ends give the same result.")
+@click.option(
+    "--script",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.py",
+    help="Bisect your own script in place of a Case. Its exit status decides: 0 is good, and 125 skips a release.",
+)
+@click.option("--package", metavar="NAME", help="With --script: the package whose releases are tried.")
+@click.option(
+    "--python",
+    type=click.Path(path_type=Path),
+    metavar="EXE",
+    help="With --script: the Python that runs it, and supplies its other imports. Default: the app's own.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="With --script: how long a run may take before it counts as hung.",
+)
 @_device_option
-@_case_options
+@functools.partial(_case_options, needs_file=False)
 def bisect(
-    file: Path, fetch: bool, repeat: int, as_json: bool, first: str, last: str, scan: bool, **chosen: str | None
+    file: Path | None,
+    fetch: bool,
+    repeat: int,
+    as_json: bool,
+    first: str,
+    last: str,
+    scan: bool,
+    script: Path | None,
+    package: str | None,
+    python: Path | None,
+    timeout: float,
+    **chosen: str | None,
 ) -> int:
-    """Find the release of the runtime that broke or fixed a Case. Each release to test is installed."""
+    """Find the release that broke or fixed a Case, an ONNX file or your own script. Each release to test is installed.
 
-    def on_result(release: str, result: Outcome | str) -> None:
-        warn(
-            f"{release}: {f'skipped. {result[:300]}' if isinstance(result, str) else diagnostics.signature_of(result)}"
-        )
+    The releases are those of GenAI for a chat Case, and those of ONNX Runtime for an ONNX file.
+    """
+    if bool(file) == bool(script) or bool(script) != bool(package) or (python and not script):
+        raise click.UsageError("Give either a Case, a report or an ONNX file, or else --script and --package.")
 
-    result, notices = _with_case(
-        lambda job, _, case: lab.Bisector(job, case, repeat, on_result).run(first, last, scan=scan),
-        file,
-        fetch,
-        **chosen,
-    )
+    def on_result(release: str, status: str, words: str) -> None:
+        warn(f"{release}: {f'skipped. {words[:300]}' if status == 'skipped' else words}")
+
+    async def of_script(service: Service, report: Reporter) -> lab.Bisection:
+        assert script and package
+        with service.lab_job(report) as job:
+            bisector = lab.ScriptBisector(
+                job, script, package, python=python, times=repeat, timeout_s=timeout, on_result=on_result
+            )
+            return await bisector.run(first, last, scan=scan)
+
+    async def of_case(job: lab.Job, _: lab.Subject, case: Case) -> lab.Bisection:
+        return await lab.Bisector(job, case, repeat, on_result).run(first, last, scan=scan)
+
+    result, notices = _with_case(of_case, file, fetch, **chosen) if file else (with_service(of_script), [])
     if as_json:
         result.notices[:0] = notices
         print_json(result)
         return 0
     rows = ((each.span, each.result, ", ".join(each.tested)) for each in result.ranges)
     print_table(("Releases", "Result", "Tested"), rows)
-    write("".join(f"\n{line}" for line in result.sentences()) + "\n")
+    has_failure = any(each.status != "ok" for each in result.ranges)
+    write("".join(f"\n{line}" for line in [*result.sentences(), *[NEXT_REPORT] * has_failure]) + "\n")
     return 0
 
 
@@ -215,4 +268,4 @@ def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **cho
         )
     else:
         written = " and ".join(str(path) for path in (out.absolute(), shrunk.script) if path)
-        write("\n".join([*shrunk.sentences(), f"Wrote {written}.\n"]))
+        write("\n".join([*shrunk.sentences(), f"Wrote {written}. {NEXT_REPORT}\n"]))

@@ -34,6 +34,7 @@ runtime_option = click.option(
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_INTERVAL_S = 2.0
+_PIPED_COLUMNS = 120
 
 
 def list_by_default(context: click.Context, list_command: click.Command, as_json: bool) -> None:
@@ -97,10 +98,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_CONTROL.sub("", cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 1000, color_system=None)
+    console = Console(width=None if sys.stdout.isatty() else _PIPED_COLUMNS, color_system=None)
     with console.capture() as captured:
         console.print(table)
-    write(captured.get())
+    write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
 def format_findings(findings: Iterable[Finding]) -> str:

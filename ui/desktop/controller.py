@@ -33,6 +33,7 @@ class Controller(QObject):
     problem = Signal(str)
     suggested = Signal(str, object)  # what has become ready, and the function that switches to it
     report_requested = Signal(object)  # the Run to report, or None for the last one
+    probe_requested = Signal(str)  # the path of an ONNX file, or an empty string
     lab_requested = Signal(object)  # the Run to open there
     comparison_requested = Signal()  # of the chosen GPU with the CPU, in the Lab
     closing = Signal()  # the tasks have ended

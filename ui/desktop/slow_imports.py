@@ -2,13 +2,13 @@
 
 import importlib
 
-from engine import diagnostics, lab
+from engine import diagnostics, graphs, lab, programs
 from engine.base import off_loop
 
 
 async def import_tools() -> None:
     """Await this before the first use of diagnostics or the lab on the event loop. Later calls return at once."""
-    await off_loop(lambda: [getattr(part, name) for part in (diagnostics, lab) for name in dir(part)])
+    await off_loop(lambda: [getattr(part, name) for part in (diagnostics, graphs, lab, programs) for name in dir(part)])
 
 
 async def import_server() -> None:

@@ -105,6 +105,7 @@ class Window(QMainWindow):
         controller.transfer_started.connect(self.notice.hide)
         controller.report_requested.connect(self._on_report_requested)
         controller.lab_requested.connect(self._on_lab_requested)
+        controller.probe_requested.connect(self._on_probe_requested)
         controller.comparison_requested.connect(self._on_comparison_requested)
         theme().changed.connect(self._fit_panels)
         self.chat.state.reply_started.connect(self.notice.hide)
@@ -305,6 +306,9 @@ class Window(QMainWindow):
 
     def _on_lab_requested(self, run: Run) -> None:
         self._show_lab(lambda lab: lab.open_run(run))
+
+    def _on_probe_requested(self, path: str) -> None:
+        self._show_lab(lambda lab: lab.show_probe(path))
 
     def _on_comparison_requested(self) -> None:
         self._show_lab(lambda lab: lab.start_comparison())

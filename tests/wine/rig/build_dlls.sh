@@ -18,6 +18,8 @@ LC_ALL=C sed 's/Wine builtin DLL/Wine renamed DLL/' "$wine_dxgi" >dxgi_wine.dll
 } >dxgi.def
 $cc -shared -static -s -Wall -o dxgi.dll dxgi_fake.c dxgi.def
 $cc -shared -static -s -Wall -o dxcore.dll dxcore_fake.c
+$cc -shared -static -s -Wall -o wevtapi.dll wevtapi_fake.c
+$cc -static -s -Wall -municode -std=gnu17 -o ort_app.exe ort_app.c
 printf '1 VERSIONINFO\nFILEVERSION 1,15,4,0\nBEGIN\nEND\n' | x86_64-w64-mingw32-windres -J rc -o version.o
 $cc -shared -static -s -Wall -o DirectML.Debug.dll directml_debug_fake.c version.o
 

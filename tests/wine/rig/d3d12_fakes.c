@@ -1,6 +1,7 @@
 /* Fakes of what only Windows has, included by d3d12_entry.c. As on Windows, the debug layer and DRED
  * reach a device only if they were switched on before it was made.
  *
+ *   RIG_AGILITY        if set, the Agility SDK gives a device factory
  *   RIG_D3D12_LAYER    if set, the debug layer counts as installed
  *   RIG_D3D12_MESSAGE  an error that the layer puts in the info queue of each device
  *   RIG_REMOVALS       a file; a device is removed once it has grown since the device was made */
@@ -8,6 +9,7 @@
 #include "fakes.h"
 
 static BOOL layer_on, breadcrumbs_on, faults_on, device_has_layer, device_has_breadcrumbs, device_has_faults;
+static BOOL factory_breadcrumbs, factory_faults;
 static char message[MAX_PATH];
 static DWORD removals_at_creation;
 static ID3D12DeviceVtbl real_device;
@@ -87,6 +89,23 @@ static HRESULT give(void *table, size_t size, void **out)
     *object = table;
     *out = object;
     return S_OK;
+}
+
+static void WINAPI set_factory_breadcrumbs(void *self, int on) { factory_breadcrumbs = on == D3D12_DRED_ENABLEMENT_FORCED_ON; }
+static void WINAPI set_factory_faults(void *self, int on) { factory_faults = on == D3D12_DRED_ENABLEMENT_FORCED_ON; }
+
+static ID3D12DeviceRemovedExtendedDataSettingsVtbl factory_settings_table = {
+    .SetAutoBreadcrumbsEnablement = (void *)set_factory_breadcrumbs,
+    .SetPageFaultEnablement = (void *)set_factory_faults,
+};
+
+static HRESULT WINAPI get_configuration(void *self, REFCLSID clsid, REFIID iid, void **out)
+{
+    static const GUID dred = {0x4a75bbc4, 0x9ff4, 0x4ad8, {0x9f, 0x18, 0xab, 0xae, 0x84, 0xdc, 0x5f, 0xf2}};
+
+    if (!IsEqualGUID(clsid, &dred) || !IsEqualGUID(iid, &IID_ID3D12DeviceRemovedExtendedDataSettings))
+        return E_NOINTERFACE;
+    return give(&factory_settings_table, sizeof(factory_settings_table), out);
 }
 
 static HRESULT WINAPI query_device(ID3D12Device *self, REFIID iid, void **out)

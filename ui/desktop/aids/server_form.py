@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 from PySide6.QtWidgets import QDialog, QLineEdit, QPlainTextEdit, QWidget
 
-from engine.base import UsageError, UserError, describe, off_loop
+from engine.base import UsageError, UserError, describe, off_loop, words_of
 from engine.chats import LONGEST_TIMEOUT_S, Server, can_be_found, parse_pairs
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
@@ -50,7 +50,7 @@ class ServerForm(QDialog):
         server = replace(self._server, name=self.name.text().strip(), timeout_s=self.timeout.value())
         if target.startswith(("http://", "https://")):
             return replace(server, url=target, headers=pairs, command=(), env={})
-        command = server.command if target == self._target_before else _words_of(target)
+        command = server.command if target == self._target_before else words_of(target)
         return replace(server, command=command, env=pairs, url=None, headers={})
 
     def _on_save_clicked(self) -> None:
@@ -75,12 +75,3 @@ def target_of(server: Server) -> str:
     return server.url or " ".join(
         word if word and not {*word} & {*" \t\"'"} else shlex.quote(word) for word in server.command
     )
-
-
-def _words_of(command: str) -> tuple[str, ...]:
-    words = shlex.shlex(command, posix=True)
-    words.whitespace_split, words.escape, words.commenters = True, "", ""  # a backslash is a part of a Windows path
-    try:
-        return tuple(words)
-    except ValueError as error:
-        raise UsageError("The command has a quotation mark without its partner. Add the other one.") from error

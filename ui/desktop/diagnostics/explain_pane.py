@@ -19,14 +19,20 @@ _SHOWN_CHARACTERS, _SHOWN_LINE_CHARACTERS = 100_000, 2000  # more would stall th
 
 class ExplainPane(Page):
     def __init__(self, controller: Controller) -> None:
-        self.box = QPlainTextEdit(placeholderText="Paste an error, a log or a pip list, from Python, C# or C++")
+        self.box = QPlainTextEdit(
+            placeholderText="Paste an error, a log, a package list or an Event Viewer entry, or drop a minidump"
+        )
         self.box.setAccessibleName("Log to explain")
         self.box.setFont(theme().code_font)
         self.box.setTabChangesFocus(True)
         self.box.setFixedHeight(170)
         self._results = column()
         hint = Label("The text is analysed on this computer, and is not sent anywhere.", "small", wrap=True)
-        open_file = Button("Open a log…", lambda: choose_file(self, "Open a log", self.open), "file-document-outline")
+        open_file = Button(
+            "Open a file…",
+            lambda: choose_file(self, "Open a log, a minidump or a report", self.open),
+            "file-document-outline",
+        )
         super().__init__(column(self.box, row(hint, open_file), self._results, None, margins=PANE_MARGINS))
         self._controller = controller
         self._explaining: asyncio.Task[None] | None = None
@@ -35,34 +41,44 @@ class ExplainPane(Page):
         self.box.textChanged.connect(self._pause.start)
 
     def open(self, path: Path) -> None:
-        """Explain a log file. The box shows only the start of a long one, but all of it is analysed."""
+        """Explain a file. The box shows only the start of a long one, but all of it is analysed."""
 
-        def read_file() -> str:
+        def read_file() -> "diagnostics.Reading":
             with path.open("rb") as file:
-                return diagnostics.read_log(file, path.name)
+                return diagnostics.read_input(file, path.name)
 
         async def read() -> None:
-            text = await off_loop(read_file)
-            lines = text[:_SHOWN_CHARACTERS].splitlines()
+            reading = await off_loop(read_file)
+            lines = reading.text[:_SHOWN_CHARACTERS].splitlines()
             self.box.setPlainText("\n".join(line[:_SHOWN_LINE_CHARACTERS] for line in lines))
             self._pause.stop()
-            self._begin(text)
+            self._begin(reading.text, reading)
 
         self._controller.spawn(read())
 
-    def _begin(self, text: str) -> None:
-        self._explaining = self._controller.spawn_instead(self._explaining, self._explain(text))
+    def _begin(self, text: str, reading: "diagnostics.Reading | None" = None) -> None:
+        self._explaining = self._controller.spawn_instead(self._explaining, self._explain(text, reading))
 
-    async def _explain(self, text: str) -> None:
-        explanation = await diagnostics.explain_in_process(text) if text.strip() else None
+    async def _explain(self, text: str, reading: "diagnostics.Reading | None") -> None:
+        explanation = await diagnostics.explain_in_process(text) if text.strip() or reading else None
         clear(self._results)
         if explanation is None:
             return
+        explanation = reading.completed(explanation) if reading else explanation
         for card in finding_cards(explanation.findings):
             self._results.addWidget(card)
         if not explanation.findings:
             self._results.addWidget(Label(explanation.headline, "strong", wrap=True))
         if facts := explanation.facts():
             self._results.addWidget(frame(column(facts_grid(facts), margins=14), "card"))
-        if steps := [Label(f"• {step}", wrap=True) for step in explanation.next_steps]:
-            self._results.addWidget(frame(column(Label("What to do next", "strong"), *steps, margins=14), "card"))
+        steps = column(
+            Label("What to do next", "strong"),
+            *(Label(f"• {step}", wrap=True) for step in explanation.next_steps),
+            margins=14,
+        )
+        if explanation.suggests_probe:
+            model = explanation.clues.model or ""
+            steps.addWidget(
+                Button("Probe the model…", lambda: self._controller.probe_requested.emit(model), "flask-outline")
+            )
+        self._results.addWidget(frame(steps, "card"))

@@ -6,13 +6,15 @@ from collections.abc import Awaitable
 from pathlib import Path
 
 from PySide6.QtCore import QUrl
-from PySide6.QtGui import QDesktopServices
+from PySide6.QtGui import QDesktopServices, QGuiApplication
 from PySide6.QtWidgets import QCheckBox, QDialog, QListWidget, QPlainTextEdit, QWidget
 
-from engine.base import UserError, describe, format_bytes, in_thread
+from engine.base import UserError, describe, format_bytes, in_thread, off_loop
 from engine.diagnostics import (
+    ISSUE_NAME,
     Report,
     Run,
+    model_files,
     render_report,
     repeat_sentence,
     report_headline,
@@ -23,21 +25,25 @@ from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_target
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, CopyButton, Label, column, frame, row
+from ui.desktop.widgets import Button, CopyButton, Dropdown, Label, column, frame, row
 
 
 class ReportDialog(QDialog):
     """Makes a report on `run`, or on a self-test if that is None, and saves it in the data folder.
 
-    It starts as soon as it opens, unless repeating the run is risky. In that case it asks first.
+    It starts as soon as it opens, unless repeating the run is risky. In that case it asks first. In place of a run, it
+    takes a report that has been gathered. With `copy_issue`, the issue is copied once it is ready.
     """
 
-    def __init__(self, controller: Controller, run: Run | None, parent: QWidget) -> None:
+    def __init__(
+        self, controller: Controller, run: Run | Report | None, parent: QWidget, *, copy_issue: bool = False
+    ) -> None:
         super().__init__(parent)
         self.setWindowTitle("Report")
         self.resize(900, 620)
-        self._controller, self._run = controller, run
-        self._report: Report | None = None
+        self._controller, self._copy_issue = controller, copy_issue
+        self._run = run if isinstance(run, Run) else None
+        self._report = run if isinstance(run, Report) else None
         self._task: asyncio.Task[None] | None = None
         self._repeat = False
         self.files: dict[str, bytes] = {}
@@ -55,9 +61,18 @@ class ReportDialog(QDialog):
         self.preview.setFont(theme().code_font)
         self.prompts = QCheckBox("Include prompts and replies")
         self.minidump = QCheckBox("Add a minidump (runs again; it can hold private text)")
-        self.copy = CopyButton(lambda: self.files["summary.md"].decode(), "Copy summary", "primary")
+        self.copy = CopyButton(lambda: self.files["summary.md"].decode(), "Copy summary", "")
+        self.issue = CopyButton(lambda: self.files[ISSUE_NAME].decode(), "Copy as issue", "primary")
+        self.model = Dropdown("The model in the report", 22)
+        for text, part in (
+            ("Without the model", None),
+            ("With the model's graph, but no weights", "graph"),
+            ("With the whole model", "whole"),
+        ):
+            self.model.addItem(text, part)
         self._actions = frame(
             row(
+                self.issue,
                 self.copy,
                 Button("Show in folder", self._on_show_clicked, "folder-outline"),
                 Button("Save as…", lambda: choose_target(self, "Save the report", self.path.name, self._save_as)),
@@ -65,16 +80,20 @@ class ReportDialog(QDialog):
         )
         layout = column(self.title, self.status, self.activity, self._question, spacing=10, margins=20)
         layout.addLayout(row(self.names, self.preview), 1)
-        layout.addLayout(row(self.prompts, 12, self.minidump, None))
+        layout.addLayout(row(self.model, 12, self.prompts, 12, self.minidump, None))
         layout.addLayout(row(self._actions, None, Button("Close", self.reject)))
         self.setLayout(layout)
         self.names.currentTextChanged.connect(self._on_file_selected)
         self.prompts.toggled.connect(lambda: self._begin(self._pack()))
+        self.model.activated.connect(lambda: self._begin(self._pack()))
         self.minidump.toggled.connect(lambda: self._gather(self._repeat))
         self.finished.connect(self._on_finished)
         self.minidump.hide()
         self._set_ready(False)
-        if risk := risk_of_repeating(run):
+        if self._report:
+            self._question.hide()
+            self._begin(self._pack())
+        elif risk := risk_of_repeating(self._run):
             self.status.setText(f"{risk} The report has the debug layers' logs only if it is run again.")
         else:
             self._gather(repeat=True)
@@ -95,7 +114,8 @@ class ReportDialog(QDialog):
         self._repeat = repeat
         self._question.hide()
         what = "The last run is repeated" if self._run else "Nothing has run yet, so a self-test runs"
-        self.status.setText(f"{what} with the debug layers and verbose logs on." if repeat else "")
+        is_repeated = repeat and not (self._run and self._run.program)
+        self.status.setText(f"{what} with the debug layers and verbose logs on." if is_repeated else "")
         self._begin(gather())
 
     def _begin(self, work: Awaitable[None]) -> None:
@@ -119,8 +139,18 @@ class ReportDialog(QDialog):
         """Turn the report into files, with or without the prompts, and then list them and save the zip."""
         report, include_prompts = self._report, self.prompts.isChecked()
         assert report
-        self.files = await in_thread(lambda _: render_report(report, include_prompts=include_prompts))
-        selected = max(0, self.names.currentRow())
+        service, part, model, problem = self._controller.service, self.model.currentData(), None, ""
+        try:
+            if part:
+                model = await off_loop(
+                    model_files, report, service.library, service.devices, part, with_inputs=include_prompts
+                )
+        except UserError as error:
+            self.model.setCurrentIndex(0)
+            problem = f"{error}\n"
+        self.files = await off_loop(render_report, report, include_prompts=include_prompts, model=model)
+        wants_issue, self._copy_issue = self._copy_issue and ISSUE_NAME in self.files, False
+        selected = list(self.files).index(ISSUE_NAME) if wants_issue else max(0, self.names.currentRow())
         self.names.clear()
         self.names.addItems(list(self.files))
         self.names.setCurrentRow(min(selected, len(self.files) - 1))
@@ -128,7 +158,14 @@ class ReportDialog(QDialog):
         self.minidump.setVisible(
             self.minidump.isChecked() or bool(report.rerun and report.rerun.crash and report.rerun.crash.code)
         )
+        self.issue.setVisible(ISSUE_NAME in self.files)
+        self.prompts.setVisible(not report.program)
+        self.prompts.setText("Include real inputs" if report.case.graph else "Include prompts and replies")
         await self._write(self.path)
+        if wants_issue:
+            QGuiApplication.clipboard().setText(self.files[ISSUE_NAME].decode())
+        copied = "The issue is on the clipboard. Read it before you post it.\n" * wants_issue
+        self.status.setText(f"{problem}{copied}{self.status.text()}")
 
     async def _write(self, path: Path) -> None:
         assert self._report
@@ -140,17 +177,17 @@ class ReportDialog(QDialog):
         self._begin(self._write(path))
 
     def _set_ready(self, ready: bool) -> None:
-        for widget in self._actions, self.prompts, self.minidump:
+        for widget in self._actions, self.model, self.prompts, self.minidump:
             widget.setEnabled(ready)
 
     def _on_file_selected(self, name: str) -> None:
-        is_dump = name.endswith(".dmp")
-        text = (
-            "A minidump: a copy of the worker's stacks. Private text has not been removed from it."
-            if is_dump
-            else self.files.get(name, b"").decode()
-        )
-        self.preview.setPlainText(text)
+        content = self.files.get(name, b"")
+        if name.endswith(".dmp"):
+            self.preview.setPlainText("A minidump: a copy of the stacks. Private text has not been removed from it.")
+        elif name.startswith("model/"):
+            self.preview.setPlainText(f"One of the model's files, of {format_bytes(len(content))}.")
+        else:
+            self.preview.setPlainText(content.decode())
 
     def _on_show_clicked(self) -> None:
         QDesktopServices.openUrl(QUrl.fromLocalFile(self.path.parent))

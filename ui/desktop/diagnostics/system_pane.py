@@ -10,19 +10,26 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
-from PySide6.QtWidgets import QFrame, QGridLayout
+from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
 
 from engine import diagnostics
-from engine.base import UserError
+from engine.base import UserError, off_loop
 from engine.diagnostics import DEBUG_LAYER_PACKAGE, GRAPHICS_TOOLS_COMMAND, configured_feed, debug_layer_status
 from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
-from ui.desktop.dialogs import choose_file, confirm
+from ui.desktop.dialogs import choose_file, choose_folder, confirm
 from ui.desktop.slow_imports import import_tools
 from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
 
-_ROLES = {"fine": "ok", "passed": "ok", "known bad": "danger", "failed": "danger", "unknown": "muted"}
+_ROLES = {
+    "fine": "ok",
+    "passed": "ok",
+    "known bad": "danger",
+    "failed": "danger",
+    "unknown": "muted",
+    "not run": "muted",
+}
 
 
 class SystemPane(Page):
@@ -31,6 +38,21 @@ class SystemPane(Page):
         self._activity, self._results = ActivityBar(self._on_cancel), column()
         self.layer_status = Label(wrap=True)
         self._layers = self._layers_card()
+        self.copy = CopyButton(lambda: self.checkup.as_markdown() if self.checkup else "", "Copy", "")
+        others = row(
+            Button(
+                "Check another Python…",
+                lambda: choose_file(self, "Choose its python program", self.check_python),
+                "language-python",
+            ),
+            Button(
+                "Check an app's folder…",
+                lambda: choose_folder(self, "Choose the folder with its .exe", self.check_folder),
+                "folder-outline",
+            ),
+            None,
+            self.copy,
+        )
         text = Label(
             "Checks the installation, runs a built-in model on each device, and compares its result with the CPU's.",
             "muted",
@@ -39,6 +61,7 @@ class SystemPane(Page):
         super().__init__(
             column(
                 row(text, self.check),
+                others,
                 self._activity,
                 self._layers,
                 self._results,
@@ -49,10 +72,14 @@ class SystemPane(Page):
         )
         self._controller = controller
         self._task: asyncio.Task[None] | None = None
+        self.checkup: diagnostics.Checkup | None = None
+        self._listing: asyncio.Task[None] | None = None
         self._layers.hide()
 
     def showEvent(self, event: QShowEvent) -> None:
         super().showEvent(event)
+        if self._listing is None:
+            self._listing = self._controller.spawn(self._list_versions())
         with contextlib.suppress(UserError):  # without DirectML, the card about debug layers stays hidden
             self.layer_status.setText(str(debug_layer_status()))
             self._layers.show()
@@ -76,7 +103,7 @@ class SystemPane(Page):
         )
 
     def install(self, source: Path | None) -> None:
-        """Install DirectML's debug layer from a file, or from the user's NuGet feed if `source` is None."""
+        """Install DirectML's debug layer from a file, or from a NuGet feed if `source` is None."""
 
         async def install() -> None:
             status = await self._controller.service.install_debug_layer(source, None, self._activity.show_progress)
@@ -84,11 +111,28 @@ class SystemPane(Page):
 
         self._begin(install)
 
+    def check_python(self, python: Path) -> None:
+        async def check() -> None:
+            await import_tools()
+            devices = self._controller.service.devices
+            self._show(await diagnostics.check_python(python, devices, self._activity.show_progress), str(python))
+
+        self._begin(check)
+
+    def check_folder(self, folder: Path) -> None:
+        async def check() -> None:
+            await import_tools()
+            self._show(await off_loop(diagnostics.check_folder, folder, self._controller.service.devices), str(folder))
+
+        self._begin(check)
+
+    async def _list_versions(self) -> None:
+        overview = await off_loop(lambda: diagnostics.overview(self._controller.service.devices))
+        if self.checkup is None:
+            self._show(overview)
+
     def _on_download_clicked(self) -> None:
         feed = configured_feed()
-        if feed is None:
-            self.install(None)  # without a feed this downloads nothing, and says where to get the file
-            return
         question = f"Download {DEBUG_LAYER_PACKAGE} (about 200 MB) from {feed}? Microsoft's licence for it applies."
         confirm(self, "DirectML debug layer", question, "Download", lambda: self.install(None))
 
@@ -112,12 +156,15 @@ class SystemPane(Page):
         await import_tools()
         self._show(await self._controller.service.check_up(self._activity.show_progress))
 
-    def _show(self, checkup: diagnostics.Checkup) -> None:
+    def _show(self, checkup: diagnostics.Checkup, subject: str | None = None) -> None:
+        """Show a check-up of the app's own installation, or else of `subject`."""
+        self.checkup = checkup
         clear(self._results)
-        widgets = [*finding_cards(checkup.findings)] or [Label("No problem was found.", "ok")]
-        widgets.append(
-            _table("Self-test", [(t.name, t.result, "passed" if t.passed else "failed") for t in checkup.self_tests])
-        )
+        widgets: list[QWidget] = [Label(subject, "strong", wrap=True)] if subject else []
+        widgets += finding_cards(checkup.findings)
+        if checkup.self_tests:
+            widgets += [] if checkup.findings else [Label("No problem was found.", "ok")]
+            widgets.append(_table("Self-test", [(test.name, test.result, test.status) for test in checkup.self_tests]))
         for title, rows in itertools.groupby(checkup.versions, lambda each: each.section):
             widgets.append(_table(title, [(r.name, f"{r.value}\n{r.reason}".strip(), r.verdict) for r in rows]))
         for widget in widgets:
@@ -126,12 +173,12 @@ class SystemPane(Page):
 
 def _table(title: str, rows: list[tuple[str, str, str]]) -> QFrame:
     grid = QGridLayout()
-    grid.setColumnStretch(0, 3)
-    grid.setColumnStretch(1, 7)
+    grid.setColumnMinimumWidth(0, 200)
+    grid.setColumnStretch(1, 1)
     grid.setColumnMinimumWidth(2, 80)
     grid.setHorizontalSpacing(14)
     for index, (name, value, verdict) in enumerate(rows):
-        cells = Label(name, "muted", wrap=True), Label(value, wrap=True), Label(verdict, _ROLES[verdict])
+        cells = Label(name, "muted", wrap=" " in name), Label(value, wrap=True), Label(verdict, _ROLES[verdict])
         for position, cell in enumerate(cells):
             cell.setAlignment(Qt.AlignmentFlag.AlignTop)
             grid.addWidget(cell, index, position)

@@ -2,18 +2,26 @@
 
 from PySide6.QtWidgets import QCheckBox
 
-from engine.case import Case, Outcome
-from engine.diagnostics import signature_of
+from engine.case import Case
 from engine.lab import Bisection, Bisector, Job
-from engine.runtimes import PACKAGE_VARIANTS, known_releases, own_runtime
-from ui.desktop.lab.parts import Pane, card, grid_of, result_card
+from engine.runtimes import BARE, PACKAGE_VARIANTS, known_releases, own_runtime
+from ui.desktop.lab.bisection_view import BisectionView
+from ui.desktop.lab.parts import Pane
 from ui.desktop.lab.workbench import Workbench
-from ui.desktop.widgets import CopyButton, Dropdown, field, row, set_tooltip
+from ui.desktop.widgets import Dropdown, field, row, set_tooltip
 
 _ABOUT = (
     "Finds the release of the runtime that broke or fixed the Case, and which package is responsible. Each release "
     "to test is downloaded if it is not installed."
 )
+_USUAL_FIRST = "0.4.0"
+
+
+def release_names(*, bare: bool) -> list[str]:
+    """Return the known releases of GenAI, or those of ONNX Runtime alone, the newest first."""
+    return [
+        str(release) for variant in ([BARE] if bare else PACKAGE_VARIANTS) for release in known_releases(variant)[::-1]
+    ]
 
 
 def release_dropdown(name: str, chosen: str) -> Dropdown:
@@ -21,9 +29,7 @@ def release_dropdown(name: str, chosen: str) -> Dropdown:
     dropdown = Dropdown(name, 8)
     dropdown.setEditable(True)
     dropdown.setMaxVisibleItems(16)
-    dropdown.addItems(
-        [str(release) for package_variant in PACKAGE_VARIANTS for release in known_releases(package_variant)[::-1]]
-    )
+    dropdown.addItems(release_names(bare=False))
     dropdown.setCurrentIndex(dropdown.findText(chosen))
     return dropdown
 
@@ -31,7 +37,7 @@ def release_dropdown(name: str, chosen: str) -> Dropdown:
 class BisectPane(Pane):
     def __init__(self, bench: Workbench) -> None:
         self.first, self.last = (
-            release_dropdown("From release", "0.4.0"),
+            release_dropdown("From release", _USUAL_FIRST),
             release_dropdown("To release", own_runtime().name),
         )
         self.scan = QCheckBox("Test every release")
@@ -41,31 +47,22 @@ class BisectPane(Pane):
         self.start = self.start_button("Bisect", lambda: bench.begin_with_case(self._run))
         controls.addWidget(self.start)
         self.result: Bisection | None = None
+        bench.opened.connect(self._on_opened)
+        self._lists_bare = False
+
+    def _on_opened(self) -> None:
+        """List the releases of ONNX Runtime for a bare graph, and otherwise those of GenAI."""
+        assert self.bench.subject
+        if (is_bare := self.bench.subject.case.graph is not None) != self._lists_bare:
+            self._lists_bare, names = is_bare, release_names(bare=is_bare)
+            ends = (names[-1], own_runtime().bare_name) if is_bare else (_USUAL_FIRST, own_runtime().name)
+            for dropdown, chosen in zip((self.first, self.last), ends, strict=True):
+                dropdown.clear()
+                dropdown.addItems(names)
+                dropdown.setCurrentText(chosen)
 
     async def _run(self, job: Job, case: Case) -> None:
-        tested: list[tuple[str, tuple[str, str]]] = []
-
-        def on_result(release: str, result: Outcome | str) -> None:
-            status, text = (
-                ("skipped", result) if isinstance(result, str) else (result.status, str(signature_of(result)))
-            )
-            tested.append((status, (release, text)))
-            self.show_results(card("Tested so far", grid_of(("Release", "Result"), tested)))
-
-        self.result = None
-        self.show_results()
-        bisector = Bisector(job, case, self.bench.repeat, on_result)
-        self.result = result = await bisector.run(
-            self.first.currentText(), self.last.currentText(), scan=self.scan.isChecked()
-        )
-        lines = result.sentences()
-        ranges = grid_of(("Releases", "Result"), ((each.status, (each.span, each.result)) for each in result.ranges))
-        copied = "\n".join([*(f"{each.span}: {each.result}" for each in result.ranges), *lines])
-        title = (
-            f"The result changes after {result.last_same}" if result.first_changed else "No release changes the result"
-        )
-        worst = next((each.status for each in result.ranges if each.status != "ok"), "ok")
-        self.show_results(
-            result_card(worst, title, lines, ranges, row(CopyButton(lambda: copied, "Copy", ""), None)),
-            card("Each release that was tested, in order", grid_of(("Release", "Result"), tested)),
-        )
+        self.result, view = None, BisectionView(self)
+        bisector = Bisector(job, case, self.bench.repeat, view.on_result)
+        self.result = await bisector.run(self.first.currentText(), self.last.currentText(), scan=self.scan.isChecked())
+        view.show(self.result, job)

@@ -1,23 +1,26 @@
 """The card at the top of the Lab's tabs that opens a Case and describes it."""
 
 import asyncio
+import dataclasses
+from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from PySide6.QtWidgets import QFrame
 
 from engine.base import off_loop
 from engine.case import Case
-from engine.lab import Choices, size_of
+from engine.inference import Choice
+from engine.lab import Choices, Subject, size_of
 from engine.runtimes import own_runtime
 from ui.desktop.diagnostics.findings import shortened
-from ui.desktop.dialogs import choose_file
+from ui.desktop.dialogs import choose_file, choose_folder
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import Button, Dropdown, Icon, Label, SpinBox, column, field, frame, row, set_tooltip
 
-_AS_WRITTEN = "As in the Case"
+_AS_WRITTEN, _CHOOSE, _NEW_TOKENS = "As in the Case", "*", 32
 _WHAT_TO_OPEN = (
     "A Case is a saved run: a model, its options and the messages. Drop a report (.zip) or a Case (.json) here, or "
-    "open the chat's last run."
+    "start from the last run or from the model that is chosen at the top."
 )
 
 
@@ -35,6 +38,8 @@ class CaseBar(QFrame):
         self.repeat = SpinBox("Runs of each", 1, 1000)
         set_tooltip(self.repeat, "How often each test is run. Raise it for a failure that does not happen every time.")
         self.last_run = Button("Last run", self._on_last_run_clicked, "history")
+        self.new = Button("New", self._on_new_clicked, "plus")
+        self.new.describe("New Case, from the model that is chosen at the top")
         open_file = Button("Open…", lambda: choose_file(self, "Open a report or a Case", bench.open), "folder-outline")
         fields = row(spacing=10)
         for dropdown in self.models, self.devices, self.runtimes:
@@ -43,7 +48,7 @@ class CaseBar(QFrame):
         fields.addLayout(field(self.repeat))
         self._fields = frame(fields)
         head = row(Icon("flask-outline", "accent", 24), column(self.title, self.details, spacing=2), spacing=10)
-        self.setLayout(column(row(head, self.last_run, open_file), self._fields, spacing=10, margins=14))
+        self.setLayout(column(row(head, self.new, self.last_run, open_file), self._fields, spacing=10, margins=14))
         self._fields.hide()
         self.repeat.valueChanged.connect(self._on_chosen)
         bench.opened.connect(self._on_opened)
@@ -55,6 +60,7 @@ class CaseBar(QFrame):
         self.title.setText(self._bench.subject.name)
         self.details.setText(shortened(describe(self._bench.subject.case)))
         self._fields.show()
+        self._fill()
 
     def _fill(self) -> None:
         self._filling = self._bench.controller.spawn_instead(self._filling, self._list_choices())
@@ -62,14 +68,16 @@ class CaseBar(QFrame):
     async def _list_choices(self) -> None:
         service = self._bench.controller.service
         runtimes = await off_loop(lambda: (own_runtime(), *service.runtimes.installed()))
-        choices = self._bench.choices
+        choices, is_bare = self._bench.choices, bool(self._bench.subject and self._bench.subject.case.graph)
+        library = [] if is_bare else [model.name for model in self._bench.controller.models]
+        names = dict.fromkeys(filter(None, [*library, choices.model]))
         for dropdown, chosen, entries in (
-            (self.models, choices.model, [(model.name, model.name) for model in self._bench.controller.models]),
+            (self.models, choices.model, [(name, name) for name in names] + [("Choose a folder…", _CHOOSE)]),
             (self.devices, choices.device, [(d.name, d.id) for d in service.devices.usable()]),
             (
                 self.runtimes,
                 choices.runtime,
-                [(r.name, r.name) for r in runtimes],
+                [(r.bare_name if is_bare else r.name, r.name) for r in runtimes if is_bare or r.has_genai],
             ),
         ):
             dropdown.clear()
@@ -77,7 +85,23 @@ class CaseBar(QFrame):
                 dropdown.addItem(text, data)
             dropdown.setCurrentIndex(max(0, dropdown.findData(chosen)))
 
+    def use_folder(self, folder: Path) -> None:
+        """Run the Case on the model in this folder."""
+        self._bench.choices = dataclasses.replace(self._bench.choices, model=str(folder))
+        self._fill()
+
+    def _on_new_clicked(self) -> None:
+        controller = self._bench.controller
+        if controller.model is None:
+            self._bench.noticed.emit("Choose a model at the top of the window first.")
+            return
+        case = Choice(controller.model, controller.device, controller.adapter, backend="auto").as_case()
+        self._bench.show(Subject("A new Case", replace(case, options=replace(case.options, max_tokens=_NEW_TOKENS))))
+
     def _on_chosen(self) -> None:
+        if self.models.currentData() == _CHOOSE:
+            self.models.setCurrentIndex(max(0, self.models.findData(self._bench.choices.model)))
+            choose_folder(self, "Choose the model's folder", self.use_folder)
         self._bench.choices = Choices(
             self.models.currentData(), self.devices.currentData(), self.runtimes.currentData()
         )
@@ -95,6 +119,15 @@ class CaseBar(QFrame):
 
 def describe(case: Case) -> str:
     """Return a one-line summary of a Case: its model, device, runtime and size, and the options that it sets."""
+    if case.graph:
+        parts = (
+            case.model.name,
+            case.device,
+            case.runtime,
+            size_of(case),
+            f"optimisation {case.options.optimization or 'all'}",
+        )
+        return " · ".join(filter(None, parts))
     given = asdict(case.options) | {"json_schema": None if case.options.json_schema is None else "set"}
     options = [
         f"{name} {value}" for name, value in {"backend": case.backend, **given}.items() if value not in (None, ())

@@ -5,15 +5,41 @@ from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QDialog, QFrame, QGridLayout, QLayout, QPlainTextEdit, QSizePolicy, QVBoxLayout, QWidget
+from PySide6.QtWidgets import (
+    QDialog,
+    QFrame,
+    QGridLayout,
+    QLayout,
+    QLineEdit,
+    QPlainTextEdit,
+    QSizePolicy,
+    QVBoxLayout,
+    QWidget,
+)
 
 from engine.case import Outcome
 from engine.inference import outcome_facts, outcome_headline
+from engine.lab import Job
 from ui.desktop import dialogs
 from ui.desktop.diagnostics.findings import facts_grid, finding_text, shortened
+from ui.desktop.diagnostics.report_dialog import ReportDialog
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.theme import theme
-from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Icon, Item, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import (
+    PANE_MARGINS,
+    Button,
+    CopyButton,
+    Icon,
+    IconButton,
+    Item,
+    Label,
+    Page,
+    caption_for,
+    clear,
+    column,
+    frame,
+    row,
+)
 
 # The icon and the colour for each status. Each has an icon of its own, so that colour is never the only cue.
 LOOKS = {
@@ -22,6 +48,7 @@ LOOKS = {
     "wrong": ("not-equal-variant", "danger"),
     "crash": ("close-octagon-outline", "danger"),
     "hang": ("timer-sand", "danger"),
+    "invalid-input": ("help-circle-outline", "warning"),
     "running": ("play-outline", "accent"),
     "waiting": ("dots-horizontal", "muted"),
     "skipped": ("debug-step-over", "muted"),
@@ -56,6 +83,19 @@ class Pane(Page):
         refresh()
         return button
 
+    def issue_buttons(self, job: Job) -> list[Button]:
+        """Return the button that writes up a finished job for the runtime's makers, if it found a failure."""
+        run, controller = job.concluded, self.bench.controller
+        if not (run and run.outcome and run.outcome.status != "ok"):
+            return []
+        return [
+            Button(
+                "Copy as issue",
+                lambda: dialogs.show(ReportDialog(controller, run, self.window(), copy_issue=True)),
+                "content-copy",
+            )
+        ]
+
     def show_results(self, *widgets: QWidget) -> None:
         """Replace the results with these widgets. Without any, clear them."""
         clear(self.results)
@@ -67,6 +107,22 @@ def at_bottom(widget: QWidget) -> QVBoxLayout:
     """Put an empty caption above a widget, so that it lines up with the captioned fields beside it."""
     widget.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Preferred)
     return column(Label(role="caption"), widget, spacing=3)
+
+
+def file_field(box: QLineEdit, caption: str) -> QVBoxLayout:
+    """Return a captioned field for a file's path, with a button that chooses the file."""
+
+    def choose() -> None:
+        dialogs.choose_file(box.window(), caption, lambda path: box.setText(str(path)))
+
+    box.setAccessibleName(caption)
+    button = IconButton(f"Choose: {caption}", "folder-outline", choose)
+    return column(caption_for(box, "caption"), row(box, button, spacing=2), spacing=3)
+
+
+def path_in(box: QLineEdit) -> Path | None:
+    """Return the path in a field, without the quotation marks that Explorer's "Copy as path" adds."""
+    return Path(text) if (text := box.text().strip(' "')) else None
 
 
 def result_card(status: str, title: str, lines: Iterable[str] = (), *more: Item) -> QFrame:

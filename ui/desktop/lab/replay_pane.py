@@ -26,6 +26,7 @@ class ReplayPane(Pane):
         controls.addWidget(self.start)
         self.result: Replay | None = None
         self.differences: list[Difference] = []
+        self._job: Job | None = None  # that of the result
         bench.opened.connect(self._on_opened)
 
     def _on_opened(self) -> None:
@@ -37,6 +38,7 @@ class ReplayPane(Pane):
     async def _replay(self, job: Job, case: Case) -> None:
         assert self.bench.subject
         self.result = await replay_case(job, case, self.bench.subject.expected, self.bench.repeat)
+        self._job = job
         self._render()
         await self._compare(job, case)
 
@@ -52,8 +54,12 @@ class ReplayPane(Pane):
         subject, cards = self.bench.subject, list[QWidget]()
         assert subject
         if self.result:
-            outcome = self.result.outcome
-            more = [*map(finding_text, outcome.findings[:1]), outcome_grid(outcome), row(log_button(outcome), None)]
+            outcome, issue = self.result.outcome, self.issue_buttons(self._job) if self._job else []
+            more = [
+                *map(finding_text, outcome.findings[:1]),
+                outcome_grid(outcome),
+                row(*issue, log_button(outcome), None),
+            ]
             lines = [f"{outcome_headline(outcome)}.", *outcome.notices]
             cards.append(result_card(outcome.status, str(self.result), lines, *more))
         report = subject.report
@@ -62,13 +68,14 @@ class ReplayPane(Pane):
             if report
             else {"run": subject.expected}
         )
+        cards += finding_cards(report.findings[:1] if report else [])
         if subject.expected:
             logs = [log_button(outcome, f"Log of the {name}") for name, outcome in runs.items() if outcome]
             title = f"{'In the report' if report else 'Originally'}: {outcome_headline(subject.expected).lower()}"
             cards.append(card(title, outcome_grid(subject.expected), row(*logs, None)))
         if report:
+            cards += finding_cards(report.findings[1:_SHOWN_FINDINGS])
             cards += [_versions_card(self.differences)] if self.differences else []
-            cards += finding_cards(report.findings[:_SHOWN_FINDINGS])
             if report.matrix:
                 cards.append(
                     card("The report's matrix", text_box("The report's matrix", matrix_as_markdown(report.matrix), 140))
@@ -83,12 +90,12 @@ def _versions_card(rows: list[Difference]) -> QFrame:
         grid.setColumnStretch(2, 1)
         return frame(column(grid))
 
-    differing = [each for each in rows if each.differs]
+    differing = [each for each in rows if each.matters]
     few, everything = table(differing), table(rows)
     show_all = QCheckBox(f"Show all {len(rows)} rows")
     show_all.toggled.connect(everything.setVisible)
     show_all.toggled.connect(lambda on: few.setVisible(bool(differing) and not on))
-    title = f"Versions: {len(differing)} differ" if differing else "Versions: no differences"
+    title = f"Versions: {len(differing)} differ" if differing else "Versions: no differences that matter"
     made = card(title, few, everything, show_all)
     everything.hide()
     few.setVisible(bool(differing))

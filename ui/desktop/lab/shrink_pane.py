@@ -34,6 +34,7 @@ class ShrinkPane(Pane):
             return
         script, (title, *lines) = shrunk.script.read_text(encoding="utf-8"), shrunk.sentences()
         buttons = row(
+            *self.issue_buttons(job),
             CopyButton(lambda: script, "Copy the script", ""),
             folder_button(out.parent),
             Button("Open this Case", lambda: self.bench.open(out), "flask-outline"),

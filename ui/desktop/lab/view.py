@@ -3,6 +3,7 @@
 A job in the lab starts workers of its own, so the user can go on chatting while it runs.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from ui.desktop.lab.parts import Pane
 from ui.desktop.lab.probe_pane import ProbePane
 from ui.desktop.lab.replay_pane import ReplayPane
 from ui.desktop.lab.runtimes_pane import RuntimesPane
+from ui.desktop.lab.script_pane import ScriptPane
 from ui.desktop.lab.shrink_pane import ShrinkPane
 from ui.desktop.lab.workbench import Workbench
 from ui.desktop.widgets import centred, column
@@ -33,8 +35,8 @@ class LabView(QWidget):
         self.case_bar, self.notice, self.activity = CaseBar(bench), Notice(), ActivityBar(bench.cancel)
         self.replay, self.matrix, self.bisect = ReplayPane(bench), MatrixPane(bench), BisectPane(bench)
         self.shrink, self.compare, self.probe = ShrinkPane(bench), ComparePane(bench), ProbePane(bench)
-        self.runtimes, self.tabs = RuntimesPane(bench), QTabWidget()
-        for name in "replay", "matrix", "bisect", "shrink", "compare", "probe", "runtimes":
+        self.script, self.runtimes, self.tabs = ScriptPane(bench), RuntimesPane(bench), QTabWidget()
+        for name in "replay", "matrix", "bisect", "shrink", "compare", "probe", "script", "runtimes":
             self.tabs.addTab(getattr(self, name), name.capitalize())
         layout = column(self.tabs, centred(column(self.activity, margins=(20, 4, 20, 8))), spacing=0)
         layout.setStretch(0, 1)
@@ -47,10 +49,10 @@ class LabView(QWidget):
         self._on_tab_changed()
 
     def open(self, path: Path) -> None:
-        """Open an ONNX file in the Probe tab, and any other file as a Case or a report."""
-        if path.suffix.lower() == ".onnx":
-            self.tabs.setCurrentWidget(self.probe)
-            self.probe.open(path)
+        """Open an ONNX file, its inputs or a script in their tabs, and any other file as a Case or a report."""
+        if path.suffix.lower() in (".onnx", ".npz", ".npy", ".py"):
+            self.tabs.setCurrentWidget(pane := self.script if path.suffix.lower() == ".py" else self.probe)
+            pane.open(path)
         else:
             self._show_a_case_pane()
             self.bench.open(path)
@@ -58,6 +60,12 @@ class LabView(QWidget):
     def open_run(self, run: Run) -> None:
         self._show_a_case_pane()
         self.bench.open_run(run)
+
+    def show_probe(self, path: str) -> None:
+        """Switch to the Probe tab, with a path that a log gave. One on another computer is never looked at."""
+        self.tabs.setCurrentWidget(self.probe)
+        if path and not re.match(r"[\\/]{2}", path):
+            self.probe.file.setText(path)
 
     def start_comparison(self) -> None:
         """Switch to the Compare tab and start it, as if the user had clicked its button."""

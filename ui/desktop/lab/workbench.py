@@ -13,7 +13,7 @@ from engine.base import UserError, describe, in_thread
 from engine.case import Case
 from engine.diagnostics import Run
 from engine.events import Progress
-from engine.lab import Choices, Job, ModelNotHereError, Subject, as_it_ran, locate_case, open_subject
+from engine.lab import Choices, Job, ModelNotHereError, Subject, as_it_ran, locate_case, open_subject, why_not_here
 from ui.desktop.controller import Controller
 
 Work = Callable[[Job], Awaitable[object]]
@@ -40,7 +40,7 @@ class Workbench(QObject):
         """Open a Case file or a report."""
 
         async def read(_: Job) -> None:
-            self._show(await in_thread(lambda _: open_subject(path)))
+            self.show(await in_thread(lambda _: open_subject(path)))
 
         self.begin(read)
 
@@ -49,7 +49,13 @@ class Workbench(QObject):
 
         async def show(_: Job) -> None:
             case = replace(run.case, runtime=run.case.runtime or (run.outcome.runtime if run.outcome else None))
-            self._show(Subject("A run from your chat", as_it_ran(case, run.outcome), run.outcome))
+            self.show(
+                Subject(
+                    "The last run" if run.program or case.graph else "A run from your chat",
+                    as_it_ran(case, run.outcome),
+                    run.outcome,
+                )
+            )
 
         self.begin(show)
 
@@ -84,6 +90,7 @@ class Workbench(QObject):
 
         async def located(job: Job) -> None:
             assert self.subject
+            obstacle = why_not_here(job, self.subject.expected)
             if fetch and fetch.source:
                 device = self.choices.device or "auto"
                 await self.controller.service.pull(fetch.source, device, job.report, precision=fetch.precision)
@@ -92,8 +99,10 @@ class Workbench(QObject):
             except ModelNotHereError as error:
                 if error.source and not fetch:
                     self.fetch_offered.emit(error.source, partial(self.begin_with_case, work, error))
-                raise UserError(f"{error.problem} Choose another in the Model list of this Case.") from error
-            self.noticed.emit("\n".join(notices))
+                raise UserError(
+                    f"{error.problem} Choose another in the Model list of this Case, or choose its folder there."
+                ) from error
+            self.noticed.emit("\n".join(filter(None, [obstacle, *notices])))
             await work(job, case)
 
         self.begin(located)
@@ -110,7 +119,8 @@ class Workbench(QObject):
         if self._task:
             self._task.cancel()
 
-    def _show(self, subject: Subject) -> None:
+    def show(self, subject: Subject) -> None:
+        """Make this the open Case."""
         self.subject, self.choices = subject, Choices()
         self.opened.emit()
 

@@ -1,15 +1,15 @@
 """Measure how far a tensor departs from its reference, to tell a wrong result from mere rounding."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.lab.graphs.graph import Tensors
+from engine.base.errors import UsageError
+from engine.graphs.graph import Tensors
 
 FP16_MOST = float(np.finfo(np.float16).max)
-# A relative error above this counts as wrong. fp16 rounding gives about 0.01 after thirty layers, and garbage about 1.
-WRONG_FROM = 0.25
 _NEGLIGIBLE = 1e-3
 
 
@@ -39,6 +39,30 @@ def worst(seen: Tensors, expected: Tensors) -> tuple[str, float]:
     with np.errstate(invalid="ignore"):
         errors = [(name, relative_error(seen[name], expected[name])) for name in floats]
     return max(errors, key=lambda pair: pair[1], default=("", 0.0))
+
+
+def parse_tolerance(text: str) -> float:
+    """Parse a relative error, written as a share such as 0.01 or as a percentage such as 1%."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)) < np.inf:
+            return share
+    raise UsageError(f"'{text}' is not a tolerance. Write it like 0.01, or 1%.")
+
+
+def as_percentage(error: float) -> str:
+    """Write a relative error with two digits, such as 0.00012% or 31%."""
+    return f"{np.format_float_positional(100 * error, 2, fractional=False, trim='-')}%"
+
+
+def example(seen: NDArray[Any], expected: NDArray[Any]) -> str:
+    """Return words that give the value of `seen` that is furthest from its reference, and that reference."""
+    if seen.shape != expected.shape:
+        return f"has the shape {list(seen.shape)} where the CPU gives {list(expected.shape)}"
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(seen.astype(np.float64) - expected), nan=np.inf, posinf=np.inf)
+    at = np.where(np.isfinite(expected), gaps, 0).argmax()
+    value = f"{float(seen.flat[at]):.4g}".replace("inf", "infinity").replace("nan", "NaN")
+    return f"holds {value} where the CPU gives {float(expected.flat[at]):.4g}"
 
 
 def describe(seen: NDArray[Any], expected: NDArray[Any], inputs: Tensors) -> tuple[str, bool]:

@@ -1,5 +1,6 @@
 """Make copies of a graph that compute the same result in another way. They share the original's weight files."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from engine.lab.graphs.graph import Graph, reads
+from engine.graphs.graph import Graph, reads
 from engine.models.graph_facts import attributes
 from engine.models.weights import subgraphs
 from engine.providers.directml import HIGHEST_MATMUL_RANK
 
 FUSED_NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+_FLOATS = TensorProto.FLOAT, TensorProto.FLOAT16
+_MOST_SETTINGS = 8  # a tensor with no more values is taken for a setting, such as the scales of a Resize
 _AXES_ARE_AN_INPUT_FROM_OPSET = 18
 _DEFAULT_EPSILON = {"SimplifiedLayerNormalization": 1e-5, "SkipSimplifiedLayerNormalization": 1e-12}
 
@@ -71,6 +74,17 @@ def with_shape_outputs(graph: Graph) -> Graph:
     shape_nodes = [helper.make_node("Shape", [name], [f"{name}/shape"]) for name in operands]
     extended = graph.with_nodes([*graph.nodes, *shape_nodes])
     return extended.head(len(extended.nodes), [node.output[0] for node in shape_nodes])
+
+
+def with_weights_as_inputs(graph: Graph) -> Graph:
+    """Return a copy of the graph that takes its floating-point weights as inputs, and so reveals nothing of them."""
+    copy = graph.with_nodes(list(graph.nodes))
+    stored = copy.model.graph.initializer
+    for index in reversed(range(len(stored))):
+        if (tensor := stored[index]).data_type in _FLOATS and math.prod(tensor.dims) > _MOST_SETTINGS:
+            copy.model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            del stored[index]
+    return copy
 
 
 def with_flat_matmuls(graph: Graph, ranks: Mapping[str, int]) -> tuple[Graph, int]:

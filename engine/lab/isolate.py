@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from engine.base.background import in_thread
-from engine.case import Optimization, Outcome
+from engine.case import WRONG_FROM, Optimization, Outcome
 from engine.diagnostics.signature import signature_of
 from engine.events import Progress, Reporter
-from engine.lab.graphs import departure
-from engine.lab.graphs.graph import Graph, Tensors, described
-from engine.lab.graphs.runs import GraphRunner
+from engine.graphs import departure
+from engine.graphs.graph import Graph, Tensors, described
+from engine.graphs.runs import GraphRunner
 from engine.lab.search import first_true
 from engine.providers.devices import Device
 
@@ -35,8 +35,16 @@ class Isolator:
     """Searches one graph for the nodes behind a fault, on one device and at one optimisation level."""
 
     def __init__(
-        self, runner: GraphRunner, graph: Graph, feeds: Tensors, device: Device, level: Optimization, report: Reporter
+        self,
+        runner: GraphRunner,
+        graph: Graph,
+        feeds: Tensors,
+        device: Device,
+        level: Optimization,
+        report: Reporter,
+        tolerance: float = WRONG_FROM,
     ) -> None:
+        self._tolerance = tolerance
         self._runner, self._graph, self._feeds = runner, graph, feeds
         self._device, self._level, self._report = device, level, report
 
@@ -62,7 +70,7 @@ class Isolator:
         expected = await self._runner.reference(graph, feeds)
         if not (seen.ok and expected.ok):
             return None
-        return departure.worst(seen.tensors, expected.tensors)[1] > departure.WRONG_FROM
+        return departure.worst(seen.tensors, expected.tensors)[1] > self._tolerance
 
     async def first_node(self, shows: Shows) -> int:
         """Return the index of the last node of the shortest head that shows the fault. The whole graph must show it."""
