@@ -17,7 +17,7 @@ from engine.providers.device_list import DeviceList
 from engine.providers.table import provider_of
 from engine.runtimes.store import RuntimeStore
 
-_REFUSED_KEY = re.compile(r'JSON Error: [\w:]{0,200} ?Unknown value "([\w.]{1,200})"')
+_REFUSED_KEY = re.compile(r'JSON Error: [\w:]{0,200} ?Unknown value:? "?([\w.]{1,200})')
 _TELLING_FAULTS = (
     "fault-in-driver",
     "fault-in-old-vc-runtime",

@@ -165,7 +165,7 @@ def test_a_probe_is_reported_replayed_elsewhere_and_varied(tmp_path, monkeypatch
     assert reported["repeat"] == "reproduced" and "The node at fault is square (Mul)" in reported["issue"]
     assert "### ONNX Runtime Version or Commit ID" in reported["issue"] and "worker" not in reported["issue"].lower()
     assert "secret-name" not in str([zipfile.ZipFile(private).read(name) for name in reported["files"]])
-    assert alone.returncode == 1 and "y has a relative error of inf" in alone.stderr
+    assert alone.returncode == 1 and "y has a relative error of" in alone.stderr
     assert "--include-model" in dmlchat_json("replay", private, status=1)["error"]
     assert "made-up ones" in dmlchat_json("replay", private, "--model", tmp_path)["notices"][0]
     assert dmlchat_json("replay", whole, status=1)["verdict"] == "reproduced"

@@ -1,8 +1,12 @@
 """Play a Windows machine's part, through the fakes in tests/wine/rig."""
 
 import ctypes
+import sys
 from ctypes import c_void_p
 from dataclasses import dataclass
+from pathlib import Path
+
+EXTRAS = Path(sys.base_prefix).parent / "extras"  # filled by rig/setup.sh
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,7 @@ from engine.models.convert import convert
 from tests.support import case, dmlchat_json, until
 from tests.support.environment import bare_python, run_in
 from tests.support.models import add_five_dimensional_matmul
-from tests.wine.machine import DISCRETE, cause_access_violation
-
-EXTRAS = Path(sys.base_prefix).parent / "extras"  # filled by rig/setup.sh
+from tests.wine.machine import DISCRETE, EXTRAS, cause_access_violation
 
 
 def states(outcome):
@@ -90,7 +88,7 @@ async def test_layers_that_are_on_and_silent_say_so(layer_place, service, model,
 
     assert outcome.status == "ok" and outcome.nodes["DmlExecutionProvider"] > 0
     assert [states(outcome)[name] for name in ("dml-layer", "d3d12-layer", "dred")] == ["on, and silent"] * 3
-    assert "Agility" not in said(outcome, "debugger")  # that device would not have had the layer
+    assert "Agility" not in said(outcome, "debugger") and states(outcome)["agility-sdk"].startswith("replaced")
 
 
 async def test_both_layers_messages_reach_the_log(layer_place, service, model, monkeypatch):
@@ -106,7 +104,11 @@ async def test_both_layers_messages_reach_the_log(layer_place, service, model, m
     assert "too large" in said(outcome, "dml-layer")
 
 
-async def test_a_removed_device_gives_its_reason_and_dred(laptop, service, events, model):
+@pytest.mark.parametrize("agility", [False, True])
+async def test_a_removed_device_gives_its_reason_and_dred(laptop, service, events, model, monkeypatch, agility):
+    if agility:
+        monkeypatch.setenv("RIG_AGILITY", "installed")
+
     report = await report_with_fault(service, events, model, lambda _: laptop.remove_device())
 
     assert report.findings[0].id == "device-lost" and "DXGI_ERROR_DEVICE_HUNG" in report.rerun.error
@@ -114,6 +116,8 @@ async def test_a_removed_device_gives_its_reason_and_dred(laptop, service, event
         "Command list 1 stopped after 2 of 3 operations, at a dispatch",
         "Page fault at GPU address 0xBAD0000",
     ]
+    assert ("the Agility SDK made the device" in said(report.rerun, "debugger")) == agility
+    assert "agility-sdk" not in states(report.rerun)
     assert risk_of_repeating(service.run_to_report())
     assert any(DISCRETE.name in row.value and "driver 32.0.15.6576" in row.value for row in report.versions)
 
@@ -141,8 +145,7 @@ def test_the_layer_is_downloaded_from_the_users_feed_and_checked(layer_place, hu
     known = {"size": len(package), "sha256": "0" * 64}
     monkeypatch.setattr(debug_layer, "packages", lambda: {"1.15.4": known})
 
-    with pytest.raises(UserError, match="No NuGet feed"):
-        debug_layer.download_debug_layer(None, tmp_path / "downloads", lambda _: None)
+    assert debug_layer.configured_feed() == debug_layer.GALLERY
     (tmp_path / "NuGet").mkdir()
     source = f'<add key="local" value="{base}/index.json"/>'
     (tmp_path / "NuGet" / "NuGet.Config").write_text(

@@ -1,11 +1,15 @@
 """The public failures of DirectML, with no fault injected."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
-from engine.case import Outcome
+from engine.case import BareGraph, Outcome
+from engine.diagnostics.report_files import render_report
 from engine.graphs.feeds import made_up
 from engine.graphs.graph import open_graph
 from engine.graphs.runs import GraphRunner
@@ -13,31 +17,46 @@ from engine.inference.plan import Choice
 from engine.lab.bisect import Bisector
 from engine.lab.compare import compare_with_cpu
 from engine.lab.matrix import plan_cells, run_matrix
-from engine.lab.probe import Prober
+from engine.lab.probe import Prober, graph_case
 from engine.lab.repro import write_repro
 from engine.models.tiny import write_tiny_checkpoint
-from tests.support import case, until
+from tests.support import ROOT, case, until
 from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, write_loud_model
 from tests.wine.machine import DISCRETE, INTEGRATED
 from ui.desktop.lab import verdict
 
 
-async def test_probe_finds_and_repairs_the_five_dimensional_matmul(job, tmp_path):
+async def test_probe_finds_and_repairs_the_five_dimensional_matmul(service, job, tmp_path):
     weights = {"w": np.random.default_rng(0).normal(0, 0.4, (1, 3, 1, 8, 8)).astype(np.float32)}
     middle, gpu = [helper.make_node("MatMul", ["in", "w"], ["out"])], job.devices.resolve("gpu:0")
     path = write_long_chain(tmp_path / "m.onnx", middle, weights, save_as_external_data=True, size_threshold=500)
 
-    found = await Prober(job, gpu).run(path, tmp_path / "out", {})
+    found = await Prober(job, graph_case(path, "gpu:0")).run(tmp_path / "out", {})
+    report = render_report(await service.report(service.run_to_report(), print), include_prompts=False)
 
     assert (found.status, found.node, found.op_type) == ("error", "out", "MatMul")
     assert [trial.status for trial in found.trials] == ["error"] * 4 + ["ok"]
     assert [node.op_type for node in onnx.load(found.repro).graph.node] == ["MatMul"]
+    assert all(part in report["issue.md"] for part in (b"TensorValidator.h", b"bytes.fromhex", b"DirectML.dll 1.15.4"))
+    alone = subprocess.run([sys.executable, "-"], input=report["repro.py"], capture_output=True)
+    assert b"80070057" in alone.stderr.replace(b"\0", b"")
     original, repro, repaired = (open_graph(tmp_path / name) for name in (path, found.repro, found.repaired))
     feeds = made_up(original, {"batch": 3})  # not the size that it was repaired at
     async with GraphRunner(job.devices, job) as runner:
         assert "80070057" in (await runner.run(repro, made_up(repro, {}), gpu, "all")).outcome.error
         seen, expected = await runner.run(repaired, feeds, gpu, "all"), await runner.reference(original, feeds)
     np.testing.assert_allclose(seen.tensors["y"], expected.tensors["y"], atol=1e-5)
+
+
+async def test_probe_sees_pixels_overflow_only_with_real_inputs(job, tmp_path):
+    np.savez(tmp_path / "pixels.npz", x=np.full((1, 3, 8, 8), 200))
+    path, setup = ROOT / "tests/samples/lab/overflows-on-pixels.onnx", BareGraph(inputs=str(tmp_path / "pixels.npz"))
+
+    found = await Prober(job, graph_case(path, "gpu:0", setup=setup)).run(tmp_path, {})
+
+    assert (found.status, found.node) == ("wrong", "double") and "infinity where the CPU gives 282.8" in found.trials[
+        0
+    ].result
 
 
 @pytest.mark.timeout(400)
@@ -102,5 +121,5 @@ async def test_on_a_hybrid_laptop_a_graph_and_a_repro_script_run_on_the_chosen_g
     assert all(run.ok for run in runs) and "does NOT fail" in said
     script = (tmp_path / "r.py").read_text().partition("os.chdir(MODEL)")[0]
     exec(script.replace("faulthandler.enable()", ""), names := {"__file__": "r.py"})
-    assert f"luid_of({INTEGRATED.name!r})" in (tmp_path / "r.py").read_text()
-    assert [names["luid_of"](gpu.name) for gpu in (INTEGRATED, DISCRETE)] == ["0:106497", "-2147483647:-1879003134"]
+    assert f"find_gpu({INTEGRATED.name!r})" in (tmp_path / "r.py").read_text()
+    assert [names["find_gpu"](gpu.name)[1] for gpu in (INTEGRATED, DISCRETE)] == ["0:106497", "-2147483647:-1879003134"]
