@@ -1,7 +1,6 @@
 """Make a Case and an Outcome of what was seen of someone's own program, to explain and report it like our runs."""
 
 import contextlib
-import re
 import shlex
 import subprocess
 import sys
@@ -148,10 +147,15 @@ def _status(watched: Watched, notes: PythonNotes) -> tuple[Status, ExitStatus | 
     return ("error", own) if code else ("ok", None)
 
 
+def _is_thrown(watched: Watched) -> bool:
+    """Return whether the program died of an exception of C++ or .NET, whose place says nothing of its cause."""
+    return bool(watched.ending.fault and watched.ending.fault.code >> 28 == 0xE)
+
+
 def _error(watched: Watched, notes: PythonNotes, status: Status) -> str | None:
     if status == "hang":
         return "It was stopped before it ended by itself."
-    if status == "crash":
+    if status == "crash" and not _is_thrown(watched):
         return None
     raised = [line.text for line in watched.log if line.source == "runtime"]
     last = [line for line in notes.traceback if not line.startswith((" ", "Traceback"))]
@@ -241,15 +245,11 @@ def _findings(
         facts |= model_facts(case, replace(outcome, error=None), library, devices)  # no setting of it is ours
     if outcome.device and provider_of(outcome.device).uses_direct3d:
         facts["on-directml"] = ""
-    if (crash := outcome.crash) and (
-        culprit := culprit_in(crash.native_stack or [f"{crash.module or ''}+"], watched.libraries)
-    ):
-        is_in_a_call = notes.stage != "idle"  # whatever crashed then, the runtime had called it
-        facts |= {
-            name: text
-            for name, text in culprit.facts().items()
-            if not (is_in_a_call and re.search("elsewhere|system", name))
-        }
+    crash = outcome.crash if outcome.crash and not _is_thrown(watched) else None
+    if crash and (culprit := culprit_in(crash.native_stack or [f"{crash.module or ''}+"], watched.libraries)):
+        # Whatever crashes during a call of the runtime was called by it.
+        untold = ["fault-in-system", *["fault-elsewhere"] * (notes.stage != "idle")]
+        facts |= {name: text for name, text in culprit.facts().items() if name not in untold}
     removed = codes.windows_code(notes.removed)[0] if notes.removed else ""
     texts = [*(line.text for line in watched.log), *notes.traceback, str(outcome.exit or ""), removed]
     found = known_issues.match("\n".join(texts), facts)

@@ -15,6 +15,7 @@ _STAGES = {
     "result": "to match the CPU",
     "idle": "while idle",
 }
+WORKER_ENDED = "The worker process ended unexpectedly."  # which adds nothing to its exit status
 _EVENTS = {"error": "The model failed", "crash": "The model crashed", "hang": "The model stopped responding"}
 
 
@@ -45,7 +46,7 @@ def outcome_facts(outcome: Outcome) -> dict[str, str]:
         rows["Backend"] = outcome.backend
     if outcome.exit:
         rows["Exit status"] = str(outcome.exit)
-    if outcome.error and not outcome.blocked and not (outcome.exit and outcome.status == "crash"):
+    if outcome.error and not outcome.blocked and outcome.error != WORKER_ENDED:
         rows["Error"] = outcome.error
     if outcome.crash and outcome.crash.code:
         rows["Fault"] = f"{outcome.crash.code} at {outcome.crash.module or 'no module'}+{outcome.crash.offset}"

@@ -17,6 +17,7 @@ from engine.base.background import off_loop
 from engine.case import Crash, DeviceInUse, ExitStatus, Layer, LogLine, Status
 from engine.events import GpuMemory, Listener, Logged
 from engine.inference import capture, codes, watchdog
+from engine.inference.outcome_text import WORKER_ENDED
 from engine.inference.process import WorkerProcess
 from engine.inference.worker_log import WorkerLog, classify, debug_lines
 from engine.providers import usage
@@ -161,7 +162,7 @@ class WorkerClient:
         """Return the error for a worker that has ended by itself, and log how it ended."""
         status = codes.exit_status(self.exited.result())
         self.note("app", "error", f"The worker ended with {status}")
-        return WorkerError("crash", "The worker process ended unexpectedly.", status)
+        return WorkerError("crash", WORKER_ENDED, status)
 
     def observations(self, failure: WorkerError | None) -> Observations:
         """Return what this worker has been seen to do. `failure` is how its last request ended, if it failed."""

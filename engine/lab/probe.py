@@ -68,10 +68,18 @@ class Prober:
         job, result, path = self._job, self._result, Path(self.case.model.name)
         job.report(Progress("Reading the graph"))
         graph, runtime = await off_loop(open_graph, path), await job.runtime(self.case.runtime)
+
+        async def suits(guess: Fitted) -> bool:
+            """A crash or a lost GPU is a fault whatever the sizes, so that guess is kept."""
+            run = await self._runner.run(graph, guess.feeds, self._device, _LEVELS[-1])
+            outcome = judged(run, guess.reference, self._setup.tolerance)
+            return outcome.status != "error" or outcome.device_lost or outcome.stage not in ("run", WRONG_STAGE)
+
         async with GraphRunner(job.devices, job, runtime=runtime) as self._runner:
-            self._fitted = fitted = await fit_inputs(self._runner, graph, self._setup, sizes, job.report)
+            self._fitted = fitted = await fit_inputs(self._runner, graph, self._setup, sizes, job.report, suits)
             self.case, result.inputs = replace(self.case, graph=fitted.setup, device=self._device.id), fitted.in_words
             result.runtime, result.tolerance = runtime.bare_name, fitted.setup.tolerance
+            result.passed_over = fitted.passed_over
             if fitted.is_rejected:
                 result.status, result.error = "invalid-input", fitted.reference.outcome.error
                 result.input_shapes, result.tried_inputs = fitted.setup.shapes, fitted.tried

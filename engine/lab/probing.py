@@ -46,6 +46,7 @@ class Probing(msgspec.Struct, kw_only=True):
     notices: list[str] = []
     inputs: dict[str, str] = {}  # the shape and the origin of each input that the whole model ran on
     tried_inputs: int = 0  # how many sets of inputs the CPU rejected, if it accepted none
+    passed_over: str | None = None  # made-up inputs on which only the device failed, and which were not used
     runtime: str | None = None
     tolerance: float | None = None
     node_errors: list[NodeError] = []
@@ -74,6 +75,11 @@ class Probing(msgspec.Struct, kw_only=True):
             return [
                 *(self.notices or ["It runs at every optimisation level."]),
                 f"That rests on these inputs: {inputs}.{caveat}",
+                *[
+                    f"The device failed on an earlier guess, which the model may not be meant for: {self.passed_over}. "
+                    "If it is, give that shape (--shape) to find the node."
+                ]
+                * bool(self.passed_over),
             ]
         repair = f"A repaired copy runs, within {as_percentage(self.repaired_error or 0)} of the CPU: {self.repaired}"
         lines = [

@@ -60,25 +60,25 @@ if sys.platform == "win32":
             creationflags=DEBUG_PROCESS | (0 if asked.shares_console else subprocess.CREATE_NO_WINDOW),
         )
 
+        def has_ended() -> bool:
+            return process.pid in debugger.exit_codes or process.poll() is not None  # if we let go of it
+
         def theirs() -> list[str]:
             return [each.name for each in debugger.alive.values() if each.name.lower() != "conhost.exe"]
 
         with contextlib.closing(Job(process.pid)):  # the process waits for us at its first event, so none escapes
-            debugger.follow(lambda: process.pid in debugger.exit_codes or asked.should_stop())
+            debugger.follow(lambda: has_ended() or asked.should_stop())
             until_s = time.monotonic() + GRACE_S
             debugger.follow(lambda: not theirs() or asked.should_stop() or time.monotonic() > until_s)
             left = theirs()
             debugger.end_all()
         until_s = time.monotonic() + _KILL_PATIENCE_S
-        debugger.follow(
-            lambda: (process.pid in debugger.exit_codes and not debugger.alive) or time.monotonic() > until_s
-        )
-        process.poll()
+        debugger.follow(lambda: (has_ended() and not debugger.alive) or time.monotonic() > until_s)
         handled = [
             f"{codes.windows_code(each.code)[0]} in {each.module or 'generated code'}, {count:,}×"
             for each, count in debugger.handled.most_common(20)
         ]
-        code, libraries = debugger.exit_codes.get(process.pid, 1), list(debugger.libraries)
+        code, libraries = debugger.exit_codes.get(process.pid, process.poll() or 0), list(debugger.libraries)
         return Ending(code, left, libraries, debugger.fault, debugger.crashed, handled)
 
 else:

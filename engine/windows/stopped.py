@@ -7,15 +7,17 @@ assert sys.platform == "win32"
 import ctypes
 import msvcrt
 import struct
+from collections.abc import Callable
 from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 
 from engine.windows.com import system_dll
 from engine.windows.processes import check
 
 _CONTEXT_BYTES, _CONTEXT_FLAGS_AT, _CONTEXT_ALL = 1232, 48, 0x10001F
-_RIP_AT, _RBP_AT, _RSP_AT = 0xF8, 0xA0, 0x98
-_THREAD_GET_CONTEXT, _AMD64, _FLAT_ADDRESS = 0x0008, 0x8664, 3
+_RIP_AT, _RBP_AT, _RSP_AT, _RCX_AT, _RECORD_BYTES = 0xF8, 0xA0, 0x98, 0x80, 152
+_THREAD_GET_AND_SET_CONTEXT, _AMD64, _FLAT_ADDRESS = 0x0018, 0x8664, 3
 # Symbols are never needed, so none is loaded, and no symbol server is asked.
 _DEFERRED_LOADS, _IGNORE_SYMBOL_PATH, _NO_PROMPTS = 0x4, 0x1000, 0x80000
 _MOST_FRAMES = 48
@@ -33,6 +35,23 @@ def place_of(process: c_void_p, address: int) -> tuple[str | None, int]:
     return None, address
 
 
+@dataclass(frozen=True)
+class Trap:
+    """A breakpoint in another process."""
+
+    address: int
+    original: bytes
+
+    @staticmethod
+    def at_unhandled_exceptions(process: c_void_p) -> "Trap | None":
+        """Set one at UnhandledExceptionFilter, which is where it is in ours unless the process has 32 bits."""
+        address = ctypes.cast(system_dll("kernelbase.dll").UnhandledExceptionFilter, c_void_p).value or 0
+        if _read(process, address, 16).raw != ctypes.string_at(address, 16):
+            return None
+        _write(process, address, b"\xcc")
+        return Trap(address, ctypes.string_at(address, 1))
+
+
 class StoppedThread:
     """A thread's registers, at the moment of an exception."""
 
@@ -40,6 +59,21 @@ class StoppedThread:
         self._process, self._pid, self._thread = process, pid, thread
         self._space = ctypes.create_string_buffer(_CONTEXT_BYTES + 16)
         self._context = ctypes.addressof(self._space) + -ctypes.addressof(self._space) % 16
+        self._registers: bytes | None = None
+
+    def leave(self, trap: Trap) -> "ctypes.Array[ctypes.c_char]":
+        """Remove the trap that the thread has hit, and return the EXCEPTION_RECORD that the filter was given.
+
+        The registers then are those of that exception.
+        """
+        self._read_registers()
+        _write(self._process, trap.address, trap.original)
+        c_uint64.from_address(self._context + _RIP_AT).value = trap.address
+        self._call_with_context(_kernel32.SetThreadContext)
+        pointers = _read(self._process, c_uint64.from_address(self._context + _RCX_AT).value, 16)
+        record, registers = struct.unpack("QQ", pointers)
+        self._registers = _read(self._process, registers, _CONTEXT_BYTES).raw
+        return _read(self._process, record, _RECORD_BYTES)
 
     def stack(self) -> list[str]:
         """Return the thread's frames as module+offset, the innermost first. Code without unwind tables ends it."""
@@ -76,7 +110,24 @@ class StoppedThread:
             )
 
     def _read_registers(self) -> None:
+        if self._registers:
+            ctypes.memmove(self._context, self._registers, _CONTEXT_BYTES)
         c_uint32.from_address(self._context + _CONTEXT_FLAGS_AT).value = _CONTEXT_ALL
-        handle = c_void_p(check(_kernel32.OpenThread(_THREAD_GET_CONTEXT, False, self._thread)))
-        _kernel32.GetThreadContext(handle, c_void_p(self._context))
+        if not self._registers:
+            self._call_with_context(_kernel32.GetThreadContext)
+
+    def _call_with_context(self, function: Callable[..., int]) -> None:
+        handle = c_void_p(check(_kernel32.OpenThread(_THREAD_GET_AND_SET_CONTEXT, False, self._thread)))
+        function(handle, c_void_p(self._context))
         _kernel32.CloseHandle(handle)
+
+
+def _read(process: c_void_p, address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+    data = ctypes.create_string_buffer(size)
+    _kernel32.ReadProcessMemory(process, c_void_p(address), data, c_size_t(size), None)
+    return data
+
+
+def _write(process: c_void_p, address: int, code: bytes) -> None:
+    _kernel32.WriteProcessMemory(process, c_void_p(address), code, c_size_t(len(code)), None)
+    _kernel32.FlushInstructionCache(process, c_void_p(address), c_size_t(len(code)))

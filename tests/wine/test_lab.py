@@ -21,7 +21,7 @@ from engine.lab.probe import Prober, graph_case
 from engine.lab.repro import write_repro
 from engine.models.tiny import write_tiny_checkpoint
 from tests.support import ROOT, case, until
-from tests.support.graphs import add_overflow, fuse_norms, write_long_chain, write_loud_model
+from tests.support.graphs import add_overflow, fuse_norms, write_graph, write_long_chain, write_loud_model
 from tests.wine.machine import DISCRETE, INTEGRATED
 from ui.desktop.lab import verdict
 
@@ -46,6 +46,15 @@ async def test_probe_finds_and_repairs_the_five_dimensional_matmul(service, job,
         assert "80070057" in (await runner.run(repro, made_up(repro, {}), gpu, "all")).outcome.error
         seen, expected = await runner.run(repaired, feeds, gpu, "all"), await runner.reference(original, feeds)
     np.testing.assert_allclose(seen.tensors["y"], expected.tensors["y"], atol=1e-5)
+
+
+async def test_probe_blames_no_node_for_an_image_that_is_smaller_than_its_pooling_window(job, tmp_path):
+    nodes = [helper.make_node("MaxPool", "x", "y", "pool", kernel_shape=[9, 9], strides=[9, 9])]
+    path = write_graph(tmp_path / "m.onnx", nodes, {"x": [1, 3, "?", "?"]})
+
+    guessed = await Prober(job, graph_case(path, "gpu:0")).run(tmp_path, {})
+
+    assert (guessed.status, guessed.node) == ("ok", None) and "1x3x8x8" in guessed.passed_over
 
 
 async def test_probe_sees_pixels_overflow_only_with_real_inputs(job, tmp_path):

@@ -210,6 +210,15 @@ def test_an_access_violation_that_the_program_handles_is_no_crash(app):
     assert [each.split()[1] for each in found["handled"]] == ["STATUS_ACCESS_VIOLATION"]
 
 
+def test_an_unhandled_dotnet_exception_is_still_printed_and_not_blamed_on_an_earlier_one(app):
+    shutil.copy(EXTRAS / debug_layer.DLL_NAME, app.with_name("coreclr.dll"))  # only its name matters
+
+    found, _ = capture(app, MATMUL, "throw")
+
+    assert (found["crash"]["code"], [each["id"] for each in found["findings"]]) == ("0xE0434352", ["device-lost"])
+    assert "Unhandled exception" in found["error"] and "ort_app.exe" in found["crash"]["native_stack"][1]
+
+
 def test_a_console_stays_the_programs_own_and_no_child_or_odd_byte_is_lost():
     name = script("""
         import ctypes, subprocess, sys

@@ -4,6 +4,7 @@
  *     ort_app MODEL.onnx crash    give the runtime a null pointer
  *     ort_app MODEL.onnx survive  the same, but handle the access violation and go on
  *     ort_app MODEL.onnx dotnet   the same, but handle it as .NET does, by ending the process with its code
+ *     ort_app MODEL.onnx throw    survive, and then die as .NET does of an exception that only its filter prints
  *
  * The numbers are the places of functions in the table OrtApi, which never change. */
 #include <stdio.h>
@@ -17,11 +18,18 @@ static LONG WINAPI on_exception(EXCEPTION_POINTERS *exception)
 {
     if (exception->ExceptionRecord->ExceptionCode != EXCEPTION_ACCESS_VIOLATION)
         return EXCEPTION_CONTINUE_SEARCH;
-    if (!wcscmp(mode, L"survive"))
+    if (wcscmp(mode, L"dotnet"))
         ExitThread(0);
     fputs("Fatal error. System.AccessViolationException: Attempted to read or write protected memory.\n", stderr);
     fflush(stderr);
     return TerminateProcess(GetCurrentProcess(), EXCEPTION_ACCESS_VIOLATION);
+}
+
+static LONG WINAPI on_unhandled(EXCEPTION_POINTERS *exception)
+{
+    fputs("Unhandled exception. OnnxRuntimeException: 887A0005\n", stderr);
+    fflush(stderr);
+    return EXCEPTION_EXECUTE_HANDLER;
 }
 
 static DWORD WINAPI count_inputs(void *api)
@@ -41,7 +49,12 @@ int wmain(int count, WCHAR **arguments)
     {
         if (wcscmp(mode = arguments[2], L"crash"))
             AddVectoredExceptionHandler(0, on_exception);
-        return WaitForSingleObject(CreateThread(NULL, 0, count_inputs, api, 0, NULL), INFINITE);
+        LoadLibraryA("coreclr.dll");
+        WaitForSingleObject(CreateThread(NULL, 0, count_inputs, api, 0, NULL), INFINITE);
+        SetUnhandledExceptionFilter(on_unhandled);
+        if (!wcscmp(mode, L"throw"))
+            RaiseException(0xE0434352, EXCEPTION_NONCONTINUABLE, 0, NULL);
+        return 0;
     }
     api[CREATE_ENV](3, "app", &environment);
     api[CREATE_OPTIONS](&options);
