@@ -1,4 +1,5 @@
 import json
+import sys
 import zipfile
 
 import pytest
@@ -9,7 +10,7 @@ from engine.diagnostics.last_run import Run
 from engine.models.library import Library
 from tests.support import case, until
 from tests.support.models import make_too_new, write_scripted_checkpoint
-from tests.support.window import cards, choose, reply_to, text_of
+from tests.support.window import cards, choose, click, reply_to, text_of
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 
 
@@ -100,3 +101,39 @@ async def test_a_shorter_context_and_an_override_are_one_click_away(window, monk
     assert [(turn.outcome.context, turn.outcome.text) for turn in window.chat.conversation.turns] == [
         (256, "Fine, thanks")
     ]
+
+
+async def test_a_program_takes_input_and_ends_with_its_cause_and_a_report(open_window, tmp_path):
+    (tmp_path / "app.py").write_text("print('<b>ready'); raise RuntimeError('onnxruntime: ' + input())")
+    window = await open_window()
+    window.show_view(window.diagnostics)
+    window.diagnostics.setCurrentWidget(pane := window.diagnostics.capture)
+
+    pane.command.setText(f'"{sys.executable}" app.py')
+    pane.folder.setText(str(tmp_path))
+    pane.start.click()
+    await until(lambda: "<b>ready" in pane.output.toPlainText())
+    pane.input.setText("887A0005")
+    pane.input.returnPressed.emit()
+    await click(pane, "Show the report")
+    await until(lambda: window.findChild(ReportDialog) and window.findChild(ReportDialog).issue.isEnabled())
+
+    assert "The GPU was reset" in text_of(pane) and b"887A0005" in window.findChild(ReportDialog).files["issue.md"]
+    window.findChild(ReportDialog).reject()
+
+
+async def test_an_explained_log_leads_to_the_probe_and_the_system_pane_is_never_empty(open_window):
+    window = await open_window()
+    window.show_view(view := window.diagnostics)
+    view.setCurrentWidget(view.system)
+    await until(lambda: "onnxruntime-genai" in text_of(view.system))
+    view.system.copy.click()
+    view.setCurrentWidget(view.explain)
+
+    view.explain.box.setPlainText(
+        "InferenceSession('deep.onnx') RuntimeError: Exception during initialization: 80070057"
+    )
+    await click(view.explain, "Probe the model…")
+    await until(lambda: window.lab.probe.isVisible())
+
+    assert window.lab.probe.file.text() == "deep.onnx" and "| Packages |" in QGuiApplication.clipboard().text()

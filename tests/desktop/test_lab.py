@@ -1,9 +1,12 @@
+import numpy as np
 from PySide6.QtGui import QGuiApplication
 
 from engine.base.files import write_json
 from tests.lab.test_received import report_with
 from tests.support import case, until
-from tests.support.window import choose, drop, reply_to, text_of
+from tests.support.graphs import write_squares
+from tests.support.window import choose, click, drop, reply_to, text_of
+from ui.desktop.diagnostics.report_dialog import ReportDialog
 from ui.desktop.lab.parts import OutcomeDialog
 
 
@@ -74,3 +77,40 @@ async def test_a_job_can_be_cancelled_and_chat_works_meanwhile(open_window, serv
     await finished(lab)
 
     assert lab.replay.result is None and lab.replay.start.isEnabled() and lab.notice.isHidden()
+
+
+async def test_a_probe_lists_the_inputs_becomes_the_open_case_and_is_copied_as_an_issue(open_window, tmp_path):
+    np.savez(tmp_path / "real.npz", x=np.full((1, 4), 300))
+    window = await open_window()
+    window.show_view(lab := window.lab)
+
+    drop(window, write_squares(tmp_path / "m.onnx"))
+    drop(window, tmp_path / "real.npz")
+    await until(lambda: "x: float16 [?, 4]" in lab.probe.declared.text())
+    lab.probe.start.click()
+    await finished(lab)
+    await click(lab.probe, "Copy as issue")
+    await until(lambda: "The node at fault is square" in QGuiApplication.clipboard().text())
+    window.findChild(ReportDialog).reject()
+    lab.replay.start.click()
+    await finished(lab)
+
+    assert "Where the error grows" in text_of(lab.probe) and lab.replay.result.verdict == "reproduced"
+    assert lab.bisect.last.currentText().startswith("ort-")
+
+
+async def test_a_new_case_starts_from_the_chosen_model_or_from_a_folder(open_window, service, checkpoint, tiny):
+    name = (await service.add(checkpoint, "cpu", print, precision="fp32")).name
+    window = await open_window()
+    window.show_view(lab := window.lab)
+    await until(lambda: window.controller.model)
+
+    models = []
+    lab.case_bar.new.click()
+    for _ in range(2):
+        lab.replay.start.click()
+        await finished(lab)
+        models.append((lab.replay.result.verdict, lab.replay.result.outcome.model))
+        lab.case_bar.use_folder(tiny)
+
+    assert models == [("succeeded", name), ("succeeded", str(tiny))]

@@ -28,7 +28,7 @@ MATMUL = ROOT / "tests/samples/lab/matmul-5d.onnx"
 SITE = Path(importlib.util.find_spec("onnxruntime").origin).parents[1]
 ON_ORT = f"""
     import numpy as np, onnxruntime as ort
-    session = ort.InferenceSession({str(MATMUL)!r}, providers=[("DmlExecutionProvider", {{"device_id": 0}})])
+    session = ort.InferenceSession({str(MATMUL)!r}, providers=["DmlExecutionProvider"])
     session.run(None, {{"input": np.ones((1, 3, 8, 8), np.float32)}})
 """
 ON_GENAI = """

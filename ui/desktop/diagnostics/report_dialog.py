@@ -25,7 +25,7 @@ from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_target
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, CopyButton, Dropdown, Label, column, frame, row
+from ui.desktop.widgets import Button, CopyButton, Dropdown, IconButton, Label, column, frame, row
 
 
 class ReportDialog(QDialog):
@@ -63,10 +63,10 @@ class ReportDialog(QDialog):
         self.minidump = QCheckBox("Add a minidump (runs again; it can hold private text)")
         self.copy = CopyButton(lambda: self.files["summary.md"].decode(), "Copy summary", "")
         self.issue = CopyButton(lambda: self.files[ISSUE_NAME].decode(), "Copy as issue", "primary")
-        self.model = Dropdown("The model in the report", 22)
+        self.model = Dropdown("The model in the report", 18)
         for text, part in (
             ("Without the model", None),
-            ("With the model's graph, but no weights", "graph"),
+            ("With its graph, without weights", "graph"),
             ("With the whole model", "whole"),
         ):
             self.model.addItem(text, part)
@@ -74,13 +74,13 @@ class ReportDialog(QDialog):
             row(
                 self.issue,
                 self.copy,
-                Button("Show in folder", self._on_show_clicked, "folder-outline"),
+                IconButton("Show in folder", "folder-outline", self._on_show_clicked),
                 Button("Save as…", lambda: choose_target(self, "Save the report", self.path.name, self._save_as)),
             )
         )
         layout = column(self.title, self.status, self.activity, self._question, spacing=10, margins=20)
         layout.addLayout(row(self.names, self.preview), 1)
-        layout.addLayout(row(self.model, 12, self.prompts, 12, self.minidump, None))
+        layout.addLayout(column(row(self.model, 12, self.prompts, None), self.minidump))
         layout.addLayout(row(self._actions, None, Button("Close", self.reject)))
         self.setLayout(layout)
         self.names.currentTextChanged.connect(self._on_file_selected)

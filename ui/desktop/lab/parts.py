@@ -80,6 +80,7 @@ class Pane(Page):
             button.setEnabled(not bench.is_busy and (bench.subject is not None or not self.needs_case))
 
         bench.progressed.connect(refresh)
+        bench.opened.connect(refresh)
         refresh()
         return button
 
