@@ -49,7 +49,10 @@ def recent_crashes() -> list[LoggedCrash]:
 def crashes_in(entries: Iterable[str]) -> list[LoggedCrash]:
     """Do as `recent_crashes` for entries in XML."""
     found = sorted((crash for entry in entries for crash in _read(entry)), key=lambda crash: crash.time, reverse=True)
-    return [msgspec.structs.replace(each, findings=explain_log(each.text).findings) for each in found[:_MOST_LISTED]]
+    return [
+        msgspec.structs.replace(each, findings=explain_log(each.text, name_lines=False).findings)
+        for each in found[:_MOST_LISTED]
+    ]
 
 
 def _read(entry: str) -> Iterator[LoggedCrash]:

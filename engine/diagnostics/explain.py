@@ -62,13 +62,13 @@ def check_length(text: str) -> None:
         raise UserError(f"The log has more than {LOG_LIMIT_BYTES:,} characters. Paste only the part around the error.")
 
 
-def explain_log(text: str) -> Explanation:
+def explain_log(text: str, *, name_lines: bool = True) -> Explanation:
     """Match a log against the known issues, and read its codes and its error. A package list in it is used too."""
     check_length(text)
     log = as_bytes(text)
     listed, nuget, module = packages.listed_in(log), packages.nuget_in(log), faulting_module_in(log)
     facts = packages.facts(listed) | packages.nuget_facts(nuget) | packages.LISTED | (module.facts() if module else {})
-    findings = known_issues.match_log(log, facts, name_lines=True)
+    findings = known_issues.match_log(log, facts, name_lines=name_lines)
     listed |= {str(packages.as_wheel(name)): version for name, version in nuget.items()}
     explanation = Explanation([], codes_in(log), read_clues(log), [], module)
     return explanation.with_findings([*_stated(log), *findings, *_bad_releases(listed)])

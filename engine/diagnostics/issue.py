@@ -23,11 +23,11 @@ ISSUE_LIMIT_CHARACTERS = 65_536  # GitHub's
 _EXCERPT_LINES = 25
 _STEPS = {
     "import": "when the package is imported",
-    "load": "while the model is loaded",
+    "load": "while the model is being loaded",
     "adapter": "when the LoRA adapter is loaded",
     "generator": "when the Generator is created",
-    "prefill": "while the prompt is processed",
-    "decode": "while tokens are generated",
+    "prefill": "while the prompt is being processed",
+    "decode": "while tokens are being generated",
     "run": "in InferenceSession.run",
 }
 _HUB_ADDRESS = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(/[\w./-]+|:\w+)?", re.ASCII)

@@ -75,7 +75,7 @@ def outcome_of(watched: Watched, devices: DeviceList) -> Outcome:
         crash=capture.crash_of(ending.fault, notes.stack if status == "crash" else notes.traceback),
         device_lost=bool(notes.removed),
         libraries=watched.libraries,
-        layers=capture.layers(came_on, watched.log, unasked) if sys.platform == "win32" else [],
+        layers=capture.layers(came_on, watched.log, unasked) if sys.platform == "win32" and watched.has_layers else [],
         log=watched.log,
         notices=_notices(watched, notes),
     )
@@ -140,7 +140,7 @@ def _status(watched: Watched, notes: PythonNotes) -> tuple[Status, ExitStatus | 
     own = (
         codes.exit_status(code)
         if code < 0 or code >> 31
-        else ExitStatus(code, f"exit code {code}", "the program's own")
+        else ExitStatus(code, f"exit code {code}", "the program ended with this status")
     )
     if notes.stack and (sys.platform != "win32" or code == 3):  # a child of it, or abort() on Windows
         return "crash", own

@@ -131,7 +131,7 @@ class GraphRunner:
     def _confirm(self, device: Device, luid: int | None, pid: int) -> DeviceInUse:
         """Raise a UserError if DirectML was given another GPU than `device`, as its results would mislead."""
         if not (provider := provider_of(device)).uses_direct3d:
-            return unconfirmed(device, _UNSEEN)
+            return DeviceInUse(device.id, device.name, device.provider, _UNSEEN, verified=not device.is_gpu)
         try:
             return evidence.confirm(device, Sighting(provider.genai_device_type, luid, pid), self._devices.devices)
         except evidence.WrongDeviceError as error:

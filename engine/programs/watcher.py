@@ -35,6 +35,7 @@ class Watched:
     libraries: dict[str, str | None]  # the version of each that matters to a report, by its path
     pythons: list[PythonNotes]
     minidump: bytes | None
+    has_layers: bool  # whether the debug layers were asked for
 
 
 class Watcher:
@@ -131,6 +132,7 @@ class Watcher:
                 libraries,
                 notes.read_notes(scratch),
                 data,
+                self.layers,
             )
 
     def _program(self, folder: Path) -> str:

@@ -86,7 +86,7 @@ async def test_a_probe_lists_the_inputs_becomes_the_open_case_and_is_copied_as_a
 
     drop(window, write_squares(tmp_path / "m.onnx"))
     drop(window, tmp_path / "real.npz")
-    await until(lambda: "x: float16 [?, 4]" in lab.probe.declared.text())
+    await until(lambda: "x (float16 [?, 4])" in lab.probe.declared.text())
     lab.probe.start.click()
     await finished(lab)
     await click(lab.probe, "Copy as issue")

@@ -134,7 +134,6 @@ class CapturePane(Page):
             "Model": outcome.model,
             "Native stack": "\n".join(outcome.crash.native_stack[:_SHOWN_FRAMES]) if outcome.crash else None,
             "Handled, so not the cause": "\n".join(program.handled[:3]),
-            **{Path(path).name: f"{version or 'no version'}, {path}" for path, version in outcome.libraries.items()},
             **(report.layer_steps if outcome.status != "ok" else {}),
         }
         buttons = row(
@@ -153,4 +152,11 @@ class CapturePane(Page):
         title = Label(diagnostics.report_headline(report), "heading", wrap=True)
         notices = (Label(notice, wrap=True) for notice in outcome.notices)
         head = frame(column(title, *notices, buttons, margins=14), "card")
-        return [head, *finding_cards(outcome.findings[:3]), frame(column(facts_grid(facts), margins=14), "card")]
+        loaded = [
+            Label(f"{path} ({version or 'no version'})", "small", wrap=True)
+            for path, version in outcome.libraries.items()
+        ]
+        details = column(
+            facts_grid(facts), *([Label("What it loaded", "strong"), *loaded] if loaded else []), spacing=4, margins=14
+        )
+        return [head, *finding_cards(outcome.findings[:3]), frame(details, "card")]

@@ -60,8 +60,8 @@ class ProbePane(Pane):
     async def _list_inputs(self) -> None:
         try:
             inputs = await off_loop(declared_inputs, path) if (path := path_in(self.file)) else {}
-            text = "; ".join(f"{name}: {words}" for name, words in inputs.items())
-            self.declared.setText(shortened(f"Its inputs are {text}." if text else ""))
+            text = "; ".join(f"{name} ({words})" for name, words in inputs.items())
+            self.declared.setText(shortened(f"The file's inputs: {text}." if text else ""))
         except (UserError, OSError) as error:
             self.declared.setText(str(error))
         self.declared.setVisible(bool(self.declared.text()))

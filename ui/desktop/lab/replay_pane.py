@@ -61,7 +61,8 @@ class ReplayPane(Pane):
                 row(*issue, log_button(outcome), None),
             ]
             lines = [f"{outcome_headline(outcome)}.", *outcome.notices]
-            cards.append(result_card(outcome.status, str(self.result), lines, *more))
+            status = "skipped" if self.result.verdict == "cannot be tested here" else outcome.status
+            cards.append(result_card(status, str(self.result), lines, *more))
         report = subject.report
         runs = (
             {"original run": report.original, "run with debug logs": report.rerun}
