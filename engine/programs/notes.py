@@ -14,6 +14,12 @@ import engine
 from engine.shared_types import Severity
 
 _FILE_LIMIT_BYTES = 2**24
+# Any Python that the program starts runs this, and an old one could not parse the hook.
+_LOADER = """import os, sys
+if sys.version_info >= (3, 9):
+    with open(os.path.join(os.path.dirname(__file__), "inside.txt"), "rb") as _hook:
+        exec(compile(_hook.read(), _hook.name, "exec"))
+"""
 _STACK_START = re.compile(r"^(?:Fatal Python error|Windows fatal exception).*", re.MULTILINE)
 
 
@@ -43,7 +49,8 @@ class PythonNotes(msgspec.Struct):
 def prepare(folder: Path, inherited: dict[str, str], *, layers: bool, spare_layer: Path | None) -> dict[str, str]:
     """Put the hook into `folder`, and return the environment variables that make Python run it."""
     (hook := folder / "hook").mkdir()
-    shutil.copyfile(Path(__file__).with_name("inside.py"), hook / "sitecustomize.py")
+    shutil.copyfile(Path(__file__).with_name("inside.py"), hook / "inside.txt")
+    (hook / "sitecustomize.py").write_text(_LOADER, encoding="ascii")
     settings = {"folder": folder, "engine": Path(engine.__file__).parent, "layers": layers, "spare_layer": spare_layer}
     return {
         "DMLCHAT_WATCH": json.dumps(settings, default=str),
