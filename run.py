@@ -18,6 +18,7 @@ import sysconfig
 HERE = os.path.dirname(os.path.abspath(__file__))
 VENV = os.path.join(HERE, ".venv")
 PYTHON = os.path.join(VENV, "Scripts", "python.exe") if os.name == "nt" else os.path.join(VENV, "bin", "python")
+LONGEST_INSIDE = 175  # the longest path below VENV, which is one of PySide6's
 STAMP = os.path.join(VENV, "installed")
 
 
@@ -36,6 +37,25 @@ def check_python():
         )
 
 
+def check_depth():
+    """Exit with advice if the environment's files would pass Windows' limit on the length of a path."""
+    if os.name != "nt" or len(VENV) + LONGEST_INSIDE < 260:
+        return
+    import winreg
+
+    with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SYSTEM\CurrentControlSet\Control") as control:
+        try:
+            if winreg.QueryValueEx(winreg.OpenKey(control, "FileSystem"), "LongPathsEnabled")[0]:
+                return
+        except OSError:
+            pass  # the setting was never made
+    sys.exit(
+        "This folder's path is too long: some of the libraries' files would pass Windows' limit of 260 characters. "
+        "Move the clone to a folder whose path has at most %d, such as C:\\src\\dmlchat, or switch on long paths."
+        % (259 - LONGEST_INSIDE - len(VENV) + len(HERE))
+    )
+
+
 def step(command, advice):
     """Run one set-up command, and exit with `advice` if it fails."""
     # Set-up writes to standard error only, so that a command's --json output stays clean.
@@ -51,6 +71,7 @@ def set_up():
         with open(STAMP) as stamp:
             if stamp.read() == wanted:
                 return
+    check_depth()
     sys.stderr.write("Setting up DML Chat in %s. This happens once, and takes a minute or two.\n" % VENV)
     step(
         [sys.executable, "-m", "venv", "--clear", VENV],

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 import resources
+from engine.base import paths
 from engine.base.errors import UserError
 
 if sys.platform == "win32":
@@ -29,9 +30,11 @@ def entry_path() -> Path:
 
 
 def add_entry() -> None:
-    """Write a menu entry that starts this environment's dmlchat-gui, replacing any earlier entry."""
+    """Write a menu entry that starts this copy of the app, replacing any earlier entry."""
     path, scripts = entry_path(), sysconfig.get_path("scripts")
     program = Path(scripts, "dmlchat-gui.exe" if sys.platform == "win32" else "dmlchat-gui")
+    if installed := paths.bundle():
+        program = installed.parent / "DML Chat.exe"
     if not program.exists():
         raise UserError(f"{scripts} has no dmlchat-gui to start. Install DML Chat, or use 'python run.py shortcut'.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -93,7 +93,7 @@ class Service:
 
     def device(self, choice: str) -> Device:
         """Return the device that `choice` means on the release of the runtime that chat uses."""
-        return self.devices.resolve(choice, plugins=runtimes.is_own(self.host.options.runtime))
+        return self.devices.resolve(choice, plugins=runtimes.is_current(self.host.options.runtime))
 
     def problems(self) -> list[str]:
         """Return what is wrong with the settings, the devices or the library, for the user to hear at the start."""
@@ -256,6 +256,12 @@ class Service:
         """Check the installation, and run the self-test on each device."""
         await self.host.refresh_devices()
         return await diagnostics.check_up(self.devices, report)
+
+    async def check_fully(self, report: Reporter) -> lab.FullCheck:
+        """Try every GPU, provider and backend on generated models, which takes up to five minutes."""
+        await self.host.unload()  # so that chat's model does not distort the figures
+        await self.host.refresh_devices()
+        return await lab.run_full_check(self.devices, report)
 
     async def install_debug_layer(
         self, source: Path | None, feed: str | None, report: Reporter

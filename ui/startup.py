@@ -18,6 +18,7 @@ QT_PACKAGES = (
     "On Fedora: sudo dnf install libglvnd-egl libglvnd-glx glib2 fontconfig dbus-libs libxkbcommon-x11 "
     "xcb-util-cursor xcb-util-wm xcb-util-keysyms"
 )
+_BLOCKED, _NOT_LOADED = 4551, (126, 1114)  # Windows' errors
 _LAST_WAIT_S = 0.5  # in which abandoned work can notice that, and tidy up
 _WITHOUT_A_WINDOW = 'The commands need no window: try dmlchat ask "Hello" (from a clone: python3 run.py ask "Hello").'
 
@@ -56,7 +57,7 @@ def require_display() -> None:
 
 def claim_taskbar_icon() -> None:
     """Give the app its own place in Windows' taskbar. Otherwise it is grouped with Python, under Python's icon."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" and not sys.orig_argv[0].lower().endswith("dml chat.exe"):  # which has its own
         ctypes.windll.shell32.SetCurrentProcessExplicitAppUserModelID("DMLChat")
 
 
@@ -69,12 +70,26 @@ def explain_import_error(error: ImportError | OSError) -> str:
         )
     if missing := re.search(r"(lib[\w.+-]+\.so[\d.]*): ", str(error)):
         return f"DML Chat cannot start: the system library {missing[1]} is missing.\n{QT_PACKAGES}\n{_WITHOUT_A_WINDOW}"
-    if "DLL load failed" in str(error):
+    if getattr(error, "winerror", None) == _BLOCKED or _names_error(error, _BLOCKED):
+        return (
+            f"DML Chat cannot start: {error}\nWindows blocked one of its files, because that is not signed by a "
+            "publisher that it trusts. This comes from Smart App Control, or from your organisation's App Control "
+            "policy. The file is not damaged. Use a signed build, or ask your administrator to allow it."
+        )
+    if "DLL load failed" in str(error) or getattr(error, "winerror", None) in _NOT_LOADED:
         return (
             f"DML Chat cannot start: {error}\nThis usually means that the Microsoft Visual C++ runtime is missing "
             f"or old. Install it from {VC_RUNTIME_URL} and start DML Chat again."
         )
     return f"DML Chat cannot start: {error}\nIts installation is damaged. Delete its environment and install it again."
+
+
+def _names_error(error: Exception, number: int) -> bool:
+    """Python's "DLL load failed" has no number, only Windows' sentence for it, in the user's language."""
+    sentence = "Application Control policy"
+    if sys.platform == "win32" and not (own := ctypes.FormatError(number)).startswith("<"):
+        sentence = own.strip(" .")
+    return sentence in str(error) or "Application Control policy" in str(error)
 
 
 def explain_platform_failure(plugin_path: str) -> str:

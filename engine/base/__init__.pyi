@@ -13,6 +13,8 @@ from .errors import UserError as UserError
 from .errors import describe as describe
 from .files import decode_text as decode_text
 from .files import read_limited as read_limited
+from .licences import Licence as Licence
+from .licences import find_licences as find_licences
 from .paths import home as home
 from .progress import Progress as Progress
 from .progress import Reporter as Reporter

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from engine.base.units import format_bytes
 
 T = TypeVar("T")
 JSON_LIMIT_BYTES = 16 * 2**20
+_SCANNER_PATIENCE_S = 3.0
 
 
 def read_limited(stream: BinaryIO, limit_bytes: int, name: object) -> bytes:
@@ -116,9 +119,24 @@ def publish(source: Path, target: Path) -> Path:
     the place of a good one.
     """
     flush_all(source)
-    source.replace(target)
+    rename(source, target)
     _flush(target.parent)
     return target
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Rename a file or a folder, replacing any file at `target`, and return that.
+
+    Windows refuses while another program has a file open, as a virus scanner has each new one for a moment.
+    """
+    until_s = time.monotonic() + _SCANNER_PATIENCE_S
+    while True:
+        try:
+            return source.replace(target)
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > until_s:
+                raise
+            time.sleep(0.05)
 
 
 def flush_all(path: Path) -> None:

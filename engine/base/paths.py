@@ -1,15 +1,39 @@
 """Where the app keeps its data."""
 
+import functools
 import os
+import sys
 from pathlib import Path
 
 import platformdirs
 
+_STORE_PYTHON = "PythonSoftwareFoundation.Python."
+
 
 def home() -> Path:
-    """Return the app's data folder: the one that DMLCHAT_HOME names, or else the platform's usual place."""
-    chosen = os.environ.get("DMLCHAT_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("dmlchat", appauthor=False)
+    """Return the app's data folder: DMLCHAT_HOME, a folder `data` beside a portable copy, or else the usual place."""
+    if chosen := os.environ.get("DMLCHAT_HOME"):
+        return Path(chosen).expanduser().absolute()
+    if (installed := bundle()) and (portable := installed.parent / "data").is_dir():
+        return portable
+    usual = platformdirs.user_data_path("dmlchat", appauthor=False)
+    return _on_windows(usual, sys.base_prefix) if sys.platform == "win32" else usual
+
+
+@functools.cache
+def bundle() -> Path | None:
+    """Return the folder of the Python that the installer or the zip brought, or None if the app runs on another."""
+    return Path(sys.prefix) if Path(sys.prefix, "setup_steps.py").exists() else None
+
+
+@functools.cache
+def _on_windows(usual: Path, python: str) -> Path:
+    """The Microsoft Store's Python has what it writes to `usual` redirected, where no other program would look."""
+    if _STORE_PYTHON in python:
+        usual.mkdir(parents=True, exist_ok=True)
+        return usual.resolve()
+    redirected = usual.parent.glob(f"Packages/{_STORE_PYTHON}*/LocalCache/Local/{usual.name}")
+    return usual if usual.exists() else max(redirected, key=lambda path: path.stat().st_mtime, default=usual)
 
 
 def adapters() -> Path:

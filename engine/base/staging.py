@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import delete, disk_bytes
+from engine.base.files import delete, disk_bytes, rename
 from engine.base.formats import JsonFormat
 from engine.base.progress import Progress, Reporter
 
@@ -173,7 +173,7 @@ def set_aside(path: Path) -> Path:
 
     On Windows this raises PermissionError while a process has one of its files open, and then nothing is lost.
     """
-    return path.rename(path.with_name(f".removed-{uuid.uuid4().hex[:8]}"))
+    return rename(path, path.with_name(f".removed-{uuid.uuid4().hex[:8]}"))
 
 
 def _sweep(root: Path) -> bool:

@@ -16,6 +16,7 @@ from engine.diagnostics.records import Row
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.rerun import run_afresh
 from engine.diagnostics.self_test import SelfTestLibrary, self_test_case
+from engine.diagnostics.windows_ml import windows_ml_rows
 from engine.events import Progress, Reporter
 from engine.inference import outcome_text
 from engine.providers.device_list import DeviceList
@@ -37,7 +38,7 @@ class SelfTest(msgspec.Struct, frozen=True):
         status: Literal["passed", "failed", "not run"] = (
             "not run" if passed is None else "passed" if passed else "failed"
         )
-        return SelfTest(device.id, device.name, bool(passed), result, status)
+        return SelfTest(device.id, device.label, bool(passed), result, status)
 
 
 class Checkup(msgspec.Struct, frozen=True):
@@ -78,11 +79,13 @@ async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     )
     outcomes: dict[Device, Outcome] = {}
     with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
-        for device in sorted(devices.usable(), key=lambda d: d.is_gpu):
-            report(Progress(f"Running the self-test on {device.name}"))
+        for device in sorted(devices.usable(), key=lambda d: (d.is_gpu, d.is_alternative)):
+            if device.is_alternative and all(o.status == "ok" for d, o in outcomes.items() if d.luid == device.luid):
+                continue  # a GPU's second provider matters only if its first fails
+            report(Progress(f"Running the self-test on {device.label}"))
             outcomes[device] = await run_afresh(self_test_case(device.key), library, devices, lambda _: None)
     libraries = {path: version for outcome in outcomes.values() for path, version in outcome.libraries.items()}
-    rows += versions.worker_rows(devices.devices, machine, libraries)
+    rows += versions.worker_rows(devices.devices, machine, libraries) + await windows_ml_rows(devices.devices)
     return assessed(rows, outcomes, {})
 
 

@@ -20,7 +20,8 @@ class MachineFacts:
 
 async def query_machine(devices: list[Device], runtime: Runtime | None = None) -> MachineFacts:
     """Start a worker on `runtime`, query it, and end it. If it fails, the result's `error` says how."""
-    luids = {device.id: luid for device in devices if device.usable and (luid := device.luid_value) is not None}
+    gpus = [device for device in devices if device.usable and not device.is_alternative]
+    luids = {gpu.id: luid for gpu in gpus if (luid := gpu.luid_value) is not None}
     has_genai = runtime is None or runtime.has_genai
     worker = WorkerClient(lambda _: None, runtime)
     try:

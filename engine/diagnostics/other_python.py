@@ -50,7 +50,9 @@ async def check_python(python: Path, devices: DeviceList, report: Reporter) -> C
     installed = await off_loop(packages.everything, notes.path)
     outcomes, not_run = dict[Device, Outcome](), dict[Device, str]()
     with contextlib.closing(await off_loop(self_test.SelfTestLibrary)) as library:
-        for device in sorted(devices.usable(), key=lambda each: each.is_gpu):
+        for device in sorted(
+            (each for each in devices.usable() if not each.is_alternative), key=lambda each: each.is_gpu
+        ):
             if reason := _why_not(device, installed):
                 not_run[device] = reason
                 continue

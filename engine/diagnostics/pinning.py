@@ -11,7 +11,7 @@ from engine.case import Case
 from engine.models.folder import sha256
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
-from engine.runtimes.store import is_own, own_runtime
+from engine.runtimes.store import is_current, is_own, own_runtime
 
 
 async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
@@ -25,7 +25,7 @@ async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
             case = replace(case, model=replace(case.model, files={path.name: await in_thread(lambda _: sha256(path))}))
         return replace(case, runtime=own_runtime().bare_name) if is_own(case.runtime) else case
     with contextlib.suppress(UserError, OSError):
-        device = devices.resolve(case.device, plugins=is_own(case.runtime))
+        device = devices.resolve(case.device, plugins=is_current(case.runtime))
         model = library.find(case.model.name)
         reference = await in_thread(lambda _: model.reference(device.layout))
         case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)

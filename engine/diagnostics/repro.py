@@ -18,6 +18,7 @@ from engine.inference.planner import Planner
 from engine.models import weights
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
+from engine.providers.devices import Device
 from engine.providers.table import provider_of
 from engine.worker import protocol
 
@@ -57,8 +58,7 @@ async def genai_script(
         release=Version(genai).release,
         load=plan.load,
         binding=plan.load.binding,
-        # With one GPU, the script need not look for it.
-        gpu_name=plan.device.name if plan.load.binding.uses_direct3d and len(devices.usable()) > 2 else None,
+        gpu_name=_name_to_look_for(plan.device, devices),
         folder=folder,
         request=(await plan.prepare(case)).request,
         beside=beside,
@@ -88,7 +88,7 @@ def graph_script(
     return _template("repro_graph.py.jinja").render(
         **_header(outcome, {name: version for name, version in packages.items() if "genai" not in name}),
         binding=binding,
-        gpu_name=device.name if binding.uses_direct3d and len(devices.usable()) > 2 else None,
+        gpu_name=_name_to_look_for(device, devices),
         file=PureWindowsPath(case.model.name).name,
         embedded=textwrap.wrap(graph.model.SerializeToString().hex(), 110) if embed else None,
         inputs=inputs,
@@ -96,6 +96,12 @@ def graph_script(
         level=protocol.OPTIMIZATIONS[case.options.optimization or "all"],
         tolerance=case.graph.tolerance if outcome.stage == WRONG_STAGE else None,
     )
+
+
+def _name_to_look_for(device: Device, devices: DeviceList) -> str | None:
+    """Return the name of a DirectML GPU if there are several. With one, the script need not look for it."""
+    peers = [each for each in devices.usable() if each.provider == device.provider]
+    return device.name if provider_of(device).uses_direct3d and len(peers) > 1 else None
 
 
 def _header(outcome: Outcome, packages: Mapping[str, str]) -> dict[str, str]:

@@ -31,8 +31,8 @@ class SelfTestLibrary(Library):
     The model is generated each time. That takes milliseconds, and means that it can never be stale or damaged.
     """
 
-    def __init__(self) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True)
+    def __init__(self, prefix: str = "dmlchat-") -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
         super().__init__(Path(self._scratch.name, "models"))
         write_tiny_checkpoint(source := Path(self._scratch.name, NAME), extra_tokens=_FILLER)
         self.add(source, NAME, "fp32", CPU, lambda _: None)

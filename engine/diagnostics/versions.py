@@ -184,7 +184,7 @@ def _packages(installed: dict[str, metadata.Distribution], numpy: str | None) ->
 
 
 def _gpus(devices: list[Device], machine: MachineFacts) -> Iterator[Line]:
-    gpus = [device for device in devices if device.is_gpu]
+    gpus = [device for device in devices if device.is_gpu and not device.is_alternative]
     for gpu in gpus:
         details, judgement = [gpu.name, gpu.kind, gpu.key, *provider_of(gpu).describe(gpu)], UNKNOWN
         if provider_of(gpu).uses_direct3d:

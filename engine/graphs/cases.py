@@ -14,14 +14,14 @@ from engine.graphs.fitting import fit_inputs
 from engine.graphs.graph import open_graph
 from engine.graphs.runs import GraphRun, GraphRunner
 from engine.providers.device_list import DeviceList
-from engine.runtimes.store import RuntimeStore, is_own
+from engine.runtimes.store import RuntimeStore, is_current
 
 
 async def run_graph_case(case: Case, devices: DeviceList, *, capture: bool, minidump: Path | None) -> Outcome:
     """Return the Outcome of a Case with a `graph`. Inputs that the CPU rejects raise a UserError."""
     assert case.graph
     runtime = await off_loop(RuntimeStore(paths.runtimes()).find, case.runtime)
-    device = devices.resolve(case.device, plugins=is_own(case.runtime))
+    device = devices.resolve(case.device, plugins=is_current(case.runtime))
     graph = await off_loop(open_graph, Path(case.model.name))
     async with GraphRunner(devices, runtime=runtime, capture=capture, minidump=minidump) as runner:
         fitted = await fit_inputs(runner, graph, case.graph, {}, lambda _: None)

@@ -101,7 +101,7 @@ class GraphRunner:
                 return {name: stored[f"arr_{index}"] for index, name in enumerate(outputs)}
 
         provider = provider_of(device)
-        if runtime.site and provider.is_plugin:
+        if runtime.is_limited and provider.is_plugin:
             raise UserError(f"Only the app's own runtime has {provider.title}. Choose the CPU, or that runtime.")
         if self._gate:
             await self._gate.admit(device)

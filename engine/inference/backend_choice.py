@@ -26,7 +26,7 @@ def pick_backend(
     wanted: Backend, pairing: Callable[[], Pairing], device: Device, runtime: Runtime, *, is_direct_only: bool
 ) -> BackendPick:
     """Return the backend to try. For `auto` this reads the stored verdicts, so call it off the event loop."""
-    if is_direct_only and (wanted == "genai" or (wanted == "auto" and runtime.site)):
+    if is_direct_only and (wanted == "genai" or (wanted == "auto" and runtime.is_limited)):
         raise DirectOnlyError(
             "ONNX Runtime GenAI cannot run this model: only DML Chat's own decode loop knows its kind of layers. "
             "Choose the backend auto or direct, with the app's own runtime."
@@ -35,7 +35,7 @@ def pick_backend(
         return GENAI_CANNOT
     if wanted != "auto":
         return BackendPick(wanted, "It was asked for by name.")
-    if runtime.site:
+    if runtime.is_limited:
         return BackendPick("genai", f"A release of GenAI was named: {runtime.name}.")
     return pairing().pick() or (UNCHECKED if device.is_gpu else BackendPick("direct", "It is the default on the CPU."))
 

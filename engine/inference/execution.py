@@ -28,6 +28,7 @@ from engine.providers.usage import available_ram_bytes
 from engine.worker import protocol
 
 _LOADING = Progress("Loading the model", task="load")
+_NO_FP16 = "requires f16 but the device does not support it"  # the WebGPU plug-in's words
 _PARKING_SHARE = 4  # parked KV caches may take one part in this many of the free memory
 
 
@@ -69,6 +70,12 @@ class Execution:
     async def run(self) -> None:
         try:
             plan = await self._attempt()
+            if self._safety_checks and plan and plan.device.has_fp16 and _NO_FP16 in str(self.builder.failure):
+                self._parts.devices.do_without_fp16(plan.device)
+                self._tell(DevicesChanged())
+                plan = await self._attempt_again(
+                    "WebGPU cannot compute in fp16 on this GPU, so the model runs in fp32."
+                )
             if self._safety_checks and plan and (failure := self.builder.failure):
                 if failure.device_lost and self.builder.observations.stage == "generator":  # lost while idle
                     await self._attempt_again("The GPU had been reset, so the model was loaded again.")
@@ -79,9 +86,9 @@ class Execution:
         finally:
             self._tell(ProgressEnded())
 
-    async def _attempt_again(self, why: str | None, backend: BackendPick | None = None) -> None:
+    async def _attempt_again(self, why: str | None, backend: BackendPick | None = None) -> Plan | None:
         self.builder = OutcomeBuilder(self.choice.model, first_notice=why, backend=backend or self.builder.backend)
-        await self._attempt()
+        return await self._attempt()
 
     async def _reconsider_backend(self) -> None:
         """After a failure, have `auto` leave `direct`, or turn to it for a model that GenAI cannot load."""
@@ -93,7 +100,7 @@ class Execution:
             if not str(failure).startswith("ConstraintError"):  # which the schema is to blame for
                 await off_loop(lambda: target.pairing().remember_pick(backend_choice.DIRECT_FAILED))
                 builder.last_notices.append(backend_choice.NEXT_USES_GENAI)
-        elif pick.name == "genai" and not target.runtime.site and self._genai_cannot_load():
+        elif pick.name == "genai" and not target.runtime.is_limited and self._genai_cannot_load():
             with contextlib.suppress(UnsupportedGraphError):
                 await self._attempt_again(None, backend_choice.GENAI_CANNOT)
                 if self.builder.device and not self.builder.failure:
@@ -178,6 +185,7 @@ class Execution:
                 await self._generate(builder.prompt, self._case)
             elif builder.texts:
                 await self._embed(builder.texts.request)
+            builder.last_notices += supervisor.take_memory_warning()
         except WorkerError as error:
             builder.failure = error
             if supervisor.worker:

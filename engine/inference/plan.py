@@ -179,7 +179,7 @@ class Plan:
         guesses = self.is_direct and bool(options.guess_ahead)
         extras = protocol.Extras(options.min_p or 0.0, *penalties, options.logprobs, guesses)
         if grammar := prompter.grammar(case.messages):
-            if self.runtime.site:
+            if self.runtime.is_limited:
                 raise UserError(
                     "A JSON schema works only with the app's own runtime, and so does a required tool call. Choose "
                     "that runtime, or leave the reply free."
@@ -191,7 +191,7 @@ class Plan:
 
     def _keeps_cache(self, search: dict[str, Any]) -> bool:
         provider = provider_of(self.device)
-        if self.runtime.site or not provider.can_rewind or self._chunk_tokens(search["max_length"]) is None:
+        if self.runtime.is_limited or not provider.can_rewind or self._chunk_tokens(search["max_length"]) is None:
             return False
         # A kept cache means our own sampler. Logits in fp16 often tie, and it orders ties otherwise than GenAI's does,
         # so a replay has to use it too in order to give chat's reply.

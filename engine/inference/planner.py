@@ -154,7 +154,7 @@ class Planner:
                     folder, mount, provider_of(target.device), context, quick_prefill=choice.quick_prefill
                 )
                 load = dataclasses.replace(load, backend=backend, loop=loop, config=None, graph=None)
-            elif safety_checks and target.runtime.site:
+            elif safety_checks and target.runtime.is_limited:
                 # Old releases mask every padding token out of the prompt, and most models end each turn with theirs.
                 load.overlay["model"]["pad_token_id"] = folder.config.model.vocab_size - 1
             defaults = replace(_defaults(target, choice, None), context=choice.context)
@@ -180,8 +180,8 @@ class Planner:
 
     def _device_for(self, wanted: str, runtime: Runtime) -> tuple[Device, list[str]]:
         """Return the device, and a notice if the CPU has to stand in for a GPU."""
-        device, preferred = self._devices.resolve(wanted, plugins=not runtime.site), self._devices.resolve(wanted)
-        if runtime.site and (provider := provider_of(preferred)).is_plugin:
+        device, preferred = self._devices.resolve(wanted, plugins=not runtime.is_limited), self._devices.resolve(wanted)
+        if runtime.is_limited and (provider := provider_of(preferred)).is_plugin:
             lack = f"Runtime {runtime.name} was installed beside the app's own, and has no {provider.title} plug-in"
             if device == preferred:
                 raise UserError(f"{lack}. Choose the CPU, or the app's own runtime.")
@@ -200,12 +200,12 @@ class Planner:
         safety_checks: bool,
     ) -> models.Mount:
         # Without an adapter, leave alone a graph that we could not read, or one for a release that may refuse changes.
-        if adapter is None and (clearance.estimate is None or target.runtime.site or folder.traits.encoding):
+        if adapter is None and (clearance.estimate is None or target.runtime.is_limited or folder.traits.encoding):
             return models.Mount()
         self._mounter = self._mounter or models.Mounter(self._adapters, self._cache)
         provider, pairing = provider_of(target.device), (target.model.name, target.device.key)
         constants = pairing in self.needs_constants or bool(os.environ.get("DMLCHAT_LORA_CONSTANTS"))
-        is_chat = safety_checks and not target.runtime.site
+        is_chat = safety_checks and not target.runtime.is_limited
         last_logits = provider.last_logits_graph == "always" or (provider.last_logits_graph == "in chat" and is_chat)
         last_logits = last_logits and backend == "genai"  # the other backend picks its rows of logits by itself
         return self._mounter.mount(target.model, folder, provider.name, adapter, constants, last_logits)

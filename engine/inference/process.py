@@ -6,6 +6,7 @@ Threads serve the pipes, so a busy worker never blocks the event loop, and Qt's 
 import asyncio
 import contextlib
 import functools
+import importlib.util
 import os
 import queue
 import subprocess
@@ -50,9 +51,10 @@ class WorkerProcess:
         self._interpreter: psutil.Process | None = None
         site = [str(runtime.site)] if runtime and runtime.site else []
         python = [runtime.python if runtime else sys.executable, "-E", "-P", "-u", "-X", "utf8", *["-S"] * len(site)]
+        lent = _lent_packages() if runtime and runtime.site and not runtime.is_limited else []
         # Started from the loop's thread on purpose: on Linux the worker dies with the thread that started it.
         self._popen = subprocess.Popen(
-            [*python, str(_BOOT), str(os.getpid()), *site],
+            [*python, str(_BOOT), str(os.getpid()), *site, *lent],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -162,6 +164,12 @@ class WorkerProcess:
     def _finish(self, code: int) -> None:
         self.exited.set_result(code)
         self.responses.put_nowait(None)
+
+
+def _lent_packages() -> list[str]:
+    """Return the folders of the app's own packages that work beside any current release of the runtime."""
+    found = map(importlib.util.find_spec, ("onnxruntime_ep_webgpu", "llguidance"))
+    return [str(Path(spec.origin).parent) for spec in found if spec and spec.origin]
 
 
 def start_parent_watch(pid: int) -> subprocess.Popen[bytes]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.base.background import off_loop
+from engine.base.units import format_bytes
 from engine.case import DeviceInUse
 from engine.events import GpuMemory, Listener, ModelLoaded, ModelUnloaded
 from engine.inference.worker_client import OnResponse, WorkerClient, WorkerError
@@ -51,6 +52,7 @@ class Supervisor:
         self._placement: Placement | None = None
         self._in_request = False
         self._adapter_file: str | None = None
+        self._warned_of: WorkerClient | None = None
         self._restarts = 0
         self._reload_timer: asyncio.TimerHandle | None = None
 
@@ -114,6 +116,21 @@ class Supervisor:
         self._restarts = 0
         await self._meter()
         return finished
+
+    def take_memory_warning(self) -> list[str]:
+        """Return a notice, once for each worker, if it holds more than the budget that Windows gives that process."""
+        memory = self.worker.video_memory if self.worker and self.worker is not self._warned_of else None
+        if (
+            not (memory and self._placement and self._placement.device.kind == "discrete")
+            or memory.used_bytes <= memory.budget_bytes
+        ):
+            return []
+        self._warned_of = self.worker
+        used, budget = format_bytes(memory.used_bytes), format_bytes(memory.budget_bytes)
+        return [
+            f"The model holds {used}, but Windows gives it {budget} of video memory, so replies may be slow. Close "
+            "other programs, or use a shorter context or a smaller model."
+        ]
 
     async def unload(self) -> None:
         """End the worker, and return once its memory is free."""

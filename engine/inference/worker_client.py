@@ -69,6 +69,7 @@ class WorkerClient:
         self.stage: Stage = "start"
         self.libraries: dict[str, str | None] = {}
         self.generators = 0  # how many of GenAI's generators it has made
+        self.video_memory: GpuMemory | None = None  # as it last reported
         self.killed = False  # by us, as opposed to a crash
         self._listener, self._capture, self._minidump = listener, capture, minidump
         self._binding, self._greeted = Binding(), False
@@ -79,6 +80,7 @@ class WorkerClient:
         environment = {"ORTGENAI_ORT_VERBOSE_LOGGING": "1"} if capture else {}
         self._process = WorkerProcess(lambda text: self.note(*classify(text)), environment, runtime)
         self.exited = self._process.exited
+        self.exited.add_done_callback(lambda _: usage.reported_video_bytes.pop((self.pid, self._binding.luid), None))
 
     @property
     def pid(self) -> int:
@@ -246,7 +248,9 @@ class WorkerClient:
             case protocol.Note(_, source, severity, text):
                 self.note(source, severity, text)
             case protocol.VideoMemory(_, used_bytes, budget_bytes):
-                self._listener(GpuMemory(used_bytes, budget_bytes))
+                self.video_memory = GpuMemory(used_bytes, budget_bytes)
+                usage.reported_video_bytes[self.pid, self._binding.luid] = used_bytes
+                self._listener(self.video_memory)
 
     async def _next_response(self) -> protocol.Response:
         responses = self._process.responses

@@ -10,6 +10,8 @@ from .bisection import Bisection as Bisection
 from .compare import Comparison as Comparison
 from .compare import compare_with_cpu as compare_with_cpu
 from .compare import copy_with_plain_norms as copy_with_plain_norms
+from .full_check.results import FullCheck as FullCheck
+from .full_check.runner import run_full_check as run_full_check
 from .job import Job as Job
 from .locate import Choices as Choices
 from .locate import ModelNotHereError as ModelNotHereError

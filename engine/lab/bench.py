@@ -27,7 +27,7 @@ from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device
 from engine.providers.provider import unconfirmed
 from engine.providers.table import provider_of
-from engine.runtimes.store import is_own
+from engine.runtimes.store import is_current
 from engine.shared_types import BackendName
 from engine.worker import protocol
 
@@ -107,12 +107,12 @@ async def run_bench(
     Without a `backend`, both are measured, beginning with the one that `auto` means. On another release of GenAI, only
     that is measured. Unload chat's model first, so that the two do not compete for memory.
     """
-    model, first = library.find(name), devices.resolve(device or "auto", plugins=is_own(runtime))
-    chosen = [first] if device else dict.fromkeys([first, *devices.usable(plugins=is_own(runtime))])
+    model, first = library.find(name), devices.resolve(device or "auto", plugins=is_current(runtime))
+    chosen = [first] if device else dict.fromkeys([first, *devices.usable(plugins=is_current(runtime))])
     results, others = [], []
     for each in chosen:
         results.append(await _Trial(library, devices, model, each, report, runtime, backend or "auto").run(workload))
-        if backend is None and is_own(runtime) and results[-1].backend:
+        if backend is None and is_current(runtime) and results[-1].backend:
             other: Backend = "genai" if results[-1].backend == "direct" else "direct"
             others.append(await _Trial(library, devices, model, each, report, runtime, other).run(workload))
     system = f"DML Chat {engine.__version__} on {platform.platform(terse=True)}"

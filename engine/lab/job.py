@@ -20,7 +20,7 @@ from engine.models.library import Library
 from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device
 from engine.runtimes.install import install_runtime
-from engine.runtimes.store import Runtime, RuntimeStore, is_own
+from engine.runtimes.store import Runtime, RuntimeStore, is_current
 
 _REASON_CHARACTERS = 180
 
@@ -76,7 +76,7 @@ class Job:
         `step` is the progress to report as each run begins.
         """
         case = replace(case, runtime=(await self.runtime(case.runtime)).name)
-        device = self.devices.resolve(case.device, plugins=is_own(case.runtime))
+        device = self.devices.resolve(case.device, plugins=is_current(case.runtime))
         library = await self.library_for(case.model.name)
 
         def relay(event: Event) -> None:

@@ -29,7 +29,7 @@ from engine.models.names import Precision
 from engine.providers.devices import CPU, Device
 from engine.providers.table import provider_of
 from engine.runtimes.releases import PACKAGE_VARIANTS, for_bare_graph
-from engine.runtimes.store import is_own
+from engine.runtimes.store import is_current
 
 _ASK_FOR_IT = "The sender can also include the model, or its graph without weights (report --include-model)."
 _MADE_UP = "The report holds the model without its weights, so random ones are used."
@@ -69,7 +69,7 @@ async def locate_case(job: Job, subject: Subject, choices: Choices) -> tuple[Cas
     if not choices.runtime and runtime and runtime.startswith("winml-") and "winml" not in PACKAGE_VARIANTS:
         notices.append(f"{runtime} exists only for Windows, so this platform's build of that release is used.")
         runtime = runtime.removeprefix("winml-")
-    plugins = is_own(runtime)
+    plugins = is_current(runtime)
     device = (
         job.devices.resolve(choices.device, plugins=plugins)
         if choices.device
@@ -150,8 +150,13 @@ def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> De
         with contextlib.suppress(UserError):
             return job.devices.resolve(wanted, plugins=plugins)
     # Another computer's GPU number means nothing here, so look for a GPU with the same name.
-    twin = next((d for d in job.devices.usable(plugins=plugins) if theirs and d.name == theirs.name), None)
-    device = twin or job.devices.resolve(CPU if wanted == CPU else "auto", plugins=plugins)
+    alike = [d for d in job.devices.usable(plugins=plugins) if theirs and d.provider == theirs.provider]
+    twin = next((d for d in alike or job.devices.usable(plugins=plugins) if theirs and d.name == theirs.name), None)
+    device = (
+        twin
+        or next((d for d in alike if d.is_alternative), None)
+        or job.devices.resolve(CPU if wanted == CPU else "auto", plugins=plugins)
+    )
     if not twin and (theirs or wanted not in ("auto", CPU)):
         notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")
     return device

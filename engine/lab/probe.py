@@ -30,7 +30,7 @@ from engine.lab.probing import NodeError, ProbeStatus, Probing, Trial
 from engine.lab.resets import TooManyResetsError
 from engine.providers.directml import HIGHEST_MATMUL_RANK
 from engine.runtimes.releases import for_bare_graph
-from engine.runtimes.store import is_own
+from engine.runtimes.store import is_current
 
 _LEVELS: tuple[Optimization, ...] = get_args(Optimization)
 _MOST_MEASURED_NODES = 300
@@ -54,7 +54,7 @@ class Prober:
     def __init__(self, job: Job, case: Case, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
         assert case.graph
         self._job, self._on_trial, self._setup = job, on_trial, case.graph
-        self._device = job.devices.resolve(case.device, plugins=is_own(case.runtime))
+        self._device = job.devices.resolve(case.device, plugins=is_current(case.runtime))
         self._result, self._notes = Probing(), LabNotes()
         self._runner: GraphRunner
         self._fitted: Fitted

@@ -26,7 +26,7 @@ from engine.models.loop.refusal import UnsupportedGraphError
 from engine.providers.device_list import DeviceList
 from engine.providers.devices import Device
 from engine.providers.table import provider_of
-from engine.runtimes.store import is_own
+from engine.runtimes.store import is_current
 from engine.shared_types import BackendName
 from engine.worker import protocol
 
@@ -44,7 +44,7 @@ class SpotCheck:
     def __init__(self, library: Library, devices: DeviceList, choice: Choice) -> None:
         self._library, self._devices = library, devices
         self._choice = dataclasses.replace(choice, adapter=None)
-        self._device = devices.resolve(choice.device, plugins=is_own(choice.runtime))
+        self._device = devices.resolve(choice.device, plugins=is_current(choice.runtime))
         self._path = library.find(choice.model).path_for(self._device.layout)
         self.pairing = Pairing(self._path, self._device, choice.runtime)
         self.failure: Run | None = None  # of the backend `direct` in `run`, for a report
@@ -52,7 +52,7 @@ class SpotCheck:
 
     def decides_backend(self) -> bool:
         """Return whether `auto` waits for this check."""
-        if not (self._choice.backend == "auto" and self._device.is_gpu and is_own(self._choice.runtime)):
+        if not (self._choice.backend == "auto" and self._device.is_gpu and is_current(self._choice.runtime)):
             return False
         return not is_direct_only(self._path) and ((pick := self.pairing.pick()) is None or not pick.is_final)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from engine.base.download import Download, matches
 from engine.base.errors import NoSpaceError, UserError
-from engine.base.files import convert_json, decode_json, delete, link
+from engine.base.files import convert_json, decode_json, delete, link, rename
 from engine.base.progress import Reporter
 from engine.base.staging import Job
 from engine.models import converting, remote_gguf
@@ -73,7 +73,7 @@ def pull_model(
         except UserError:
             delete(download)  # these very files would fail again
             raise
-        download.rename(home / (entry.checkpoint or READY))
+        rename(download, home / (entry.checkpoint or READY))
         return library.install(home, name, wanted.name, entry, report)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.base.errors import UserError
-from engine.base.files import delete, disk_bytes
+from engine.base.files import delete, disk_bytes, rename
 from engine.base.progress import Progress, Reporter
 from engine.base.staging import Job, Unfinished
 from engine.models import conversions, converting
@@ -95,7 +95,7 @@ def free_checkpoint(library: Library, name: str, report: Reporter) -> tuple[Mode
         with converting.working_on(library.staging, sharer, report) as (job, current), library.staging.guard():
             for folder in conversions.pending_folder(current.home / CHECKPOINT), current.home / CHECKPOINT:
                 with contextlib.suppress(FileNotFoundError):
-                    aside = folder.rename(job.work / folder.name)
+                    aside = rename(folder, job.work / folder.name)
                     freed_bytes += sum(file.stat().st_size for file in aside.iterdir() if file.stat().st_nlink == 1)
                     delete(aside)
     return model, freed_bytes

@@ -1,4 +1,5 @@
 from .device_list import DeviceList as DeviceList
+from .devices import ALTERNATIVE as ALTERNATIVE
 from .devices import CPU as CPU
 from .devices import Device as Device
 from .table import provider_of as provider_of

@@ -4,6 +4,8 @@ import re
 import sys
 import threading
 
+from msgspec.structs import replace
+
 from engine.base.errors import UsageError, UserError
 from engine.case import DeviceInUse
 from engine.providers.devices import CPU, Device
@@ -21,6 +23,7 @@ class DeviceList:
     def __init__(self) -> None:
         self._listings: list[Listing] = []
         self._lock = threading.Lock()
+        self._without_fp16: set[str] = set()  # by key
         self.problem: str | None = None  # why no GPU could be listed
         self.devices = self._list()
 
@@ -36,8 +39,14 @@ class DeviceList:
             before, self.devices = self.devices, self._list()
             return self.devices != before
 
+    def do_without_fp16(self, device: Device) -> None:
+        """Note that a GPU turned out to lack fp16, so that it gets the CPU's conversion of each model from now on."""
+        with self._lock:
+            self._without_fp16.add(device.key)
+            self.devices = self._corrected(self.devices)
+
     def usable(self, *, plugins: bool = True) -> list[Device]:
-        """Return the devices that can run a model. Only the app's own release of the runtime has `plugins`."""
+        """Return the devices that can run a model. Only a current release of the runtime has `plugins`."""
         return [device for device in self.devices if device.usable and (plugins or not provider_of(device).is_plugin)]
 
     def resolve(self, choice: str, *, plugins: bool = True) -> Device:
@@ -45,11 +54,11 @@ class DeviceList:
         if choice == "auto":
             return min(self.usable(plugins=plugins), key=lambda device: _BEST_FIRST.index(device.kind))
         device = next((d for d in self.devices if choice in (d.id, d.key)), None)
-        offered = ", ".join(f"{d.id} ({d.name})" for d in self.usable())
-        if device is None and not re.fullmatch(r"gpu:\d+|pci:.+", choice):
+        offered = ", ".join(f"{d.id} ({d.label})" for d in self.usable())
+        if device is None and not re.fullmatch(r"(web)?gpu:\d+|(webgpu:)?pci:.+", choice):
             raise UsageError(f"'{choice}' is not a device. Choose auto, {offered}.")
         if device is None:
-            name = choice if choice.startswith("gpu:") else "that you chose"  # a key would mean nothing to the user
+            name = choice if "pci:" not in choice else "that you chose"  # a key would mean nothing to the user
             raise UserError(f"The GPU {name} is not present. Choose auto, {offered}.")
         if not device.usable:
             skipper = provider_of(device).title
@@ -71,4 +80,7 @@ class DeviceList:
                 self._listings.append(provider.list_devices())
             except OSError as error:
                 self.problem = f"No GPU could be listed: {error}."
-        return [device for listing in self._listings for device in listing.devices]
+        return self._corrected([device for listing in self._listings for device in listing.devices])
+
+    def _corrected(self, devices: list[Device]) -> list[Device]:
+        return [replace(each, has_fp16=False) if each.key in self._without_fp16 else each for each in devices]

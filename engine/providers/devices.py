@@ -5,11 +5,12 @@ from typing import Literal
 import msgspec
 
 Kind = Literal["discrete", "integrated", "software", "cpu"]
+ALTERNATIVE = "webgpu:"  # begins the id and the key of a Windows GPU that is used through WebGPU
 CPU = "cpu"  # the CPU's id, its key, and the name of its provider
 
 
 class Device(msgspec.Struct, frozen=True):
-    id: str  # "cpu" or "gpu:N", as commands take it
+    id: str  # "cpu", "gpu:N" or on Windows "webgpu:N", as commands take it
     name: str
     provider: str
     kind: Kind
@@ -25,6 +26,16 @@ class Device(msgspec.Struct, frozen=True):
     @property
     def is_gpu(self) -> bool:
         return self.kind != "cpu"
+
+    @property
+    def is_alternative(self) -> bool:
+        """Whether it is a second way to use a GPU that is listed already. "auto" never means such a device."""
+        return self.id.startswith(ALTERNATIVE)
+
+    @property
+    def label(self) -> str:
+        """Its name in a list of devices."""
+        return f"{self.name} (WebGPU)" if self.is_alternative else self.name
 
     @property
     def layout(self) -> str:

@@ -5,6 +5,7 @@ import sys
 
 from engine.base.units import format_bytes
 from engine.case import DeviceInUse
+from engine.providers import usage
 from engine.providers.devices import Device, Kind, gpu_key
 from engine.providers.layout import Layout
 from engine.providers.provider import Listing, Provider, Sighting, unconfirmed
@@ -84,14 +85,20 @@ class DirectML(Provider):
         return DeviceInUse(gpu_id, name, self.name, evidence, verified=True, luid=luid)
 
     def budget_bytes(self, device: Device, worker_pid: int | None) -> int | None:
-        budget = None
-        if sys.platform == "win32" and device.luid_value is not None:
-            budget = dxgi.budget(device.luid_value, with_shared=device.kind == "integrated")
-        return budget
+        return dxgi_budget_bytes(device, worker_pid)
 
     def describe(self, device: Device) -> list[str]:
         memory = f"{format_bytes(device.memory_bytes)} dedicated, {format_bytes(device.shared_memory_bytes)} shared"
         return [f"LUID {device.luid}", f"driver {device.driver}", memory]
+
+
+def dxgi_budget_bytes(device: Device, worker_pid: int | None) -> int | None:
+    """Return Windows' budget for a new process on a GPU. It counts our own worker against us, so that is added back."""
+    budget, is_shared = None, device.kind == "integrated"
+    if sys.platform == "win32" and device.luid_value is not None:
+        budget = dxgi.budget(device.luid_value, with_shared=is_shared)
+    held = usage.reported_video_bytes.get((worker_pid or 0, device.luid_value), 0)
+    return budget and min(budget + held, max(budget, device.memory_bytes + device.shared_memory_bytes * is_shared))
 
 
 def format_luid(luid: int) -> str:

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 
 _MOST_THREADS = 16
+# The video memory that each of our workers last said that it holds, by its process id and its GPU's LUID.
+reported_video_bytes: dict[tuple[int, int | None], int] = {}
 
 
 def memory_bytes(pid: int) -> int | None:

@@ -1,12 +1,20 @@
-"""The WebGPU provider, a plug-in of ONNX Runtime that uses a GPU on Linux and macOS."""
+"""The WebGPU provider, a plug-in of ONNX Runtime that uses a GPU on Linux and macOS.
 
+On Windows it is a second way to use each of DirectML's GPUs.
+"""
+
+import dataclasses
+import os
 import sys
 from typing import Any
+
+from msgspec.structs import replace
 
 from engine.base.units import format_bytes
 from engine.case import DeviceInUse
 from engine.providers import gpu_memory, usage
-from engine.providers.devices import Device, gpu_key
+from engine.providers.devices import ALTERNATIVE, Device, gpu_key
+from engine.providers.directml import DirectML, dxgi_budget_bytes
 from engine.providers.layout import Layout
 from engine.providers.provider import Listing, Provider, Sighting, unconfirmed
 from engine.providers.webgpu_listing import list_gpus
@@ -37,8 +45,10 @@ class WebGpu(Provider):
     generator_leak = 3  # each leaks its whole KV cache
 
     def list_devices(self) -> Listing:
+        if sys.platform == "win32":
+            return self._beside_directml()
         gpus: list[Device] = []
-        for found in list_gpus() if sys.platform != "win32" else []:
+        for found in list_gpus():
             gpus.append(
                 Device(
                     id=f"gpu:{len(gpus)}",
@@ -54,6 +64,16 @@ class WebGpu(Provider):
             )
         return Listing(gpus)
 
+    def _beside_directml(self) -> Listing:
+        """DXGI does not say whether a GPU has fp16. Its first run shows that: see DeviceList.do_without_fp16."""
+        listing, is_wanted = DirectML().list_devices(), os.environ.get("DMLCHAT_WEBGPU") != "0"
+        gpus = [
+            replace(gpu, id=f"web{gpu.id}", key=ALTERNATIVE + gpu.key, provider=self.name)
+            for gpu in listing.devices
+            if gpu.usable and is_wanted
+        ]
+        return dataclasses.replace(listing, devices=gpus)
+
     def binding(self, device: Device) -> Binding:
         ids, environment = gpu_memory.pci_ids(device), {}
         if ids:  # the plug-in takes whichever GPU Vulkan ranks first, so Vulkan's loader and Mesa hide the others
@@ -68,6 +88,7 @@ class WebGpu(Provider):
             plugin="onnxruntime_ep_webgpu",
             hardware_id=ids[1] if ids else None,
             environment=environment,
+            luid=device.luid_value,
             longest_chunk_tokens=_LONGEST_SOFTWARE_CHUNK_TOKENS if device.kind == "software" else None,
         )
 
@@ -76,6 +97,11 @@ class WebGpu(Provider):
 
     def identify(self, chosen: Device, sighting: Sighting, devices: list[Device]) -> DeviceInUse:
         """The plug-in does not name its GPU, so the system is asked where the worker's memory is."""
+        if seen := next(
+            (gpu for gpu in devices if sighting.luid is not None and gpu.luid_value == sighting.luid), None
+        ):
+            evidence = f"Windows shows that the model's memory is on the GPU with LUID {seen.luid}."
+            return DeviceInUse(seen.id, seen.name, self.name, evidence, verified=True, luid=seen.luid)
         if devices == [chosen] and chosen.pci_address is None:
             evidence = "The runtime reports WebGPU, and the system offers it no other device."
             return DeviceInUse(chosen.id, chosen.name, self.name, evidence, verified=True)
@@ -89,6 +115,8 @@ class WebGpu(Provider):
         return DeviceInUse(gpu.id, gpu.name, self.name, evidence, verified=True)
 
     def budget_bytes(self, device: Device, worker_pid: int | None) -> int | None:
+        if device.luid:
+            return dxgi_budget_bytes(device, worker_pid)
         if device.kind == "discrete":
             return gpu_memory.budget_bytes(device, worker_pid)
         return usage.available_ram_bytes(worker_pid)

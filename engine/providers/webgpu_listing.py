@@ -41,7 +41,7 @@ def list_gpus() -> list[ListedGpu]:
 
 
 def _list() -> list[ListedGpu]:
-    if os.environ.get("DMLCHAT_WEBGPU") == "0":
+    if os.environ.get("DMLCHAT_WEBGPU") == "0" or platform.system() == "Windows":
         return []
     return _apple() if platform.system() == "Darwin" else _vulkan()
 

@@ -4,7 +4,9 @@ from .install import ensure_runtime as ensure_runtime
 from .releases import BARE as BARE
 from .releases import PACKAGE_VARIANTS as PACKAGE_VARIANTS
 from .releases import known_releases as known_releases
+from .store import WINML_NAME as WINML_NAME
 from .store import Runtime as Runtime
 from .store import RuntimeStore as RuntimeStore
+from .store import is_current as is_current
 from .store import is_own as is_own
 from .store import own_runtime as own_runtime

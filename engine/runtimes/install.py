@@ -13,7 +13,7 @@ from uv import find_uv_bin
 
 from engine.base.background import in_thread
 from engine.base.errors import UserError
-from engine.base.files import publish, write_json
+from engine.base.files import publish, rename, write_json
 from engine.events import Progress, Reporter
 from engine.runtimes.releases import BARE, Release, known_releases, package_variants, parse_release
 from engine.runtimes.store import ENTRY_NAME, THIS_PYTHON, Runtime, RuntimeEntry, RuntimeStore
@@ -74,7 +74,7 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
         entry = RuntimeEntry(packages=packages, python=python, python_version=OLD_PYTHON if python else THIS_PYTHON)
         write_json(site.parent / ENTRY_NAME, entry)
         if home.exists():  # damaged, or for a Python that is gone
-            home.rename(job.work / "old")
+            rename(home, job.work / "old")
         publish(site.parent, home)
     return store.find(name)
 

@@ -31,6 +31,7 @@ class PackageVariant(msgspec.Struct):
     genai: str
     onnxruntime: str
     releases: dict[str, str]  # the ONNX Runtime version that goes with each GenAI version
+    extras: dict[str, list[str]] = {}  # further requirements, for some GenAI versions
 
 
 @functools.cache
@@ -80,7 +81,12 @@ class Release:
             [] if self.bundles_onnxruntime else [package_variant.onnxruntime + (f"=={pinned}" if pinned else "")]
         )
         numpy = "numpy" if self.number >= _NUMPY_2_FROM else "numpy<2"
-        return [f"{package_variant.genai}=={self.version}", *onnxruntime, numpy]
+        return [
+            f"{package_variant.genai}=={self.version}",
+            *onnxruntime,
+            numpy,
+            *package_variant.extras.get(self.version, []),
+        ]
 
 
 def parse_release(name: str) -> Release:

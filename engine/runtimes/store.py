@@ -21,6 +21,7 @@ from engine.base.staging import Staging, set_aside
 RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"
 OWN_NAME = "own"
+WINML_NAME = "winml-0.18.0"  # the release of Windows ML that can stand in for the app's own in every way
 _REFUSE_UNKNOWN_OPTIONS = tuple(f"0.{minor}." for minor in range(11))
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -51,6 +52,11 @@ class Runtime:
         """The version of its ONNX Runtime package, or None if this GenAI release bundles ONNX Runtime."""
         found = (v for name, v in self.packages.items() if name.startswith("onnxruntime") and "genai" not in name)
         return next(found, None)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether it is there only to be tested: it gets no plug-in and no grammar, and `auto` means GenAI on it."""
+        return self.site is not None and self.name != WINML_NAME
 
     @property
     def has_genai(self) -> bool:
@@ -87,6 +93,11 @@ def own_runtime() -> Runtime:
 def is_own(name: str | None) -> bool:
     """Return whether a name means the app's own runtime, as None, "own" and its versions all do."""
     return name in (None, OWN_NAME) or name in (own_runtime().name, own_runtime().bare_name)
+
+
+def is_current(name: str | None) -> bool:
+    """Return whether a name means a release that is not `is_limited`."""
+    return name == WINML_NAME or is_own(name)
 
 
 class RuntimeStore:

@@ -8,6 +8,7 @@ assert sys.platform == "win32"
 
 import contextlib
 import ctypes
+import functools
 import itertools
 from collections.abc import Iterator
 from ctypes import byref, c_bool, c_uint32, c_uint64
@@ -20,11 +21,15 @@ _ADAPTER3 = guid("645967a4-1392-4310-a798-8053ce3e93fd")
 _DXGI_DEVICE = guid("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
 _CORE_FACTORY = guid("78ee5945-c36e-4b13-a669-005dd11c0f06")
 _CORE_ADAPTER = guid("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e")
+_CORE_LIST = guid("526c7776-40e9-459b-b711-f32ad76dfc28")
+_NPU = guid("d46140c4-add7-451b-9e56-06fe8c3b58ed")
 
+_CREATE_LIST, _GET_LISTED, _COUNT, _DRIVER_DESCRIPTION = 3, 3, 4, 2  # IDXCoreAdapterFactory, IDXCoreAdapterList
 _ENUM_ADAPTERS1, _IS_CURRENT, _ENUM_BY_PREFERENCE = 12, 13, 29  # IDXGIFactory6
 _CHECK_INTERFACE_SUPPORT, _GET_DESC1, _QUERY_VIDEO_MEMORY = 9, 10, 14  # IDXGIAdapter3
 _GET_ADAPTER_BY_LUID, _GET_PROPERTY = 4, 6  # IDXCoreAdapterFactory, IDXCoreAdapter
 _HIGH_PERFORMANCE, _FLAG_SOFTWARE, _IS_INTEGRATED = 2, 2, 12
+_LEAST_MODEL_BYTES = 2**20
 _BASIC_RENDER_DRIVER = (0x1414, 0x8C)
 
 
@@ -151,6 +156,23 @@ def video_memory(adapter: Interface) -> tuple[int, int] | None:
     return (own_use + shared_use, own_budget) if own_budget else None
 
 
+class MemoryWatch:
+    """Finds the GPU on which this process holds its memory, for a provider that does not say which it took."""
+
+    def __init__(self, expected: int) -> None:
+        """The other GPUs are asked, and so woken, only if the `expected` one holds nothing."""
+        self.luid: int | None = None
+        self._adapter: Interface | None = None
+        with contextlib.closing(Factory()) as factory:
+            for luid in dict.fromkeys([expected, *factory.plain_order()]):
+                if (adapter := factory.open(luid)) and (video_memory(adapter) or (0, 0))[0] > _LEAST_MODEL_BYTES:
+                    self.luid, self._adapter = luid, adapter
+                    break
+
+    def video_memory(self) -> tuple[int, int] | None:
+        return video_memory(self._adapter) if self._adapter else None
+
+
 def budget(luid: int, *, with_shared: bool) -> int | None:
     """Return how many bytes Windows would let a process use on a GPU, given what all other processes hold.
 
@@ -180,13 +202,30 @@ def _driver_version(adapter: Interface) -> str | None:
     return ".".join(map(str, reversed(fields[:])))
 
 
-def _is_integrated(luid: int) -> bool | None:
+def npus() -> list[str]:
+    """Return the names of the NPUs, which DXCore lists from Windows 11 24H2 on."""
+    factory, names = _core_factory(), list[str]()
+    listed = factory and Interface.receive(lambda out: factory.call(_CREATE_LIST, 1, _NPU, _CORE_LIST, out))
+    for index in range(listed.call(_COUNT) if listed else 0):
+        if adapter := Interface.receive(functools.partial(listed.call, _GET_LISTED, index, _CORE_ADAPTER)):  # type: ignore[union-attr]
+            with adapter:
+                adapter.call(_GET_PROPERTY, _DRIVER_DESCRIPTION, 255, name := ctypes.create_string_buffer(256))
+            names.append(name.value.decode("utf-8", "replace") or "An unnamed NPU")
+    for each in filter(None, (listed, factory)):
+        each.release()
+    return names
+
+
+def _core_factory() -> Interface | None:
     try:
         create = system_dll("dxcore.dll").DXCoreCreateAdapterFactory
     except OSError:
         return None
-    factory = Interface.receive(lambda out: create(_CORE_FACTORY, out))
-    if factory is None:
+    return Interface.receive(lambda out: create(_CORE_FACTORY, out))
+
+
+def _is_integrated(luid: int) -> bool | None:
+    if (factory := _core_factory()) is None:
         return None
     with factory:
         adapter = Interface.receive(

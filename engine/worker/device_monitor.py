@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from engine.shared_types import Binding
 from engine.worker import machine, protocol
 from engine.worker.channel import Channel
 
@@ -17,12 +18,13 @@ class DeviceMonitor:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._watch: Any = None  # a DeviceWatch, which exists only on Windows
+        self._memory: Any = None  # a MemoryWatch, in its place
         self._polled_at_s = -math.inf
 
     @property
     def luid(self) -> int | None:
-        """The LUID of the Direct3D device that the runtime made, if it was seen."""
-        return self._watch.luid if self._watch else None
+        """The LUID of the GPU that the runtime was seen to use."""
+        return watch.luid if (watch := self._watch or self._memory) else None
 
     def watch_direct3d(self, library: str, request_id: int, *, capture: bool) -> None:
         """Hook the creation of a device by the runtime's DLL. Call this between importing it and loading a model."""
@@ -34,6 +36,13 @@ class DeviceMonitor:
 
             self._watch = DeviceWatch(library, on_layers if capture else None)
 
+    def find_gpu(self, binding: Binding) -> None:
+        """On Windows, find out which GPU a plug-in has loaded its model onto."""
+        if sys.platform == "win32" and binding.plugin and binding.luid is not None:
+            from engine.windows.dxgi import MemoryWatch
+
+            self._memory = MemoryWatch(binding.luid)
+
     def removed_reason(self) -> int:
         """Return the HRESULT with which the device was removed, or 0 while it works."""
         return int(self._watch.removed_reason()) if self._watch else 0
@@ -44,11 +53,9 @@ class DeviceMonitor:
     def poll(self, request_id: int) -> None:
         """Send the debug messages and the video memory. This happens only in a request, so it wakes no idle GPU."""
         self._polled_at_s = time.monotonic()
-        if self._watch is None:
-            return
-        for message in self._watch.take_messages():
+        for message in self._watch.take_messages() if self._watch else []:
             self._channel.send(protocol.Note(request_id, *message))
-        if memory := self._watch.video_memory():
+        if (watch := self._watch or self._memory) and (memory := watch.video_memory()):
             self._channel.send(protocol.VideoMemory(request_id, *memory))
 
     def poll_if_due(self, request_id: int) -> None:

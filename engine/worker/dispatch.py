@@ -111,8 +111,9 @@ class _Dispatcher:
         except Exception as error:
             import_error = _message(error)
         levels = machine.feature_levels(request.luids)
+        providers = machine.vendor_providers() if request.catalog else None
         self._monitor.send_libraries(request.id)
-        return protocol.MachineQueried(request.id, levels, runtime, import_error)
+        return protocol.MachineQueried(request.id, levels, runtime, import_error, providers)
 
     def _run_graph(self, request: protocol.RunGraph) -> protocol.GraphRan:
         self._channel.send(protocol.Entered(request.id, "import"))

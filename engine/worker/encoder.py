@@ -25,6 +25,7 @@ class LoadedEncoder:
         settings |= {"session.force_spinning_stop": "1"}  # the model that chats needs the processor next
         self._session = sessions.open_session(graph, request.folder, request.binding, settings)
         self.device_type = _DEVICE_TYPES[self._session.get_providers()[0]]
+        monitor.find_gpu(request.binding)
         monitor.send_libraries(request.id)
 
     def embed(self, request: protocol.Embed) -> protocol.Finished:

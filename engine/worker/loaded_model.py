@@ -32,6 +32,7 @@ class LoadedModel:
         if request.binding.uses_direct3d:
             monitor.watch_direct3d(backend.native_library, request.id, capture=request.capture)
         self.device_type = backend.load(request)
+        monitor.find_gpu(request.binding)
         print(file=sys.stderr)  # ends the line that the runtime's Agility SDK warning leaves open
         monitor.send_libraries(request.id)
         monitor.poll(request.id)

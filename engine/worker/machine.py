@@ -46,3 +46,11 @@ def feature_levels(luids: list[int]) -> list[str]:
         factory = dxgi.Factory()
         levels = [d3d12.feature_level(gpu) if (gpu := factory.open(luid)) else "none" for luid in luids]
     return levels
+
+
+def vendor_providers() -> dict[str, str]:
+    """Return the providers that Windows ML offers for this computer, each with its state. Nothing is downloaded."""
+    from windowsml import EpCatalog  # only the Windows ML runtime has it
+
+    with EpCatalog() as catalog:
+        return {provider.name: provider.ready_state.name for provider in catalog.find_all_providers()}

@@ -21,7 +21,7 @@ from engine.shared_types import (
     StoredTensor,
 )
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 ADAPTER_TEST_CONTEXT = 16  # the room in which a worker confirms that an adapter has an effect
 
 Logprobs = list[tuple[int, float]]  # a token and then its likeliest alternatives, each with its log-probability
@@ -79,6 +79,7 @@ class QueryMachine:
     """Import the runtime without loading a model, and ask these GPUs for their Direct3D feature levels."""
 
     luids: list[int]
+    catalog: bool = False  # also ask Windows ML for the vendors' providers
     id: int = 0
 
 
@@ -273,6 +274,7 @@ class MachineQueried:
     feature_levels: list[str]
     runtime: str | None
     import_error: str | None
+    providers: dict[str, str] | None = None  # the state of each, by its name
 
 
 @dataclass(frozen=True)

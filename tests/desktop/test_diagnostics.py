@@ -3,6 +3,7 @@ import sys
 import zipfile
 
 import pytest
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QGuiApplication
 
 from engine.case import DeviceInUse, Outcome
@@ -11,6 +12,7 @@ from engine.models.library import Library
 from tests.support import case, until
 from tests.support.models import make_too_new, write_scripted_checkpoint
 from tests.support.window import cards, choose, click, reply_to, text_of
+from ui.desktop.about import AboutDialog
 from ui.desktop.diagnostics.report_dialog import ReportDialog
 
 
@@ -87,6 +89,27 @@ async def test_the_check_up_shows_the_self_test_and_the_versions(window):
 
     await until(lambda: "No problem was found." in text_of(window.diagnostics.system))
     assert {"passed", "Loaded in the worker", "numpy"} <= set(text_of(window.diagnostics.system).splitlines())
+
+
+async def test_the_full_check_shows_its_rows_and_copies_them(window, monkeypatch):
+    monkeypatch.setattr("engine.lab.full_check.runner._QUICK", float("inf"))
+    window.show_view(window.diagnostics)
+    window.diagnostics.setCurrentWidget(pane := window.diagnostics.system)
+
+    pane.full.click()
+
+    await until(lambda: " 0 failed " in text_of(pane), 120)
+    assert {"LoRA switching", "passed", "not tried"} <= set(text_of(pane).splitlines())
+    assert pane.checkup.as_markdown().startswith("# DML Chat: full check")
+
+
+async def test_about_shows_the_licence_of_each_package(window):
+    about = AboutDialog(window.controller, window)
+
+    (numpy,) = await until(lambda: about.names.findItems("numpy ", Qt.MatchFlag.MatchStartsWith))
+    about.names.setCurrentItem(numpy)
+
+    assert "Redistribution and use in source and binary forms" in about.text.toPlainText()
 
 
 async def test_a_shorter_context_and_an_override_are_one_click_away(window, monkeypatch):

@@ -245,10 +245,10 @@ def test_an_apps_folder_is_judged_by_its_real_dlls(app):
 
 
 async def test_the_window_lists_the_event_log_and_captures_a_program(open_window, app, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIG_EVENTS", str(tmp_path))
+    assert "cannot be read" in dmlchat_json("crashes", status=1)["error"]
     for name, entries in ("Application", events.APPLICATION), ("System", events.SYSTEM):
         (tmp_path / f"{name}.xml").write_text("\n".join(entries), encoding="utf-8")
-    assert "cannot be read" in dmlchat_json("crashes", status=1)["error"]
-    monkeypatch.setenv("RIG_EVENTS", str(tmp_path))
     window = await open_window()
     window.show_view(view := window.diagnostics)
 

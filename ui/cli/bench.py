@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine import lab
+from engine import lab, providers
 from engine.base import Reporter, UserError
 from ui.cli.backends import backend_option
 from ui.cli.output import fields_of, format_findings, json_option, print_json, warn, write
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--model", metavar="NAME|PATH", help="Default: the model last chosen in the window.")
-@click.option("--device", metavar="auto|cpu|gpu:N", help="Default: each device in turn.")
+@click.option("--device", metavar="auto|cpu|gpu:N|webgpu:N", help="Default: each device in turn.")
 @click.option(
     "--prompt-tokens", type=click.IntRange(1), help="The prompt's length. Default: 512, or what fits the context."
 )
@@ -52,4 +52,6 @@ def bench(model: str | None, device: str | None, backend: Backend | None, as_jso
         write(f"{lab.bench_as_markdown(measured)}\n")
         for result in failures:
             warn(f"\n{result.label}: {result.error}\n{format_findings(result.findings)}".rstrip())
-    return 0 if all(result.status == "ok" for result in measured.results) else 1
+    # A GPU's second provider may not work, which is no failure unless it was asked for.
+    counted = [each for each in measured.results if device or not each.device.id.startswith(providers.ALTERNATIVE)]
+    return 0 if all(result.status == "ok" for result in counted) else 1

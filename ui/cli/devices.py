@@ -11,7 +11,7 @@ from ui.cli.running import open_service
 @click.command()
 @json_option
 def devices(as_json: bool) -> None:
-    """List the GPUs and the CPU, and show which one 'auto' means."""
+    """List the GPUs and the CPU, and show which one 'auto' means. On Windows, each GPU is also offered with WebGPU."""
     service = open_service()
     found, auto = service.devices, service.device("auto")
     if found.problem:

@@ -64,11 +64,20 @@ def explain(file: BinaryIO, as_json: bool) -> int:
     metavar="DIR",
     help="Check this app's DLLs and deps.json instead. Nothing in it is run.",
 )
+@click.option(
+    "--full",
+    is_flag=True,
+    help="Try every GPU, provider and backend, in up to five minutes, and print Markdown with nothing personal in it.",
+)
 @json_option
-def doctor(python: Path | None, folder: Path | None, as_json: bool) -> int:
+def doctor(python: Path | None, folder: Path | None, full: bool, as_json: bool) -> int:
     """Check the installation, run a built-in model on each device, and compare its result with the CPU's."""
-    if python and folder:
-        raise click.UsageError("Give either --python or --folder.")
+    if sum(map(bool, (python, folder, full))) > 1:
+        raise click.UsageError("Give only one of --python, --folder and --full.")
+    if full:
+        checked = with_service(lambda service, report: service.check_fully(report))
+        print_json(checked) if as_json else write(checked.as_markdown())
+        return 1 if checked.count("failed") else 0
 
     async def work(service: Service, report: Reporter) -> diagnostics.Checkup:
         if folder:

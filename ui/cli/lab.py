@@ -27,7 +27,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 NEXT_REPORT = "'dmlchat report --issue' writes this up for the runtime's makers."
 
 _device_option = click.option(
-    "--device", metavar="auto|cpu|gpu:N", help="Default: the Case's device if this computer has it, or else auto."
+    "--device",
+    metavar="auto|cpu|gpu:N|webgpu:N",
+    help="Default: the Case's device if this computer has it, or else auto.",
 )
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
 device_option = click.option(
-    "--device", default="auto", metavar="auto|cpu|gpu:N", help="The device to use: see 'dmlchat devices'."
+    "--device", default="auto", metavar="auto|cpu|gpu:N|webgpu:N", help="The device to use: see 'dmlchat devices'."
 )
 runtime_option = click.option(
     "--runtime",

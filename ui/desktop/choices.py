@@ -47,4 +47,4 @@ def _describe(device: Device) -> str:
     if not device.usable:
         return f"{device.name} · software GPU, which {provider_of(device).title} does not use"
     driver = f" · driver {device.driver}" if device.driver else ""
-    return f"{device.name} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"
+    return f"{device.label} · {device.kind} · {format_bytes(device.memory_bytes)}{driver}"

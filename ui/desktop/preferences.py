@@ -1,11 +1,18 @@
 """The dialog for the settings of the whole app. Each setting applies as soon as it is changed."""
 
+import asyncio
+import sys
 from collections.abc import Callable
 from typing import get_args
 
+import shiboken6
 from PySide6.QtWidgets import QCheckBox, QDialog, QFormLayout, QWidget
 
-from engine.base import Theme
+from engine.base import Progress, Theme
+from engine.runtimes import WINML_NAME
+from ui.desktop import dialogs
+from ui.desktop.about import AboutDialog
+from ui.desktop.activity import ActivityBar
 from ui.desktop.controller import LONGEST_IDLE_MINUTES, Controller
 from ui.desktop.theme import TEXT_PERCENTS, theme
 from ui.desktop.widgets import Button, Dropdown, Label, SpinBox, caption_for, column, row
@@ -14,6 +21,10 @@ _BACKENDS = {"auto": "Automatic", "direct": "Direct (DML Chat's own loop)", "gen
 _ABOUT_BACKENDS = (
     "The backend is the code that runs the model. Automatic checks both once on your GPU, and keeps the one that is "
     "right and faster."
+)
+_ABOUT_WINDOWS_ML = (
+    "This is Microsoft's newer packaging of DirectML. It is downloaded once (about 70 MB), and Microsoft's terms for "
+    "it apply."
 )
 _ABOUT_THE_CPU = (
     "These two speed up the direct backend on the CPU, and can change a reply slightly. Guessing helps when the model "
@@ -65,12 +76,24 @@ class Preferences(QDialog):
         )
         form.addRow(hint)
         form.addRow(self.titles)
+        self.windows_ml = QCheckBox("Use the Windows ML runtime")
+        self.windows_ml.setChecked(controller.service.host.options.runtime == WINML_NAME)
+        self.windows_ml.clicked.connect(self._on_windows_ml_clicked)
+        self._progress = ActivityBar(self._on_cancelled)
+        self._switching: asyncio.Task[None] | None = None
+        self._about_windows_ml = Label(_ABOUT_WINDOWS_ML, "small", wrap=True)
+        for widget in self.windows_ml, self._about_windows_ml, self._progress:
+            form.addRow(widget)
+            form.setRowVisible(widget, sys.platform == "win32")
         form.addRow(caption_for(self.backend), self.backend)
         for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead, self.quick_prefill:
             form.addRow(line)
         form.addRow(Label(_ABOUT_THE_CPU, "small", wrap=True))
         buttons = row(
-            Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"), None, Button("Close", self.accept)
+            Button("Keyboard shortcuts", show_shortcuts, "keyboard-outline"),
+            Button("About", lambda: dialogs.show(AboutDialog(controller, self)), "information-outline"),
+            None,
+            Button("Close", self.accept),
         )
         self.setLayout(column(form, buttons, spacing=12, margins=18))
         self.theme.activated.connect(self._on_theme_chosen)
@@ -81,6 +104,30 @@ class Preferences(QDialog):
         self.quick_prefill.toggled.connect(lambda is_on: controller.remember(quick_prefill=is_on))
         self.titles.toggled.connect(lambda is_on: controller.remember(model_writes_titles=is_on))
         self.finished.connect(lambda: self.idle.interpretText())
+
+    def _on_windows_ml_clicked(self, is_on: bool) -> None:
+        async def switch() -> None:
+            service = self._controller.service
+            try:
+                if is_on:
+                    await service.add_runtime(WINML_NAME, show)
+                await service.use_runtime(WINML_NAME if is_on else None)
+            finally:
+                if shiboken6.isValid(self):  # the dialog may have been closed meanwhile
+                    self._progress.show_progress(None)
+                    self.windows_ml.setEnabled(True)
+                    self.windows_ml.setChecked(service.host.options.runtime == WINML_NAME)
+
+        def show(progress: Progress) -> None:
+            if shiboken6.isValid(self):
+                self._progress.show_progress(progress)
+
+        self.windows_ml.setEnabled(False)
+        self._switching = self._controller.spawn(switch())
+
+    def _on_cancelled(self) -> None:
+        if self._switching:
+            self._switching.cancel()
 
     def _on_theme_chosen(self) -> None:
         theme().choose(self.theme.currentData())

@@ -117,6 +117,12 @@ static HRESULT WINAPI query_device(ID3D12Device *self, REFIID iid, void **out)
     return real_device.QueryInterface(self, iid, out);
 }
 
+/* WebGPU asks for a handle to its fence, which vkd3d cannot share. Nothing ever opens it. */
+static HRESULT WINAPI share_handle(void *self, void *object, void *security, DWORD access, void *name, HANDLE *out)
+{
+    return (*out = CreateEventA(NULL, FALSE, FALSE, NULL)) ? S_OK : E_FAIL;
+}
+
 /* vkd3d recognises its own objects by their table's address, so the table is changed in place. */
 static void add_fakes(ID3D12Device *device)
 {
@@ -133,6 +139,7 @@ static void add_fakes(ID3D12Device *device)
     real_device = *table;
     VirtualProtect(table, sizeof(*table), PAGE_READWRITE, &protection);
     table->QueryInterface = query_device;
+    table->CreateSharedHandle = (void *)share_handle;
     table->GetDeviceRemovedReason = (void *)removed_reason;
 }
 

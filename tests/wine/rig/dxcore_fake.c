@@ -1,5 +1,5 @@
 /* A fake dxcore.dll, which Wine 10 lacks. It says whether a GPU of RIG_GPUS is integrated. And it lists DXGI's
- * first GPU, for a program that gives ONNX Runtime no device_id.
+ * first GPU, for a program that gives ONNX Runtime no device_id, and the NPU that RIG_NPU names.
  * MinGW has no header for it, so the slots follow dxcore_interface.h in Microsoft's DirectX-Headers. */
 #define COBJMACROS
 #define INITGUID
@@ -7,11 +7,13 @@
 #include "fakes.h"
 
 enum { CREATE_LIST = 3, GET_ADAPTER_BY_LUID = 4, HAS_ATTRIBUTE = 4, GET_PROPERTY = 6, SLOTS = 16 };
-enum { GET_LISTED = 3, COUNT = 4, SORT = 7, HAS_PREFERENCE = 8, IS_HARDWARE = 11, IS_INTEGRATED = 12 };
+enum { GET_LISTED = 3, COUNT = 4, SORT = 7, HAS_PREFERENCE = 8, DESCRIPTION = 2, IS_HARDWARE = 11, IS_INTEGRATED = 12 };
 struct adapter { void **table; int integrated; };
 
 static HRESULT WINAPI get_property(struct adapter *self, UINT property, size_t size, BYTE *answer)
 {
+    if (property == DESCRIPTION && self->integrated == -2)
+        return GetEnvironmentVariableA("RIG_NPU", (char *)answer, size) ? S_OK : E_FAIL;
     if (property == IS_HARDWARE && size == 1)
         return *answer = TRUE, S_OK;
     if (property != IS_INTEGRATED || size != 1 || self->integrated < 0)
@@ -34,19 +36,26 @@ static HRESULT WINAPI as_dxgi(void *self, REFIID iid, IDXGIAdapter **out)
 }
 
 static void *adapter_table[SLOTS] = {as_dxgi, [HAS_ATTRIBUTE] = one, [GET_PROPERTY] = get_property};
-static struct adapter first = {adapter_table, -1};
+static struct adapter first = {adapter_table, -1}, npu = {adapter_table, -2};
+static void **list, **npus;
+
+static int WINAPI count(void *self)
+{
+    char name[MAX_PATH];
+    return self == &list || setting("RIG_NPU", name);
+}
 
 static HRESULT WINAPI get_listed(void *self, UINT index, REFIID iid, struct adapter **out)
 {
-    return *out = &first, S_OK;
+    return *out = self == &list ? &first : &npu, S_OK;
 }
 
-static void *list_table[SLOTS] = {[GET_LISTED] = get_listed, [COUNT] = one, [SORT] = one, [HAS_PREFERENCE] = one};
-static void **list = list_table;
+static void *list_table[SLOTS] = {[GET_LISTED] = get_listed, [COUNT] = count, [SORT] = one, [HAS_PREFERENCE] = one};
+static void **list = list_table, **npus = list_table;
 
 static HRESULT WINAPI create_list(void *self, UINT count, const GUID *attributes, REFIID iid, void **out)
 {
-    return *out = &list, S_OK;
+    return *out = attributes->Data1 == 0xd46140c4 ? &npus : &list, S_OK;
 }
 
 static HRESULT WINAPI get_adapter(void *self, const UINT64 *luid, REFIID iid, struct adapter **out)

@@ -42,7 +42,16 @@ static HRESULT WINAPI check_support(struct adapter *self, REFIID iid, LARGE_INTE
     return IsEqualGUID(iid, &IID_IDXGIDevice) ? S_OK : DXGI_ERROR_UNSUPPORTED;
 }
 
-/* Each query is noted in the file RIG_QUERIES, so that a test can see which GPU was disturbed. */
+static int megabytes(const char *name)
+{
+    char value[MAX_PATH];
+    return setting(name, value) ? atoi(value) : 0;
+}
+
+static int leaked;
+
+/* RIG_TAKEN is what other processes hold, and RIG_LEAK what this one gains with each query.
+ * Each query is noted in the file RIG_QUERIES, so that a test can see which GPU was disturbed. */
 static HRESULT WINAPI query_memory(struct adapter *self, UINT node, DXGI_MEMORY_SEGMENT_GROUP group,
         DXGI_QUERY_VIDEO_MEMORY_INFO *info)
 {
@@ -55,8 +64,8 @@ static HRESULT WINAPI query_memory(struct adapter *self, UINT node, DXGI_MEMORY_
         fclose(file);
     }
     *info = (DXGI_QUERY_VIDEO_MEMORY_INFO){
-        .Budget = (UINT64)(group ? 8192 : self->gpu.megabytes) << 20,
-        .CurrentUsage = (UINT64)(group ? 4 : 60) << 20,
+        .Budget = (UINT64)(group ? 8192 : self->gpu.megabytes - megabytes("RIG_TAKEN")) << 20,
+        .CurrentUsage = (UINT64)(group ? 4 : 60 + (leaked += megabytes("RIG_LEAK"))) << 20,
     };
     return S_OK;
 }

@@ -1,5 +1,5 @@
 /* A fake of Windows' event log. RIG_EVENTS names a folder with a UTF-8 file for each log, such as System.xml, which has
- * one entry to a line. The query itself is not evaluated. */
+ * one entry to a line. Without it, the logs are empty. The query itself is not evaluated. */
 #include "fakes.h"
 
 struct handle { FILE *file; WCHAR text[8192]; };
@@ -10,7 +10,7 @@ __declspec(dllexport) void *WINAPI EvtQuery(void *session, const WCHAR *channel,
     struct handle *results = calloc(1, sizeof(*results));
 
     snprintf(path, sizeof(path), "%s\\%ls.xml", setting("RIG_EVENTS", folder) ? folder : "", channel);
-    if (flags & 1 && (results->file = fopen(path, "r")))
+    if (flags & 1 && (results->file = fopen(setting("RIG_EVENTS", folder) ? path : "NUL", "r")))
         return results;
     SetLastError(ERROR_ACCESS_DENIED);
     return NULL;

@@ -12,7 +12,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
 
-from engine import diagnostics
+from engine import diagnostics, lab
 from engine.base import UserError, off_loop
 from engine.diagnostics import DEBUG_LAYER_PACKAGE, GRAPHICS_TOOLS_COMMAND, configured_feed, debug_layer_status
 from ui.desktop.activity import ActivityBar
@@ -29,6 +29,7 @@ _ROLES = {
     "failed": "danger",
     "unknown": "muted",
     "not run": "muted",
+    "not tried": "muted",
 }
 
 
@@ -39,7 +40,10 @@ class SystemPane(Page):
         self.layer_status = Label(wrap=True)
         self._layers = self._layers_card()
         self.copy = CopyButton(lambda: self.checkup.as_markdown() if self.checkup else "", "Copy", "")
+        self.full = Button("Run the full check", lambda: self._begin(self._check_fully), "clipboard-check-outline")
+        self.full.setToolTip("Tries every GPU, provider and backend on generated models, in up to five minutes.")
         others = row(
+            self.full,
             Button(
                 "Check another Python…",
                 lambda: choose_file(self, "Choose its python program", self.check_python),
@@ -72,7 +76,7 @@ class SystemPane(Page):
         )
         self._controller = controller
         self._task: asyncio.Task[None] | None = None
-        self.checkup: diagnostics.Checkup | None = None
+        self.checkup: diagnostics.Checkup | lab.FullCheck | None = None
         self._listing: asyncio.Task[None] | None = None
         self._layers.hide()
 
@@ -139,11 +143,13 @@ class SystemPane(Page):
     def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             self.check.setEnabled(False)
+            self.full.setEnabled(False)
             try:
                 await work()
             finally:
                 self._activity.show_progress(None)
                 self.check.setEnabled(True)
+                self.full.setEnabled(True)
 
         if self._task is None or self._task.done():
             self._task = self._controller.spawn(run())
@@ -155,6 +161,14 @@ class SystemPane(Page):
     async def _check_up(self) -> None:
         await import_tools()
         self._show(await self._controller.service.check_up(self._activity.show_progress))
+
+    async def _check_fully(self) -> None:
+        await import_tools()
+        self.checkup = checked = await self._controller.service.check_fully(self._activity.show_progress)
+        clear(self._results)
+        self._results.addWidget(Label(checked.summary, "danger" if checked.count("failed") else "ok"))
+        for title, rows in itertools.groupby(checked.checks, lambda each: each.section):
+            self._results.addWidget(_table(title, [(each.name, each.detail, each.status) for each in rows]))
 
     def _show(self, checkup: diagnostics.Checkup, subject: str | None = None) -> None:
         """Show a check-up of the app's own installation, or else of `subject`."""

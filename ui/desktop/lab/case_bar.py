@@ -73,7 +73,7 @@ class CaseBar(QFrame):
         names = dict.fromkeys(filter(None, [*library, choices.model]))
         for dropdown, chosen, entries in (
             (self.models, choices.model, [(name, name) for name in names] + [("Choose a folder…", _CHOOSE)]),
-            (self.devices, choices.device, [(d.name, d.id) for d in service.devices.usable()]),
+            (self.devices, choices.device, [(d.label, d.id) for d in service.devices.usable()]),
             (
                 self.runtimes,
                 choices.runtime,
