@@ -1,6 +1,6 @@
 """Assemble the app's folder: a real CPython with the app's wheels, less what the app never loads.
 
-Pruning breaks features silently. tests/install/installed.py therefore uses each of them from an installed copy.
+Pruning breaks features silently. tests/install/features.py therefore uses each of them from an installed copy.
 """
 
 import json

@@ -22,6 +22,8 @@ from engine.shared_types import Binding
 
 # From 32 tokens on, the plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
 _LONGEST_SOFTWARE_CHUNK_TOKENS = 31
+# A conversion for the CPU may keep its embeddings in fp16, so the CPU looks them up. That rules out graph capture.
+_WITHOUT_FP16 = {"forceCpuNodeNames": "/model/embed_tokens/Gather\n/model/embed_tokens/Cast", "enableGraphCapture": "0"}
 
 
 class WebGpu(Provider):
@@ -81,9 +83,10 @@ class WebGpu(Provider):
                 "VK_LOADER_DEVICE_ID_FILTER": hex(ids[1]),
                 "MESA_VK_DEVICE_SELECT": "{:x}:{:x}!".format(*ids),
             }
+        options = {"powerPreference": "low-power" if device.kind == "integrated" else "high-performance"}
         return Binding(
             genai_name="webgpu",
-            genai_options={"powerPreference": "low-power" if device.kind == "integrated" else "high-performance"},
+            genai_options=options if device.has_fp16 else options | _WITHOUT_FP16,
             ort_name="WebGpuExecutionProvider",
             plugin="onnxruntime_ep_webgpu",
             hardware_id=ids[1] if ids else None,

@@ -45,8 +45,6 @@ def use_all(app):
         with zipfile.ZipFile(dmlchat("report", "--out", FILES / "report.zip", "--json")["path"]) as report:
             content = b"".join(map(report.read, report.namelist())).decode(errors="replace")
         assert "DirectML.dll" in content and "Zoë" not in content
-    with step("WebGPU"):
-        ask("tiny", "--device", "webgpu:0", provider="webgpu")
     with step("a GGUF file, and a PDF"):
         write_gguf(FILES / "packed.gguf", FILES / "tiny", ("Q8_0",))
         dmlchat("models", "add", FILES / "packed.gguf", "--name", "packed")

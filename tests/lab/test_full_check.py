@@ -1,7 +1,6 @@
 import dataclasses
-import getpass
 import math
-import socket
+from pathlib import Path
 
 from engine.case import Candidate, Outcome, TokenLogprobs
 from engine.inference.supervisor import Supervisor
@@ -16,16 +15,12 @@ def rows(checked, status):
     return {(each.section.split()[-1], each.name) for each in checked.checks if each.status == status}
 
 
-def test_it_passes_on_the_cpu_and_names_nobody(home, monkeypatch):
-    for variable in "LOGNAME", "USER":
-        monkeypatch.setenv(variable, "two")  # a word of several rows
-
+def test_it_passes_on_the_cpu_and_leaves_the_users_data_alone(home):
     printed = dmlchat("doctor", "--full").stdout
 
     assert " 0 failed " in printed and printed.count("without a reload") == 2
     assert "never resets a GPU" in printed and "38 million" in printed
-    assert getpass.getuser() == "two" and "Two adapters" not in printed and socket.gethostname() not in printed
-    assert not (home / "last-run.json").exists() and not list(home.glob("models/[!.]*"))
+    assert not list(home.glob("last-run*")) and not list(home.glob("models/[!.]*"))
 
 
 async def test_an_adapter_that_is_never_switched_and_a_cache_that_is_lost_fail_their_rows(monkeypatch):
@@ -46,6 +41,18 @@ async def test_an_adapter_that_is_never_switched_and_a_cache_that_is_lost_fail_t
     checked = await run_full_check(DeviceList(), lambda _: None)
 
     assert rows(checked, "failed") == {("(Direct)", "LoRA switching"), ("(GenAI)", "The cache between turns")}
+
+
+async def test_an_error_fails_its_row_without_naming_the_user(monkeypatch):
+    async def refuse(*_):
+        raise PermissionError(13, "Permission denied", str(Path.home() / "secret"))
+
+    monkeypatch.setattr(backend_checks.References, "make", refuse)
+
+    checked = await run_full_check(DeviceList(), lambda _: None)
+
+    assert rows(checked, "failed") == {("computer", "The CPU's replies, for reference")}
+    assert "~/secret" in checked.as_markdown() and "There is no reference" in checked.as_markdown()
 
 
 async def test_what_there_is_no_time_for_is_not_tried():

@@ -1,11 +1,17 @@
 """Play a Windows machine's part, through the fakes in tests/wine/rig."""
 
 import ctypes
+import os
 import sys
 from ctypes import c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+long_test = pytest.mark.skipif(
+    not os.environ.get("DMLCHAT_TEST_ALL_FAMILIES"), reason="set DMLCHAT_TEST_ALL_FAMILIES=1"
+)
 EXTRAS = Path(sys.base_prefix).parent / "extras"  # filled by rig/setup.sh
 
 

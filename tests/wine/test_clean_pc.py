@@ -42,12 +42,12 @@ def test_a_rename_waits_for_a_scanner_to_close_the_file(tmp_path, monkeypatch):
 async def test_our_own_worker_is_not_counted_against_the_next_model(laptop, service, model, monkeypatch):
     laptop.install([DISCRETE])
     await service.ask(case(model, device="gpu:0", max_tokens=1, context=64))
-    monkeypatch.setenv("RIG_TAKEN", "1060")  # of which the worker said that it holds 60
+    monkeypatch.setenv("RIG_TAKEN", "1064")  # of which the worker said that it holds 64
     gpu = DeviceList().resolve("gpu:0")
 
     budgets = [provider_of(gpu).budget_bytes(gpu, pid) >> 20 for pid in (None, service.host.worker_pid)]
 
-    assert budgets[1] - budgets[0] == 60
+    assert budgets[1] - budgets[0] == 64
 
 
 async def test_a_worker_that_is_over_its_own_budget_says_so_once(laptop, service, model, monkeypatch):

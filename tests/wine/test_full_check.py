@@ -1,9 +1,7 @@
-import os
-
 import pytest
 
 from tests.support import dmlchat_json
-from tests.wine.machine import DISCRETE
+from tests.wine.machine import DISCRETE, long_test
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -24,8 +22,9 @@ def test_a_gpu_that_leaks_fails_those_rows_and_no_other(laptop, monkeypatch):
     assert "DirectML debug layer" not in passed
 
 
-@pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_ALL_FAMILIES"), reason="set DMLCHAT_TEST_ALL_FAMILIES=1")
+@long_test
 def test_it_passes_with_every_provider(monkeypatch):
+    """Wine's video memory is the whole computer's, so run nothing beside this."""
     monkeypatch.delenv("DMLCHAT_WEBGPU")
 
     checks = dmlchat_json("doctor", "--full", timeout=400)["checks"]

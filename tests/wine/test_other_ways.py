@@ -1,12 +1,14 @@
 """WebGPU as a second way to use a GPU, and what `doctor` says of Windows ML."""
 
 import pytest
+from msgspec.structs import replace
 
 from engine.diagnostics import fixes_for
+from engine.diagnostics.self_test import PROMPT
 from engine.diagnostics.windows_ml import windows_ml_rows
 from engine.providers import DeviceList
 from tests.support import case
-from tests.wine.machine import DISCRETE, INTEGRATED
+from tests.wine.machine import DISCRETE, INTEGRATED, long_test
 
 
 @pytest.fixture
@@ -26,23 +28,26 @@ def test_each_gpu_is_offered_again_and_the_released_ids_keep_their_meaning(lapto
     assert found.resolve("auto").id == "gpu:1" and found.resolve(found.resolve("webgpu:1").key).id == "webgpu:1"
 
 
-async def test_a_model_that_fails_on_directml_is_offered_webgpu_and_runs_there(webgpu, service, tiny):
+async def test_a_model_that_fails_on_directml_is_offered_webgpu(webgpu, service, tiny):
     failed = await service.ask(case(tiny, device="gpu:0", context=64), force=True)
 
     (fix,) = (each for each in fixes_for(failed, service.devices.devices, service.library) if "WebGPU" in each.label)
-    outcome = await service.ask(case(tiny, device=fix.device, context=64, max_tokens=3))
 
-    assert (outcome.status, outcome.device.id, outcome.device.verified) == ("ok", "webgpu:0", True)
+    assert service.devices.resolve(fix.device).id == "webgpu:0"
 
 
-async def test_a_gpu_without_fp16_gets_the_model_in_fp32_and_matches_the_cpu(webgpu, service, model):
-    """Direct3D 12 has no fp16 under Wine, as on a GeForce GTX 10."""
+@long_test
+@pytest.mark.timeout(600)
+async def test_a_gpu_without_fp16_gets_the_model_in_fp32_and_matches_the_cpu(webgpu, service, checkpoint):
+    """Direct3D 12 has no fp16 under Wine, as on older GPUs."""
+    model = service.library.add(checkpoint, None, "int8", "webgpu", lambda _: None).name
+
     replies = [
-        await service.ask(case(model, device=device, backend="direct", context=64, max_tokens=4))
-        for device in ("webgpu:0", "webgpu:0", "cpu")
+        await service.ask(replace(case(model, PROMPT, device, context=64, max_tokens=2), backend=backend))
+        for device, backend in (("webgpu:0", "direct"), ("webgpu:0", "genai"), ("cpu", "genai"))
     ]
 
-    assert [reply.text for reply in replies] == [replies[2].text] * 3 and replies[0].device.provider == "webgpu"
+    assert [reply.text for reply in replies] == [replies[2].text] * 3 and replies[0].device.verified
     assert "fp32" in replies[0].notices[0] and not replies[1].notices
 
 

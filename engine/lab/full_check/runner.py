@@ -163,5 +163,5 @@ class _Runner:
 
 
 def _section(device: Device, backend: BackendName | None = None) -> str:
-    how = ", ".join(filter(None, [device.is_gpu and provider_of(device).title, backend and BACKEND_TITLES[backend]]))
+    how = ", ".join([provider_of(device).title] * device.is_gpu + ([BACKEND_TITLES[backend]] if backend else []))
     return f"{device.id}: {device.name}" + f" ({how})" * bool(how)

@@ -16,6 +16,7 @@ from engine.worker.plugins import plugin_path
 _UNKNOWN_KEY = re.compile(r'JSON Error: ([\w:]*):? Unknown value "(.*)" at line')
 _GRAPH_NAME = "adapted.onnx"
 _NEEDS_WEIGHTS_FOLDER = ("0.13.", "0.14.")  # older releases refuse the option, and with newer ones it breaks the load
+_DROPS_PLUGIN_OPTIONS = "0.13."  # but a session's settings still reach the plug-in
 
 
 def open_model(og: Any, request: protocol.Load) -> Any:
@@ -59,6 +60,10 @@ def _append_provider(og: Any, config: Any, binding: Binding) -> None:
     config.append_provider(binding.genai_name)
     for name, value in binding.genai_options.items():
         config.set_provider_option(binding.genai_name, name, value)
+    if binding.plugin and og.__version__.startswith(_DROPS_PLUGIN_OPTIONS):
+        settings = {f"ep.{binding.ort_name.lower()}.{name}": value for name, value in binding.genai_options.items()}
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": settings}}}))
+        config.set_provider_option(binding.genai_name, "enableGraphCapture", "0")  # with which it cannot rewind
     if binding.hardware_id is not None:
         config.set_decoder_provider_options_hardware_device_id(binding.genai_name, binding.hardware_id)
 

@@ -59,7 +59,7 @@ class QueuedRunner(Runner):
         self._longest = 1 << (request.binding.longest_chunk_tokens or _LONGEST_CHUNK_TOKENS).bit_length() - 1
         self._shortest = min(_SHORTEST_CHUNK_TOKENS, self._longest)
         self.chunk_tokens, self.batch_tokens = min(_FIRST_CHUNK_TOKENS, self._longest), 1
-        self._plugin_options = request.binding.genai_options | _PROVIDER_OPTIONS
+        self._plugin_options = _PROVIDER_OPTIONS | request.binding.genai_options
         self.session = self._open("model", self._settings, self._plugin_options)
         self._capacity = min(loop.context + self._shortest, max(loop.position_limit, loop.context))
         self._logits = self._buffer(loop.logits.shape, loop.logits.dtype)
@@ -201,7 +201,7 @@ def _bind(session: Any, inputs: dict[str, Any], outputs: dict[str, Any], graph_i
 
 
 def _overwrite(value: Any, array: Any) -> None:
-    if _IS_OLD:  # where `update_inplace` on a WebGPU buffer never returns
+    if _IS_OLD:  # where `update_inplace` on a WebGPU buffer can hang
         ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))], [value])
     else:
         value.update_inplace(array)
