@@ -71,7 +71,7 @@ def use_all(app):
         crash = sys.executable, "-c", "import faulthandler; faulthandler._read_null()"
         printed = dmlchat("capture", "--out", FILES / "crash.zip", "--", *crash, status=1)
         with zipfile.ZipFile(FILES / "crash.zip") as report:
-            assert json.loads(report.read("report.json"))["outcome"]["crash"]["module"], printed
+            assert b"python312.dll" in report.read("summary.md") and "0xC0000005" in printed, printed
     with step("each backend on Windows ML's runtime"):
         dmlchat("runtimes", "add", "winml-0.18.0")
         for backend in "genai", "direct":
