@@ -1,4 +1,4 @@
-"""Install, upgrade and uninstall as a person would:  python -m tests.install.installing BUILD_FOLDER
+"""Install, upgrade and uninstall as a person would:  python -m tests.install.installing BUILD UNPACKED_ZIP
 
 It installs for the current user and fills their data folder, so run it in a throwaway profile, as `installer` does.
 """
@@ -7,18 +7,16 @@ import contextlib
 import ctypes
 import hashlib
 import os
-import shutil
 import subprocess
 import sys
 import time
 import winreg
-import zipfile
 from pathlib import Path
 
 import psutil
 
 from tests.install import features
-from tests.install.features import DATA, LOCAL, ROOT, dmlchat, step
+from tests.install.features import DATA, ROOT, dmlchat, step
 
 LINK = Path(os.environ["APPDATA"], "Microsoft/Windows/Start Menu/Programs/DML Chat.lnk")
 UNINSTALL_KEY = r"Software\Microsoft\Windows\CurrentVersion\Uninstall\DMLChat"
@@ -27,11 +25,11 @@ LONG_PATH = ";".join(rf"%SystemDrive%\tools\{number}" for number in range(200)) 
 user32 = ctypes.windll.user32
 
 
-def main(build):
+def main(build, unpacked):
     assert not ROOT.exists() and not DATA.exists(), "this profile already has DML Chat"
     sums = dict(line.split()[::-1] for line in (build / "SHA256SUMS.txt").read_text().splitlines())
     assert sums == {name: hashlib.sha256((build / name).read_bytes()).hexdigest() for name in sums}
-    setup, portable = (build / name for name in sums)
+    (setup,) = (build / name for name in sums if name.endswith(".exe"))
     with winreg.CreateKey(winreg.HKEY_CURRENT_USER, "Environment") as key:
         winreg.SetValueEx(key, "Path", 0, winreg.REG_EXPAND_SZ, LONG_PATH)
 
@@ -62,12 +60,10 @@ def main(build):
         assert registry("Environment", "Path") == LONG_PATH
         assert sorted(DATA.rglob("*")) == before
     with step("the zip, with its data beside it"):
-        zipfile.ZipFile(portable).extractall(LOCAL / "Clé USB")
-        (root := LOCAL / "Clé USB" / "DML Chat").joinpath("data").mkdir()
+        (root := unpacked / "DML Chat").joinpath("data").mkdir()
         dmlchat("models", "add", features.FILES / "tiny", root=root)
         features.ask("tiny", root=root)
         assert (root / "data" / "models" / "tiny").is_dir() and sorted(DATA.rglob("*")) == before
-        shutil.rmtree(root)
     with step("an uninstall that is asked to delete the data"):
         assert status(setup, "/S") == 0
         uninstall("/DELETEDATA")
@@ -122,4 +118,4 @@ def wait_for(condition):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
