@@ -82,9 +82,10 @@ class Preferences(QDialog):
         self._progress = ActivityBar(self._on_cancelled)
         self._switching: asyncio.Task[None] | None = None
         self._about_windows_ml = Label(_ABOUT_WINDOWS_ML, "small", wrap=True)
-        for widget in self.windows_ml, self._about_windows_ml, self._progress:
+        for widget in self.windows_ml, self._about_windows_ml:
             form.addRow(widget)
             form.setRowVisible(widget, sys.platform == "win32")
+        form.addRow(self._progress)
         form.addRow(caption_for(self.backend), self.backend)
         for line in Label(_ABOUT_BACKENDS, "small", wrap=True), self.guess_ahead, self.quick_prefill:
             form.addRow(line)
