@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import TooNewError, UserError
-from engine.base.files import publish, rename
+from engine.base.files import publish
 from engine.base.formats import JsonFormat
 
 # Raise this when a correction to engine.models.convert is worth converting every user's models again.
@@ -79,7 +79,7 @@ def swap_in_pending(folder: Path, work: Path) -> None:
     if (pending := pending_folder(folder)).exists():
         with contextlib.suppress(OSError):
             if folder.exists():
-                rename(folder, work / f"replaced-{uuid.uuid4().hex[:8]}")
+                folder.rename(work / f"replaced-{uuid.uuid4().hex[:8]}")  # a worker may hold it for long
             publish(pending, folder)
 
 

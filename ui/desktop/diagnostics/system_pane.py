@@ -41,9 +41,8 @@ class SystemPane(Page):
         self._layers = self._layers_card()
         self.copy = CopyButton(lambda: self.checkup.as_markdown() if self.checkup else "", "Copy", "")
         self.full = Button("Run the full check", lambda: self._begin(self._check_fully), "clipboard-check-outline")
-        self.full.setToolTip("Tries every GPU, provider and backend on generated models, in up to five minutes.")
+        about_full = Label("Tries every GPU, provider and backend, in up to five minutes.", "muted", wrap=True)
         others = row(
-            self.full,
             Button(
                 "Check another Python…",
                 lambda: choose_file(self, "Choose its python program", self.check_python),
@@ -65,6 +64,7 @@ class SystemPane(Page):
         super().__init__(
             column(
                 row(text, self.check),
+                row(about_full, self.full),
                 others,
                 self._activity,
                 self._layers,
