@@ -85,7 +85,10 @@ async def test_harmful_defaults_in_the_models_own_config_are_not_inherited(servi
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "genai_config.json", lambda c: c["search"].update(do_sample=True, top_k=10**6, num_beams=4))
 
-    assert (await service.ask(case(folder))).output_tokens == 8
+    outcome = await service.ask(case(folder, seed=1))
+
+    assert outcome.status == "ok" and outcome.output_tokens
+    assert outcome.search["num_beams"] == 1 and outcome.search["top_k"] < 10**6
 
 
 async def test_the_oldest_turns_leave_a_full_context(service, tiny):
