@@ -42,7 +42,7 @@ class Reference:
 class References:
     plain: Reference  # without log-probabilities, for which a GPU picks each token by itself
     first: Reference
-    second: Reference  # the next turn after `first`
+    turns: list[Reference]  # of a longer conversation
     adapters: list[Reference]
 
     @staticmethod
@@ -56,8 +56,9 @@ class References:
         try:
             first = await run(specimens.question())
             plain = await run(replace(self_test_case(CPU), options=replace(first.case.options, logprobs=None)))
-            second = await run(specimens.question(*first.case.messages, Message("assistant", first.outcome.text)))
-            return References(plain, first, second, [await run(specimens.question(adapter=each)) for each in adapters])
+            turns = [turn := await run(specimens.question(specimens.LONG_PREAMBLE))]
+            turns.append(await run(specimens.question(*turn.case.messages, Message("assistant", turn.outcome.text))))
+            return References(plain, first, turns, [await run(specimens.question(adapter=each)) for each in adapters])
         finally:
             await host.close()
 
@@ -94,7 +95,7 @@ class BackendChecks:
 
     async def cache(self) -> str:
         self._ran()
-        difference = await self._match(self._references.second)
+        difference = max([await self._match(turn) for turn in self._references.turns])
         reused, total = self._ran().reused_tokens, self._ran().prompt_tokens
         if self._backend == "genai" and not provider_of(self._device).can_rewind:
             return f"The second turn is within {difference:.3f} of the CPU's. GenAI keeps no cache on this provider."

@@ -82,11 +82,16 @@ class _Runner:
             await self._check(_SYSTEM, "Renaming new files", lambda: system_checks.renames(self._scratch))
             await self._check(_SYSTEM, "Windows' event log", system_checks.event_log)
             await self._check(_SYSTEM, "Capturing a program", system_checks.capture)
+        await self._check_speeds()
         for device in (each for each in order if each.is_alternative):
             await self._check_device(device)
+        await self._check_speeds()
+
+    async def _check_speeds(self) -> None:
         for device, backend in self._speeds:
             speed = functools.partial(self._speed, device, backend)
             await self._check(_section(device, backend), "Speed", speed, device)
+        self._speeds.clear()
 
     async def _make_references(self) -> str:
         adapters = [await off_loop(specimens.write_adapter, self._scratch / f"lora-{n}", n) for n in (1, 2)]

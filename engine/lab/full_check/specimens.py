@@ -19,15 +19,16 @@ from engine.providers.devices import CPU
 LARGER = "larger"
 _LARGER_SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 6, "head_dim": 64}
 _ALTERNATIVES = 5
-_PREAMBLE = "A cache is kept in whole chunks of 64 tokens."
+PREAMBLE = Message("system", "Each character is one token.")
+LONG_PREAMBLE = Message("system", "DirectML keeps its cache in chunks of up to 256 tokens. " * 4)
 _WIDTH, _RANK = 128, 4  # the self-test model's width, and the adapters' rank
 
 
 def question(*earlier: Message, adapter: Path | None = None) -> Case:
     """Return a Case for the self-test model that reports log-probabilities, so that two runs compare closely."""
     case = self_test_case(CPU)
-    options = replace(case.options, context=256, logprobs=_ALTERNATIVES)
-    messages = [*(earlier or [Message("system", _PREAMBLE)]), *case.messages]
+    options = replace(case.options, context=512, logprobs=_ALTERNATIVES)
+    messages = [*(earlier or [PREAMBLE]), *case.messages]
     return replace(case, options=options, messages=messages, adapter=str(adapter) if adapter else None)
 
 
