@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from engine.base.errors import UserError
-from engine.base.files import publish, read_json, rename, write_json
+from engine.base.files import publish, read_json, write_json
 from engine.base.progress import Progress, Reporter
 from engine.chats.connection import DamagedError, explaining, log_of, open_history_file, size_of
 from engine.chats.salvage import Salvage
@@ -107,7 +107,7 @@ def _set_aside(path: Path, plan: _Plan, plan_path: Path) -> None:
     deadline_s = time.monotonic() + _RELEASE_TIMEOUT_S
     while not aside.exists():
         try:
-            rename(path, aside)
+            path.rename(aside)
         except PermissionError as error:  # Windows cannot rename a file that is open
             if time.monotonic() > deadline_s:
                 raise UserError(f"{path} is damaged, and in use. Close every DML Chat, then start one.") from error

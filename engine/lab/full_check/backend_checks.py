@@ -27,7 +27,6 @@ _LEAK_REPLIES = 8
 # What one reply may leave behind, which allows for a heap that grows once.
 # GenAI is known to leak on a GPU, which is why its worker is replaced now and then.
 _LEAK_BYTES: dict[BackendName, int] = {"direct": 8 * 2**20, "genai": 48 * 2**20}
-READING_SPEED = 5  # tokens a second
 
 
 @dataclass(frozen=True)

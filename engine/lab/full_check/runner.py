@@ -22,7 +22,7 @@ from engine.inference.backend_choice import BACKEND_TITLES
 from engine.inference.capture import LAYER_NAMES
 from engine.lab.bench import Workload, bench_figures, run_bench
 from engine.lab.full_check import specimens, system_checks
-from engine.lab.full_check.backend_checks import READING_SPEED, BackendChecks, References
+from engine.lab.full_check.backend_checks import BackendChecks, References
 from engine.lab.full_check.results import Check, FailedError, FullCheck, GpuLostError, NotTriedError, Verdict, expect
 from engine.models.library import Library
 from engine.providers.device_list import DeviceList
@@ -32,6 +32,7 @@ from engine.shared_types import BackendName
 
 LIMIT_S = 285.0  # which leaves time to end the last worker within five minutes
 _QUICK = 200  # tokens a second of the self-test model, from which the larger model is worth the wait
+_SLOWEST = 5  # tokens a second of the larger model
 _SYSTEM, _BY_HAND = "This computer", "Left to a person"
 _LEFT_OUT = {
     "A hung, reset or removed GPU": "The check never resets a GPU.",
@@ -140,7 +141,7 @@ class _Runner:
             raise GpuLostError(result.error)
         expect(result.status == "ok", str(result.error))
         figures = ", ".join(f"{name.lower()} {value}" for name, value in list(bench_figures(result).items())[:5])
-        expect((result.tokens_per_second or 0) >= READING_SPEED, f"A small model is below reading speed: {figures}.")
+        expect((result.tokens_per_second or 0) >= _SLOWEST, f"A small model is below reading speed: {figures}.")
         return f"With 38 million weights: {figures}."
 
     async def _check(

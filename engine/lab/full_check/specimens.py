@@ -13,6 +13,7 @@ from engine.base.files import write_json
 from engine.case import Case, Message, Outcome
 from engine.diagnostics.self_test import self_test_case
 from engine.models.library import Library
+from engine.models.lora.peft import CONFIG_NAME, WEIGHTS_NAME
 from engine.models.tiny import write_tiny_checkpoint
 from engine.providers.devices import CPU
 
@@ -55,8 +56,8 @@ def write_adapter(folder: Path, seed: int) -> Path:
         tensors[f"{stem}.lora_A.weight"] = random.normal(0, 0.1, (_RANK, _WIDTH)).astype(np.float32)
         tensors[f"{stem}.lora_B.weight"] = random.normal(0, 0.1, (_WIDTH, _RANK)).astype(np.float32)
     folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": _RANK, "lora_alpha": 4 * _RANK})
+    save_file(tensors, folder / WEIGHTS_NAME)
+    write_json(folder / CONFIG_NAME, {"peft_type": "LORA", "r": _RANK, "lora_alpha": 4 * _RANK})
     return folder
 
 
