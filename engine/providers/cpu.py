@@ -44,7 +44,7 @@ class Cpu(Provider):
     def title_in_a_sentence(self) -> str:
         return "the CPU"
 
-    def list_devices(self) -> Listing:
+    def list_devices(self, earlier: list[Device]) -> Listing:
         return Listing([Device(CPU, cpu_name(), self.name, "cpu", CPU, psutil.virtual_memory().total)])
 
     def binding(self, device: Device) -> Binding:

@@ -75,12 +75,14 @@ class DeviceList:
         while self._listings:
             self._listings.pop().close()
         self.problem = None
+        devices: list[Device] = []
         for provider in PROVIDERS:
             try:
-                self._listings.append(provider.list_devices())
+                self._listings.append(provider.list_devices(devices))
+                devices = devices + self._listings[-1].devices
             except OSError as error:
                 self.problem = f"No GPU could be listed: {error}."
-        return self._corrected([device for listing in self._listings for device in listing.devices])
+        return self._corrected(devices)
 
     def _corrected(self, devices: list[Device]) -> list[Device]:
         return [replace(each, has_fp16=False) if each.key in self._without_fp16 else each for each in devices]

@@ -40,7 +40,7 @@ class DirectML(Provider):
     generator_leak = 1  # each keeps its captured graph until the process ends
     small_generators_leak = True
 
-    def list_devices(self) -> Listing:
+    def list_devices(self, earlier: list[Device]) -> Listing:
         listing = Listing([])
         if sys.platform == "win32":
             factory, gpus = dxgi.Factory(), list[Device]()

@@ -76,8 +76,11 @@ class Provider:
         """The size of one activation in our conversions for this provider."""
         return 2 if self.layout.half else 4
 
-    def list_devices(self) -> Listing:
-        """List this provider's devices on this computer. Raises OSError if the system cannot say."""
+    def list_devices(self, earlier: list[Device]) -> Listing:
+        """List this provider's devices on this computer. Raises OSError if the system cannot say.
+
+        `earlier` holds the devices of the providers that come before this one in the table.
+        """
         return Listing([])
 
     def binding(self, device: Device) -> Binding:

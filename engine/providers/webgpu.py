@@ -3,8 +3,6 @@
 On Windows it is a second way to use each of DirectML's GPUs.
 """
 
-import dataclasses
-import os
 import sys
 from typing import Any
 
@@ -14,10 +12,10 @@ from engine.base.units import format_bytes
 from engine.case import DeviceInUse
 from engine.providers import gpu_memory, usage
 from engine.providers.devices import ALTERNATIVE, Device, gpu_key
-from engine.providers.directml import DirectML, dxgi_budget_bytes
+from engine.providers.directml import dxgi_budget_bytes
 from engine.providers.layout import Layout
 from engine.providers.provider import Listing, Provider, Sighting, unconfirmed
-from engine.providers.webgpu_listing import list_gpus
+from engine.providers.webgpu_listing import is_hidden, list_gpus
 from engine.shared_types import Binding
 
 # From 32 tokens on, the plug-in 0.4.0 takes an attention kernel that gives wrong results on Mesa's lavapipe.
@@ -46,9 +44,12 @@ class WebGpu(Provider):
     last_logits_graph = "always"
     generator_leak = 3  # each leaks its whole KV cache
 
-    def list_devices(self) -> Listing:
+    def list_devices(self, earlier: list[Device]) -> Listing:
+        if is_hidden():
+            return Listing([])
         if sys.platform == "win32":
-            return self._beside_directml()
+            # DXGI does not say whether a GPU has fp16. Its first run shows that: see DeviceList.do_without_fp16.
+            return Listing([self._second_way(gpu) for gpu in earlier if gpu.usable])
         gpus: list[Device] = []
         for found in list_gpus():
             gpus.append(
@@ -66,15 +67,8 @@ class WebGpu(Provider):
             )
         return Listing(gpus)
 
-    def _beside_directml(self) -> Listing:
-        """DXGI does not say whether a GPU has fp16. Its first run shows that: see DeviceList.do_without_fp16."""
-        listing, is_wanted = DirectML().list_devices(), os.environ.get("DMLCHAT_WEBGPU") != "0"
-        gpus = [
-            replace(gpu, id=f"web{gpu.id}", key=ALTERNATIVE + gpu.key, provider=self.name)
-            for gpu in listing.devices
-            if gpu.usable and is_wanted
-        ]
-        return dataclasses.replace(listing, devices=gpus)
+    def _second_way(self, gpu: Device) -> Device:
+        return replace(gpu, id=f"web{gpu.id}", key=ALTERNATIVE + gpu.key, provider=self.name)
 
     def binding(self, device: Device) -> Binding:
         ids, environment = gpu_memory.pci_ids(device), {}

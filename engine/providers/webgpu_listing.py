@@ -40,8 +40,13 @@ def list_gpus() -> list[ListedGpu]:
     return _ahead.pop().result() if _ahead else _list()
 
 
+def is_hidden() -> bool:
+    """Return whether the user asked the app to leave WebGPU alone."""
+    return os.environ.get("DMLCHAT_WEBGPU") == "0"
+
+
 def _list() -> list[ListedGpu]:
-    if os.environ.get("DMLCHAT_WEBGPU") == "0" or platform.system() == "Windows":
+    if is_hidden() or platform.system() == "Windows":
         return []
     return _apple() if platform.system() == "Darwin" else _vulkan()
 

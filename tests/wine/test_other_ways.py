@@ -8,7 +8,7 @@ from engine.diagnostics.self_test import PROMPT
 from engine.diagnostics.windows_ml import windows_ml_rows
 from engine.providers import DeviceList
 from tests.support import case
-from tests.wine.machine import DISCRETE, INTEGRATED, long_test
+from tests.wine.machine import DISCRETE, INTEGRATED
 
 
 @pytest.fixture
@@ -36,18 +36,20 @@ async def test_a_model_that_fails_on_directml_is_offered_webgpu(webgpu, service,
     assert service.devices.resolve(fix.device).id == "webgpu:0"
 
 
-@long_test
-@pytest.mark.timeout(600)
-async def test_a_gpu_without_fp16_gets_the_model_in_fp32_and_matches_the_cpu(webgpu, service, checkpoint):
-    """Direct3D 12 has no fp16 under Wine, as on older GPUs."""
+async def test_the_chosen_gpu_runs_the_model_in_fp32_as_the_cpu_does(laptop, webgpu, service, checkpoint):
+    """Direct3D 12 has no fp16 under Wine, as on older GPUs. Left to itself, WebGPU would take the first GPU."""
+    chosen = "webgpu:1"
+    laptop.install([DISCRETE, INTEGRATED])
+    service.devices.refresh()
     model = service.library.add(checkpoint, None, "int8", "webgpu", lambda _: None).name
 
     replies = [
         await service.ask(replace(case(model, PROMPT, device, context=64, max_tokens=2), backend=backend))
-        for device, backend in (("webgpu:0", "direct"), ("webgpu:0", "genai"), ("cpu", "genai"))
+        for device, backend in ((chosen, "direct"), (chosen, "genai"), ("cpu", "genai"))
     ]
 
-    assert [reply.text for reply in replies] == [replies[2].text] * 3 and replies[0].device.verified
+    assert [reply.text for reply in replies] == [replies[2].text] * 3
+    assert [(reply.device.id, reply.device.verified) for reply in replies[:2]] == [(chosen, True)] * 2
     assert "fp32" in replies[0].notices[0] and not replies[1].notices
 
 

@@ -123,6 +123,16 @@ static HRESULT WINAPI share_handle(void *self, void *object, void *security, DWO
     return (*out = CreateEventA(NULL, FALSE, FALSE, NULL)) ? S_OK : E_FAIL;
 }
 
+static HRESULT WINAPI create_queue(ID3D12Device *self, const D3D12_COMMAND_QUEUE_DESC *desc, REFIID iid, void **out)
+{
+    char name[MAX_PATH];
+    union { LUID parts; UINT64 whole; } luid;
+
+    real_device.GetAdapterLuid(self, &luid.parts);
+    CreateEventA(NULL, FALSE, FALSE, use_of(luid.whole, name));
+    return real_device.CreateCommandQueue(self, desc, iid, out);
+}
+
 /* vkd3d recognises its own objects by their table's address, so the table is changed in place. */
 static void add_fakes(ID3D12Device *device)
 {
@@ -139,6 +149,7 @@ static void add_fakes(ID3D12Device *device)
     real_device = *table;
     VirtualProtect(table, sizeof(*table), PAGE_READWRITE, &protection);
     table->QueryInterface = query_device;
+    table->CreateCommandQueue = create_queue;
     table->CreateSharedHandle = (void *)share_handle;
     table->GetDeviceRemovedReason = (void *)removed_reason;
 }

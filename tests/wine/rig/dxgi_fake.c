@@ -50,13 +50,15 @@ static int megabytes(const char *name)
 
 static int leaked;
 
-/* RIG_TAKEN is what other processes hold, and RIG_LEAK what this one gains with each query.
+/* This process holds memory only on a GPU that it uses.
+ * RIG_TAKEN is what other processes hold, and RIG_LEAK what this one gains with each query.
  * Each query is noted in the file RIG_QUERIES, so that a test can see which GPU was disturbed. */
 static HRESULT WINAPI query_memory(struct adapter *self, UINT node, DXGI_MEMORY_SEGMENT_GROUP group,
         DXGI_QUERY_VIDEO_MEMORY_INFO *info)
 {
     char path[MAX_PATH];
     FILE *file;
+    BOOL is_used = CloseHandle(OpenEventA(SYNCHRONIZE, FALSE, use_of(self->gpu.luid, path)));
 
     if (setting("RIG_QUERIES", path) && (file = fopen(path, "a")))
     {
@@ -65,7 +67,7 @@ static HRESULT WINAPI query_memory(struct adapter *self, UINT node, DXGI_MEMORY_
     }
     *info = (DXGI_QUERY_VIDEO_MEMORY_INFO){
         .Budget = (UINT64)(group ? 8192 : self->gpu.megabytes - megabytes("RIG_TAKEN")) << 20,
-        .CurrentUsage = (UINT64)(group ? 4 : 60 + (leaked += megabytes("RIG_LEAK"))) << 20,
+        .CurrentUsage = (UINT64)(!is_used ? 0 : group ? 4 : 60 + (leaked += megabytes("RIG_LEAK"))) << 20,
     };
     return S_OK;
 }
@@ -103,7 +105,7 @@ static HRESULT WINAPI enum_adapters(struct factory *self, UINT index, struct ada
 
 static HRESULT WINAPI enum_by_preference(struct factory *self, UINT index, int preference, REFIID iid, void *out)
 {
-    return open_adapter(self, index, out);
+    return (preference == DXGI_GPU_PREFERENCE_HIGH_PERFORMANCE ? open_adapter : enum_adapters)(self, index, out);
 }
 
 static HRESULT WINAPI enum_by_luid(struct factory *self, UINT64 luid, REFIID iid, void *out)

@@ -20,6 +20,13 @@ static inline const char *setting(const char *name, char value[MAX_PATH])
     return GetEnvironmentVariableA(name, value, MAX_PATH) ? value : NULL;
 }
 
+/* The name of an event that exists once this process has made a command queue on a GPU. */
+static inline const char *use_of(UINT64 luid, char name[MAX_PATH])
+{
+    sprintf(name, "rig-%lu-uses-%llx", GetCurrentProcessId(), luid);
+    return name;
+}
+
 /* RIG_GPUS names a file that describes the machine's GPUs, fastest first, one to a line:
  *     vendor device luid driver (all hex)  megabytes  software  integrated (-1: DXCore does not say)  name */
 struct gpu { UINT vendor, device; UINT64 luid, driver; int megabytes, software, integrated; char name[128]; };
