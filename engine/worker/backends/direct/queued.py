@@ -201,10 +201,7 @@ def _bind(session: Any, inputs: dict[str, Any], outputs: dict[str, Any], graph_i
 
 
 def _overwrite(value: Any, array: Any) -> None:
-    if _IS_OLD:  # where `update_inplace` on a WebGPU buffer can hang
-        ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))], [value])
-    else:
-        value.update_inplace(array)
+    value.update_inplace(array)
 
 
 def _download(value: Any, dtype: str) -> Any:
