@@ -11,10 +11,11 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Iterator
-from ctypes import byref, c_bool, c_uint32, c_uint64
+from ctypes import byref, c_bool, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 
 from engine.windows.com import Interface, failed, guid, system_dll
+from engine.windows.hooks import redirect
 
 _FACTORY6 = guid("c1b6694f-ff09-44a9-b03c-77900a0a1d17")
 _ADAPTER3 = guid("645967a4-1392-4310-a798-8053ce3e93fd")
@@ -25,10 +26,11 @@ _CORE_LIST = guid("526c7776-40e9-459b-b711-f32ad76dfc28")
 _NPU = guid("d46140c4-add7-451b-9e56-06fe8c3b58ed")
 
 _CREATE_LIST, _GET_LISTED, _COUNT, _DRIVER_DESCRIPTION = 3, 3, 4, 2  # IDXCoreAdapterFactory, IDXCoreAdapterList
-_ENUM_ADAPTERS1, _IS_CURRENT, _ENUM_BY_PREFERENCE = 12, 13, 29  # IDXGIFactory6
+_ENUM_ADAPTERS1, _IS_CURRENT, _ENUM_BY_LUID, _ENUM_BY_PREFERENCE = 12, 13, 26, 29  # IDXGIFactory6
 _CHECK_INTERFACE_SUPPORT, _GET_DESC1, _QUERY_VIDEO_MEMORY = 9, 10, 14  # IDXGIAdapter3
 _GET_ADAPTER_BY_LUID, _GET_PROPERTY = 4, 6  # IDXCoreAdapterFactory, IDXCoreAdapter
 _HIGH_PERFORMANCE, _FLAG_SOFTWARE, _IS_INTEGRATED = 2, 2, 12
+_NOT_FOUND = 0x887A0002
 _LEAST_MODEL_BYTES = 2**20
 _BASIC_RENDER_DRIVER = (0x1414, 0x8C)
 
@@ -107,11 +109,7 @@ class Factory:
 
     def open(self, luid: int) -> Interface | None:
         """Return the DXGI adapter with this LUID, which the caller must release, or None if there is none."""
-        for adapter, description in self._each():
-            if description.luid == luid:
-                return adapter
-            adapter.release()
-        return None
+        return Interface.receive(lambda out: self._factory.call(_ENUM_BY_LUID, luid, _ADAPTER3, out))
 
     def plain_order(self) -> list[int]:
         """Return the GPUs' LUIDs in the order of EnumAdapters1, which begins with the one that drives the display."""
@@ -121,6 +119,21 @@ class Factory:
                 adapter.call(_GET_DESC1, byref(description := _Description()))
             luids.append(description.luid)
         return luids
+
+    def hide_all_but(self, luid: int) -> None:
+        """Have every factory of this process list one GPU alone, from now on, whatever preference it is asked for.
+
+        This chooses the GPU for WebGPU, which takes the first of that list. `plain_order` and `open` still find all.
+        """
+
+        def list_one(factory: int, index: int, _preference: int, iid: int, out: int) -> int:
+            if index == 0:
+                return Interface(factory).call(_ENUM_BY_LUID, luid, iid, out)
+            c_void_p.from_address(out).value = None
+            return _NOT_FOUND
+
+        prototype = ctypes.WINFUNCTYPE(c_uint32, c_void_p, c_uint32, c_uint32, c_void_p, c_void_p)
+        redirect(self._factory.slot(_ENUM_BY_PREFERENCE), prototype(list_one))
 
     def close(self) -> None:
         self._factory.release()

@@ -54,7 +54,7 @@ def open_session(
 
 def _provider_options(binding: Binding) -> dict[str, int]:
     if sys.platform == "win32" and binding.luid is not None:
-        from engine.windows import dxgi  # only a worker on DirectML loads it
+        from engine.windows import dxgi  # only a worker on a GPU loads it
 
         # The worker looks this up itself, because Windows can give each program another order.
         if (index := dxgi.plain_index(binding.luid)) is None:

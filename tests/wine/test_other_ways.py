@@ -1,5 +1,7 @@
 """WebGPU as a second way to use a GPU, and what `doctor` says of Windows ML."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
@@ -37,9 +39,9 @@ async def test_a_model_that_fails_on_directml_is_offered_webgpu(webgpu, service,
 
 
 async def test_the_chosen_gpu_runs_the_model_in_fp32_as_the_cpu_does(laptop, webgpu, service, checkpoint):
-    """Direct3D 12 has no fp16 under Wine, as on older GPUs. Left to itself, WebGPU would take the first GPU."""
+    """Direct3D 12 has no fp16 under Wine, as on older GPUs. No power preference picks a second discrete GPU."""
     chosen = "webgpu:1"
-    laptop.install([DISCRETE, INTEGRATED])
+    laptop.install([DISCRETE, dataclasses.replace(INTEGRATED, integrated=0)])
     service.devices.refresh()
     model = service.library.add(checkpoint, None, "int8", "webgpu", lambda _: None).name
 

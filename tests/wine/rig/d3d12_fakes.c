@@ -123,14 +123,17 @@ static HRESULT WINAPI share_handle(void *self, void *object, void *security, DWO
     return (*out = CreateEventA(NULL, FALSE, FALSE, NULL)) ? S_OK : E_FAIL;
 }
 
-static HRESULT WINAPI create_queue(ID3D12Device *self, const D3D12_COMMAND_QUEUE_DESC *desc, REFIID iid, void **out)
+static HRESULT WINAPI create_resource(ID3D12Device *self, const D3D12_HEAP_PROPERTIES *heap, D3D12_HEAP_FLAGS flags,
+        const D3D12_RESOURCE_DESC *desc, D3D12_RESOURCE_STATES state, const D3D12_CLEAR_VALUE *clear, REFIID iid, void **out)
 {
     char name[MAX_PATH];
     union { LUID parts; UINT64 whole; } luid;
 
     real_device.GetAdapterLuid(self, &luid.parts);
-    CreateEventA(NULL, FALSE, FALSE, use_of(luid.whole, name));
-    return real_device.CreateCommandQueue(self, desc, iid, out);
+    HANDLE mark = CreateEventA(NULL, FALSE, FALSE, use_of(luid.whole, name));
+    if (GetLastError() == ERROR_ALREADY_EXISTS)
+        CloseHandle(mark);
+    return real_device.CreateCommittedResource(self, heap, flags, desc, state, clear, iid, out);
 }
 
 /* vkd3d recognises its own objects by their table's address, so the table is changed in place. */
@@ -149,7 +152,7 @@ static void add_fakes(ID3D12Device *device)
     real_device = *table;
     VirtualProtect(table, sizeof(*table), PAGE_READWRITE, &protection);
     table->QueryInterface = query_device;
-    table->CreateCommandQueue = create_queue;
+    table->CreateCommittedResource = create_resource;
     table->CreateSharedHandle = (void *)share_handle;
     table->GetDeviceRemovedReason = (void *)removed_reason;
 }

@@ -20,7 +20,7 @@ static inline const char *setting(const char *name, char value[MAX_PATH])
     return GetEnvironmentVariableA(name, value, MAX_PATH) ? value : NULL;
 }
 
-/* The name of an event that exists once this process has made a command queue on a GPU. */
+/* The name of an event that exists once this process has made a buffer on a GPU. */
 static inline const char *use_of(UINT64 luid, char name[MAX_PATH])
 {
     sprintf(name, "rig-%lu-uses-%llx", GetCurrentProcessId(), luid);
