@@ -1,7 +1,9 @@
 import numpy as np
 from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QPushButton
 
 from engine.base.files import write_json
+from engine.runtimes.store import THIS_PYTHON, RuntimeEntry, own_runtime
 from tests.lab.test_received import report_with
 from tests.support import case, until
 from tests.support.graphs import write_squares
@@ -114,3 +116,21 @@ async def test_a_new_case_starts_from_the_chosen_model_or_from_a_folder(open_win
         lab.case_bar.use_folder(tiny)
 
     assert models == [("succeeded", name), ("succeeded", str(tiny))]
+
+
+async def test_only_a_release_that_can_chat_is_offered_and_the_list_follows_a_change(open_window, home):
+    def offered():
+        names = (each.accessibleName() for each in pane.findChildren(QPushButton) if each.isVisible())
+        return [name for name in names if name.endswith("in chat")]
+
+    for name, package in ("0.6.0", "onnxruntime-genai"), ("ort-1.20.0", "onnxruntime"):
+        (folder := home / "runtimes" / name).mkdir(parents=True)
+        write_json(folder / "runtime.json", RuntimeEntry(packages={package: name}, python_version=THIS_PYTHON))
+    window = await open_window()
+    window.show_view(window.lab)
+    window.lab.tabs.setCurrentWidget(pane := window.lab.runtimes)
+    await until(lambda: "ort-1.20.0" in text_of(pane) and offered() == ["Use 0.6.0 in chat"])
+
+    await window.controller.service.use_runtime("0.6.0")  # as the Settings dialog does
+
+    await until(lambda: offered() == [f"Use {own_runtime().name} in chat"])

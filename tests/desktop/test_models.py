@@ -64,6 +64,25 @@ async def test_removing_the_chosen_model_asks_ejects_and_leaves_the_users_folder
     assert window.side.loaded is None and (tiny / "model.onnx").exists()
 
 
+async def test_download_without_an_address_asks_for_one(open_window, hub):
+    window = await open_window()
+    window.show_view(window.models)
+
+    await click(window.models.library, "Download")
+
+    assert not window.controller.is_transferring and "Type the address" in window.notice.label.text()
+
+
+async def test_the_catalog_shows_a_context_that_it_does_not_list(open_window):
+    window = await open_window()
+    window.controller.set_context(20_480)
+
+    await click(window.chat.welcome, "See all models")
+
+    await until(lambda: window.models.catalog.context.placeholderText() == "20,480 tokens")
+    assert window.models.catalog.context.currentIndex() == -1
+
+
 async def test_the_catalog_follows_the_context_and_the_first_run_recommends(open_window, monkeypatch):
     monkeypatch.setattr("engine.providers.usage.available_ram_bytes", lambda *_: 7 * 2**30)
     window = await open_window()

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QPushButton
@@ -9,6 +10,7 @@ from tests.support.chats import stored, write_pdf
 from tests.support.window import choose, choose_in_menu, drop, reply_to, send, settled, turns
 from ui.desktop import controller
 from ui.desktop.chat.settings_dialog import SettingsDialog
+from ui.desktop.chat.versions import caption
 
 REPLY = "One two three four five six"
 
@@ -57,6 +59,19 @@ async def test_another_model_replies_side_by_side_and_each_reply_opens_in_the_la
     second.other.use.click()
     await settled(window)
     assert turns(window)[0].reply.text == REPLY
+
+
+async def test_captions_tell_one_gpu_through_directml_from_the_same_through_webgpu(window):
+    (await reply_to(window, "Hello")).regenerate.click()
+    second = await last_turn(window)
+    versions = window.chat.conversation.tree.versions(second.turn)
+    for turn, device in zip(versions, ("gpu:0", "webgpu:0"), strict=True):
+        turn.request = replace(turn.request, device=device)
+        turn.outcome = replace(turn.outcome, device=replace(turn.outcome.device, id=device, name="Arc"))
+
+    captions = [caption(window.chat.state, turn) for turn in versions]
+
+    assert captions == ["1/2 · scripted · Arc (gpu:0)", "2/2 · scripted · Arc (webgpu:0)"]
 
 
 async def test_settings_are_checked_kept_as_a_preset_and_a_cut_reply_is_continued(window):

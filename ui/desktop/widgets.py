@@ -191,6 +191,19 @@ class Label(QLabel):
             self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
 
 
+class MessageLabel(Label):
+    """A dialog's line for a problem or a result. It is hidden while it is empty, and screen readers announce it."""
+
+    def __init__(self, role: str = "") -> None:
+        super().__init__(role=role, wrap=True)
+        self.hide()
+
+    def say(self, text: str) -> None:
+        self.setText(text)
+        self.setVisible(bool(text))
+        announce(self, text)
+
+
 class ShortenedLabel(Label):
     """A one-line label that takes whatever width is left, and ends in an ellipsis if its text does not fit."""
 

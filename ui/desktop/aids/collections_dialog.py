@@ -31,13 +31,13 @@ class CollectionsDialog(ListDialog):
         indexing.progressed.connect(self._show_progress)
         self.controller.adapters_changed.connect(self._refresh)  # which follows each reading of the library
         self.controller.transfer_changed.connect(self._show_download)
-        self.controller.problem.connect(self.say)
+        self.controller.problem.connect(self.message.say)
         self._refresh()
         indexing.update_all()
 
     def add(self, folder: Path) -> None:
         async def work() -> None:
-            self.say("")
+            self.message.say("")
             self._on_added(await self._indexing.add(folder))
 
         self.begin(work)

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QDialog, QWidget
 from engine.base import UserError, describe
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, Scrolling, announce, clear, column, frame, row
+from ui.desktop.widgets import Button, Label, MessageLabel, Scrolling, clear, column, frame, row
 
 
 class ListDialog(QDialog):
@@ -16,14 +16,13 @@ class ListDialog(QDialog):
         super().__init__(parent)
         self.setWindowTitle(title)
         self.controller, self._cards = controller, column()
-        self.message = Label(wrap=True)
+        self.message = MessageLabel()
         self._tasks: list[asyncio.Task[None]] = []
         content = column(
             Label(about, "muted", wrap=True), self.message, self._cards, None, spacing=12, margins=(0, 0, 4, 0)
         )
         last_row = row(*buttons, None, Button("Close", self.accept))
         self.setLayout(column(Scrolling(frame(content)), last_row, spacing=12, margins=18))
-        self.message.hide()
         self.resize(theme().widened(660), 480)
         self.finished.connect(lambda: [task.cancel() for task in self._tasks])  # they must not touch a deleted dialog
 
@@ -32,11 +31,6 @@ class ListDialog(QDialog):
         for card in cards:
             self._cards.addWidget(card)
 
-    def say(self, text: str) -> None:
-        self.message.setText(text)
-        self.message.setVisible(bool(text))
-        announce(self, text)
-
     def begin(self, work: Callable[[], Awaitable[object]]) -> None:
         """Run `work`, and say in the dialog why it failed, if it does."""
 
@@ -44,6 +38,6 @@ class ListDialog(QDialog):
             try:
                 await work()
             except (UserError, OSError) as error:
-                self.say(describe(error))
+                self.message.say(describe(error))
 
         self._tasks.append(self.controller.spawn(run()))

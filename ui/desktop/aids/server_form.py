@@ -10,7 +10,7 @@ from engine.base import UsageError, UserError, describe, off_loop, words_of
 from engine.chats import LONGEST_TIMEOUT_S, Server, can_be_found, parse_pairs
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, SpinBox, announce, column, field, row
+from ui.desktop.widgets import Button, Label, MessageLabel, SpinBox, column, field, row
 
 _ABOUT = "A command runs with your own rights on this computer, so add only a server that you trust."
 
@@ -31,7 +31,7 @@ class ServerForm(QDialog):
         self.timeout = SpinBox("Time limit for one call", 1, LONGEST_TIMEOUT_S)
         self.timeout.setSuffix(" seconds")
         self.timeout.setValue(round(server.timeout_s))
-        self.problem, self.save = Label(role="danger", wrap=True), Button("Save", self._on_save_clicked, role="primary")
+        self.problem, self.save = MessageLabel("danger"), Button("Save", self._on_save_clicked, role="primary")
         self.setLayout(
             column(
                 field(self.name, "Name"), field(self.target, "Command or address"),
@@ -42,7 +42,6 @@ class ServerForm(QDialog):
             )
         )  # fmt: skip
         self.save.setDefault(True)
-        self.problem.hide()
         self.resize(width := theme().widened(540), self.heightForWidth(width))
 
     def _read(self) -> Server:
@@ -60,9 +59,7 @@ class ServerForm(QDialog):
                     raise UsageError(f"The program {server.command[0]} was not found. Give its whole path.")
                 await self._save(server)
             except (UserError, OSError) as error:
-                self.problem.setText(describe(error))
-                self.problem.show()
-                announce(self, self.problem.text())
+                self.problem.say(describe(error))
             else:
                 self.accept()
 

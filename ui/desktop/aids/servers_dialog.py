@@ -42,7 +42,7 @@ class ServersDialog(ListDialog):
 
     def import_file(self, path: Path) -> None:
         async def work() -> None:
-            self.say(await off_loop(lambda: chats.import_servers(self._toolbox.servers, path).summary()))
+            self.message.say(await off_loop(lambda: chats.import_servers(self._toolbox.servers, path).summary()))
             await self._refresh()
 
         self.begin(work)

@@ -18,7 +18,7 @@ from engine.prompt import OptionError, search_options, validate, with_defaults
 from ui.desktop import dialogs
 from ui.desktop.chat.state import ChatState
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Dropdown, Label, announce, column, field, row, set_tooltip
+from ui.desktop.widgets import Button, Dropdown, Label, MessageLabel, column, field, row, set_tooltip
 
 # The label, the type and the tooltip of each numeric field of ChatSettings.
 _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
@@ -59,7 +59,7 @@ class SettingsDialog(QDialog):
         self.setWindowTitle("Chat settings")
         self._state = state
         self._presets: dict[str, ChatSettings | None] = {}
-        self.presets, self.problem = Dropdown("Preset"), Label(role="danger", wrap=True)
+        self.presets, self.problem = Dropdown("Preset"), MessageLabel("danger")
         self.system = self._text_box("System prompt", "How the model should behave in this chat", 4)
         self.stop = self._text_box("Stop strings", "Texts that end a reply, one per line. \\n is a line break.", 2)
         self.schema = self._text_box(
@@ -93,7 +93,6 @@ class SettingsDialog(QDialog):
                 spacing=12, margins=18,
             )
         )  # fmt: skip
-        self.problem.hide()
         self.resize(width := theme().widened(620), self.heightForWidth(width))
         self.presets.activated.connect(self._on_preset_chosen)
         self._show(state.conversation.chat.settings)
@@ -193,17 +192,12 @@ class SettingsDialog(QDialog):
             try:
                 await work()
             except OptionError as error:
-                self._show_problem(f"{_NUMBERS[error.option][0]} {error.problem}")
+                self.problem.say(f"{_NUMBERS[error.option][0]} {error.problem}")
             except (UserError, OSError) as error:
-                self._show_problem(describe(error))
+                self.problem.say(describe(error))
 
         task = self._state.in_order(run)
         self.finished.connect(lambda: task.cancel())  # the task must not touch a dialog that has been deleted
-
-    def _show_problem(self, text: str) -> None:
-        self.problem.setText(text)
-        self.problem.show()
-        announce(self, text)
 
     def _text_box(self, name: str, placeholder: str, lines: int) -> QPlainTextEdit:
         box = QPlainTextEdit(placeholderText=placeholder, tabChangesFocus=True)

@@ -22,7 +22,7 @@ def caption(state: ChatState, turn: Turn) -> str:
     versions, request = state.conversation.tree.versions(turn), turn.request
     adapter = f" + {request.adapter}" if request.adapter else ""
     is_shared = all(each.request.device == request.device for each in versions)
-    device = "" if is_shared or not (used := turn.outcome and turn.outcome.device) else f" · {used.name}"
+    device = "" if is_shared or not (used := turn.outcome and turn.outcome.device) else f" · {used.name} ({used.id})"
     place = [each.id for each in versions].index(turn.id) + 1
     return f"{place}/{len(versions)} · {request.model}{adapter}{device}"
 

@@ -33,7 +33,9 @@ class ComparePane(Pane):
         self.result = result = await compare_with_cpu(job, choice)
         title, *lines = result.sentences()
         where = Label(
-            f"{result.model} on {job.devices.resolve(result.device).name}, backend {result.backend}", "small", wrap=True
+            f"{result.model} on {job.devices.resolve(result.device).label}, backend {result.backend}",
+            "small",
+            wrap=True,
         )
         if result.repairable:
             self.repair = Button("Use a repaired copy", lambda: self.bench.begin(self._repair), "wrench-outline")

@@ -31,16 +31,12 @@ class RuntimesPane(Pane):
         self._service = bench.controller.service
         self._rendering: asyncio.Task[None] | None = None
         bench.progressed.connect(lambda progress: None if progress else self._render())
+        bench.controller.selection_changed.connect(self._render)  # which follows a change of runtime, also in Settings
         self._render()
 
     def use(self, name: str) -> None:
         """Make chat use this release from now on."""
-
-        async def switch() -> None:
-            await self._service.use_runtime(name)
-            self._render()
-
-        self.bench.controller.spawn(switch())
+        self.bench.controller.spawn(self._service.use_runtime(name))
 
     def _install(self, name: str, fetch_python: bool = False) -> None:
         async def work(job: Job) -> None:
@@ -67,7 +63,7 @@ class RuntimesPane(Pane):
         )
         if runtime.name == (self._service.host.options.runtime or own_runtime().name):
             line.addLayout(row(Icon("check", "ok"), Label("Used in chat", "ok"), spacing=4))
-        else:
+        elif runtime.has_genai:  # ONNX Runtime alone cannot chat
             line.addWidget(use := Button("Use in chat", partial(self.use, runtime.name)))
             use.setAccessibleName(f"Use {runtime.name} in chat")
         if runtime.site:

@@ -38,7 +38,9 @@ class CatalogPane(Page):
 
     async def _read(self) -> None:
         controller, service = self._controller, self._controller.service
-        self.context.setCurrentIndex(self.context.findData(controller.context or 0))
+        tokens = controller.context or 0
+        self.context.setPlaceholderText(f"{tokens:,} tokens")  # a failure card's fix can set one that is not listed
+        self.context.setCurrentIndex(self.context.findData(tokens))
         try:
             device, budget = service.device(controller.device), await off_loop(service.budget_bytes, controller.device)
         except UserError as error:

@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QFrame, QLineEdit, QWidget
 
 from engine import models
 from engine.base import Reporter, Unfinished, UserError, format_bytes, off_loop
-from engine.models import STARTER, Found, Model, Precision, discover
+from engine.models import Found, Model, Precision, discover
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, choose_folder, confirm
 from ui.desktop.models.cards import card
@@ -130,7 +130,10 @@ class LibraryPane(Page):
         return precision
 
     def _on_download(self) -> None:
-        self._controller.pull(self.address.text().strip() or STARTER, self._chosen_precision())
+        if address := self.address.text().strip():
+            self._controller.pull(address, self._chosen_precision())
+        else:
+            self._controller.problem.emit("Type the address of a model first, or choose one in the Catalog tab.")
 
     def _add(self, path: Path) -> None:
         self._controller.add(path, self._chosen_precision())

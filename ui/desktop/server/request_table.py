@@ -16,7 +16,7 @@ _COLUMNS = {"Time": 8, "Model": 0, "Device": 0, "Tokens": 15, "Seconds": 7, "Res
 _RESULT, _BUTTON = len(_COLUMNS) - 2, len(_COLUMNS) - 1
 _COLOURS = {"failed": "danger", "refused": "warning", "running": "accent", "cancelled": "muted", "waiting": "muted"}
 _INTERVAL_MS = 250  # drawing at every change would take processor time from the worker
-_NONE_YET = "Requests appear here as they arrive. Their text is neither shown nor saved."
+_NONE_YET = "Requests appear here as they arrive. Their text is never shown, and by default it is not saved."
 
 
 class RequestTable(QWidget):

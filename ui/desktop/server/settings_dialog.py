@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QCheckBox, QDialog, QLineEdit, QWidget
 
 from engine.base import UsageError
 from ui.desktop.server.control import ServerControl
-from ui.desktop.widgets import Button, CopyButton, Label, SpinBox, column, field, row
+from ui.desktop.widgets import Button, CopyButton, Label, MessageLabel, SpinBox, column, field, row
 from ui.server.access import Access
 from ui.server.limits import DEFAULT_PORT
 
@@ -31,8 +31,7 @@ class ServerSettings(QDialog):
         self.prompts = QCheckBox("Save the latest request with its text, for reports")
         self.shared.setChecked(settings.server_is_shared)
         self.prompts.setChecked(settings.server_keeps_prompts)
-        self.problem = Label(role="alarm", wrap=True)
-        self.problem.hide()
+        self.problem = MessageLabel("alarm")
         key_buttons = Button("Make one", self._make_key), CopyButton(self.key.text, role="")
         self.setLayout(
             column(
@@ -58,8 +57,7 @@ class ServerSettings(QDialog):
                 raise UsageError("Other computers need an API key. Press Make one.")
             Access(api_key=key, origins=tuple(origins))
         except UsageError as error:
-            self.problem.setText(str(error))
-            self.problem.show()
+            self.problem.say(str(error))
             return
         self._server.configure(
             key,
