@@ -69,11 +69,22 @@ def _xml(body: str, tools: Tools) -> list[Call]:
     arguments: dict[str, Any] = {}
     for key, _, text in (each.partition("</parameter>")[0].partition(">") for each in parameters):
         arguments[key] = text = text.removeprefix("\n").removesuffix("\n")
-        kind = _within(schema, "properties", key, "type")
-        if "string" not in (kind if isinstance(kind, list) else [kind]):
+        if not _takes(text, _within(schema, "properties", key)):
             with contextlib.suppress(*_NOT_A_CALL):
                 arguments[key] = _literal(ast.parse(text.strip(), mode="eval").body)
     return [(name, arguments)]
+
+
+def _takes(text: str, schema: Any) -> bool:
+    """Return whether a parameter's schema takes this text as a string. An optional one is usually an `anyOf`."""
+
+    def listed(key: str) -> list[Any]:
+        return value if isinstance(value := _within(schema, key), list) else [value] if value else []
+
+    kinds = [each for each in listed("anyOf") if _within(each, "type") != "null"]
+    if len(kinds) == 1 and text not in ("null", "None"):
+        return _takes(text, kinds[0])
+    return "string" in listed("type") or text in listed("enum")
 
 
 def _within(schema: Any, *keys: str) -> Any:
@@ -87,10 +98,16 @@ def _python(body: str, tools: Tools) -> list[Call]:
     if _IS_JSON.match(body):
         return _json(body, tools)
     tree = ast.parse(body.strip(), mode="eval").body
-    calls: list[Any] = tree.elts if isinstance(tree, ast.List) else [tree]
-    if any(call.args or None in [each.arg for each in call.keywords] for call in calls):
+    return [_python_call(each) for each in (tree.elts if isinstance(tree, ast.List) else [tree])]
+
+
+def _python_call(node: Any) -> Call:
+    has_dash = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)  # Python reads a-b() as a subtraction
+    call: Any = node.right if has_dash else node
+    if call.args or None in [each.arg for each in call.keywords]:
         raise ValueError("an argument has no name")
-    return [(ast.unparse(call.func), {each.arg: _literal(each.value) for each in call.keywords}) for call in calls]
+    start = f"{ast.unparse(node.left)}-".replace(" ", "") if has_dash else ""
+    return start + ast.unparse(call.func), {each.arg: _literal(each.value) for each in call.keywords}
 
 
 class _JsonWords(ast.NodeTransformer):

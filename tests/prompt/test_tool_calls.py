@@ -89,3 +89,18 @@ def test_any_reply_streams_to_what_it_gives_whole(form, draws):
     reply = "".join(draws.draw(st.lists(st.sampled_from(pieces), max_size=6)))
 
     assert streamed(reply, form) == streamed(reply, form, step=10_000)
+
+
+def test_a_name_may_have_dashes_in_a_call_that_is_written_as_python():
+    reply = '<|tool_call_start|>[get-the-weather(city="Oslo")]<|tool_call_end|>'
+
+    assert streamed(reply, "python") == ("", "", [("get-the-weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    "optional", [{"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}, {"enum": ["101"]}]
+)
+def test_digits_stay_a_string_however_the_schema_asks_for_one(optional):
+    tools = [{"name": "weather", "parameters": {"properties": _PROPERTIES | {"zip": optional}}}]
+
+    assert streamed(CALLS["xml"], "xml", tools=tools) == ("", "", [("weather", ARGUMENTS)])
