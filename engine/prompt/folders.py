@@ -19,7 +19,7 @@ def files_in(folder: Path, on_error: list[OSError] | None = None) -> Iterator[os
     """
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder, or its drive is not connected. Check the path.")
-    waiting, home = [str(folder)], str(paths.home())
+    waiting, home = [str(folder)], paths.home().resolve()
     while waiting:
         try:
             entries = sorted(os.scandir(place := waiting.pop()), key=lambda entry: entry.name)
@@ -28,9 +28,10 @@ def files_in(folder: Path, on_error: list[OSError] | None = None) -> Iterator[os
                 raise
             on_error.append(error)
             continue
-        wanted = [entry for entry in entries if not _is_hidden(entry.name) and entry.path != home]
+        wanted = [entry for entry in entries if not _is_hidden(entry.name)]
         yield from (entry for entry in wanted if entry.is_file(follow_symlinks=False))
-        waiting += [entry.path for entry in reversed(wanted) if _is_real_folder(entry)]
+        below = (entry.path for entry in reversed(wanted) if _is_real_folder(entry))
+        waiting += [path for path in below if Path(path).resolve() != home]
 
 
 def files_to_attach(folder: Path) -> list[Path] | None:
@@ -42,12 +43,12 @@ def files_to_attach(folder: Path) -> list[Path] | None:
 
 
 def _is_hidden(name: str) -> bool:
-    """Office keeps a file whose name starts with ~$ beside each open document."""
+    """Return whether a name is hidden or a program's own, like the ~$ file that Office keeps beside a document."""
     return name.startswith((".", "~$")) or name.lower() in _BELONG_TO_PROGRAMS
 
 
 def _is_real_folder(entry: os.DirEntry[str]) -> bool:
-    """A junction, which is how Windows links folders, does not count as a symbolic link."""
+    """Return whether an entry is a folder and no link. Python does not count a Windows junction as a link."""
     junction_tag = 0xA0000003
     is_folder = entry.is_dir(follow_symlinks=False)
     return is_folder and getattr(entry.stat(follow_symlinks=False), "st_reparse_tag", 0) != junction_tag

@@ -1,10 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from engine.base.errors import UserError
 from engine.prompt import attachments
 from engine.prompt.attachments import Attachment, read_attachment, with_attachments
+from engine.prompt.folders import files_to_attach
 from tests.support import ROOT, dmlchat
 from tests.support.chats import write_pdf
 
@@ -93,3 +95,13 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, write, messa
 
 def test_a_file_cannot_close_its_own_block():
     assert with_attachments("", [Attachment("a.md", "```\nx")]) == "File: a.md\n````\n```\nx\n````"
+
+
+def test_a_folder_is_attached_without_the_data_folder_in_it(tmp_path, monkeypatch):
+    (data := tmp_path / "portable" / "data").mkdir(parents=True)
+    (data / "hub-token.json").write_text("{}")
+    (data.parent / "notes.txt").write_text("Hello")
+    monkeypatch.setenv("DMLCHAT_HOME", str(data))
+    monkeypatch.chdir(data.parent)
+
+    assert files_to_attach(Path()) == [Path("notes.txt")]
