@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from engine.base.errors import UserError
+from engine.base.errors import UserError, describe
 from engine.case import Case, Outcome
 from engine.chats.branches import Tree
 from engine.chats.grounding import Room, ground
@@ -90,7 +90,7 @@ class Answerer:
             self.reply.cancel()
 
     async def run(self, on_change: Callable[[Change], object]) -> Outcome:
-        """Return the Outcome of the last run. If the first is refused, that UserError is raised."""
+        """Return the Outcome of the last run. If the first cannot start, its error is raised."""
         turn, self._tell, outcome = self._turn, on_change, Outcome(model=self._turn.request.model)
         rounds_before = len(turn.rounds)
         try:
@@ -106,10 +106,10 @@ class Answerer:
                 outcome = await self._run_model()
         except _StoppedError:
             outcome = replace(outcome, finish_reason="stopped")
-        except UserError as error:
+        except (UserError, OSError) as error:
             if len(turn.rounds) == rounds_before:
                 raise
-            outcome = refused_outcome(str(error), turn.request.model)  # the calls have run, so the turn has to stay
+            outcome = refused_outcome(describe(error), turn.request.model)  # the calls have run, so the turn stays
         finally:
             for call in (call for call in turn.calls if call.state in ("waiting", "running")):
                 call.result = "The call was " + ("stopped." if call.state == "running" else "not run.")

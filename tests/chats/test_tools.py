@@ -86,6 +86,23 @@ async def test_a_call_waits_for_approval_and_its_result_is_saved_and_stays_text(
     assert (stopped.outcome.finish_reason, stopped.calls[0].result) == ("stopped", "The call was not run.")
 
 
+async def test_a_call_that_has_run_stays_in_the_chat_if_the_next_run_cannot_start(
+    service, history, tmp_path, monkeypatch
+):
+    def unplugged(*_, **__):
+        raise OSError(5, "The drive is gone")
+
+    async def approve(_):
+        monkeypatch.setattr(service.host, "submit", unplugged)
+        return "once"
+
+    _, say = await chat_with(service, history, write_caller(tmp_path / "caller"))
+
+    turn = await say("Add them", approve)
+
+    assert (turn.calls[0].state, turn.state) == ("done", "interrupted") and "The drive is gone" in turn.outcome.error
+
+
 async def test_the_rounds_have_a_limit_and_a_long_result_is_cut_to_the_context(service, history, tmp_path, monkeypatch):
     monkeypatch.setattr(answerer, "MOST_ROUNDS", 2)
     folder = set_template(write_caller(tmp_path / "endless", "fail", how="long"), ABLE_TEMPLATE)
