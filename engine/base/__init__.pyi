@@ -5,7 +5,6 @@ from .background import in_thread as in_thread
 from .background import off_loop as off_loop
 from .background import post as post
 from .command_line import words_of as words_of
-from .destinations import refuse_own_data as refuse_own_data
 from .destinations import require_destination as require_destination
 from .destinations import save_json as save_json
 from .errors import UsageError as UsageError

@@ -9,6 +9,10 @@ class UsageError(UserError):
     """An option has a value that can never work. Commands exit with status 2."""
 
 
+class NoSpaceError(UserError):
+    """A disk has too little room for what was about to be written."""
+
+
 class TooNewError(UserError):
     """A newer release wrote a file, so this release must neither read it nor replace it."""
 
@@ -25,7 +29,3 @@ def describe(error: UserError | OSError) -> str:
         return str(error)
     cause = str(error.strerror or error).rstrip(".") + (f": {error.filename}" if error.filename else "")
     return f"{cause}. Check the path, its permissions and the free disk space, then try again."
-
-
-class NoSpaceError(UserError):
-    """A disk has too little room for what was about to be written."""

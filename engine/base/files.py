@@ -88,9 +88,19 @@ def to_json(value: Any) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, *, is_private: bool = False) -> None:
+    """Replace a file with a value's JSON. Only this user can read a file that `is_private`."""
     with replacing(path) as scratch:
+        scratch.touch(0o600 if is_private else 0o666)
         scratch.write_bytes(to_json(value))
+
+
+def lock_for(path: Path) -> contextlib.AbstractContextManager[object]:
+    """Return the lock that keeps other processes and threads out while a file is read, changed and written back."""
+    from filelock import FileLock  # takes about 20 ms, and the window starts without it
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_suffix(".lock"))
 
 
 @contextlib.contextmanager
@@ -168,7 +178,7 @@ def require_space(folder: Path, size: int, what: object) -> None:
     if needed > free:
         raise NoSpaceError(
             f"{what} needs {format_bytes(needed)} of disk space, and {format_bytes(free)} is free in {folder}. "
-            "Free some space, or move the library to another drive with 'dmlchat models move'."
+            "Free some space. If that folder is in the library, 'dmlchat models move' can move it to another drive."
         )
 
 

@@ -24,7 +24,7 @@ class Licence:
 
 
 def find_licences() -> list[Licence]:
-    """Return them in the order of their names. This waits for the disk."""
+    """Return the licences, sorted by their software's name. This waits for the disk."""
     found = []
     for package in metadata.distributions():
         files = [Path(str(each.locate())) for each in package.files or [] if _LICENCE_FILE.search(each.as_posix())]

@@ -28,7 +28,7 @@ def bundle() -> Path | None:
 
 @functools.cache
 def _on_windows(usual: Path, python: str) -> Path:
-    """The Microsoft Store's Python has what it writes to `usual` redirected, where no other program would look."""
+    """Return the data folder's real path. Windows redirects what the Microsoft Store's Python writes to `usual`."""
     if _STORE_PYTHON in python:
         usual.mkdir(parents=True, exist_ok=True)
         return usual.resolve()

@@ -6,7 +6,7 @@ import msgspec
 
 from engine.base import paths
 from engine.base.errors import UserError
-from engine.base.files import replacing, to_json
+from engine.base.files import write_json
 from engine.base.formats import JsonFormat
 
 
@@ -24,10 +24,7 @@ def read_secret(name: str) -> str | None:
 
 def write_secret(name: str, secret: str) -> None:
     """Save a secret. An empty one deletes its file."""
-    if not secret:
+    if secret:
+        write_json(paths.home() / name, _Saved(token=secret), is_private=True)
+    else:
         (paths.home() / name).unlink(missing_ok=True)
-        return
-    with replacing(paths.home() / name) as scratch:
-        scratch.touch()
-        scratch.chmod(0o600)
-        scratch.write_bytes(to_json(_Saved(token=secret)))

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from engine.base.errors import TooNewError, UserError
-from engine.base.files import remove_leftovers
+from engine.base.files import lock_for, remove_leftovers
 from engine.base.formats import Document, JsonFormat
 
 SETTINGS_VERSION = 1
@@ -94,7 +94,7 @@ class SettingsFile:
 
     def commit(self, **changes: object) -> None:
         """Do what `save` does, with further changes that take effect only if they reach the disk."""
-        with self._other_processes_kept_out(bool(self._unsaved or changes)), self._file_lock:
+        with lock_for(self._path) if self._unsaved or changes else contextlib.nullcontext(), self._file_lock:
             stored = self._read()
             with self._values_lock:
                 saving, values = self._unsaved, self.values
@@ -105,14 +105,6 @@ class SettingsFile:
                     if self._unsaved is saving:  # otherwise more has changed meanwhile, and another save follows
                         self._unsaved = {}
                 self._read()
-
-    def _other_processes_kept_out(self, is_needed: bool) -> contextlib.AbstractContextManager[object]:
-        if not is_needed:
-            return contextlib.nullcontext()
-        from filelock import FileLock  # takes about 20 ms, and the window starts without it
-
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._path.with_suffix(".lock"))
 
     def _stamp_now(self) -> object:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Chats that outlast the app: their store, their branches, saving a reply, search, export and import.
+"""Chats: their history, answering a turn with documents and tools, search, export and import.
 
 __init__.pyi lists the public names. Each is imported when it is first used, which keeps the start quick.
 """

@@ -6,7 +6,6 @@ from .branches import Tree as Tree
 from .branches import messages_for as messages_for
 from .branches import turns_left_out as turns_left_out
 from .conversation import Conversation as Conversation
-from .conversation import default_settings as default_settings
 from .documents.collections import Collection as Collection
 from .documents.collections import Collections as Collections
 from .documents.finder import SUGGESTED_EMBEDDER as SUGGESTED_EMBEDDER

@@ -122,7 +122,7 @@ def _parser(*, tables: bool) -> "MarkdownIt":
 
     class Trusting(MarkdownIt):
         def validateLink(self, url: str) -> bool:
-            """Take every address for one, as some viewers do."""
+            """Accept every address as a link, as some viewers do."""
             return True
 
     return Trusting("commonmark").enable(["table"] if tables else [])

@@ -96,7 +96,7 @@ def message_of(turn: Turn, sources: Sequence[Source] = ()) -> Message:
     # The best passage goes last, since small models heed the end best.
     passages = [f"From {source.label}:\n{fenced(source.text)}" for source in reversed(sources)]
     asked = turn.prompt or ", ".join(turn.attachments[place].name for place in turn.searched)
-    return user_message("\n\n".join([*[_BEFORE_PASSAGES][: len(passages)], *passages, asked]), whole)
+    return user_message("\n\n".join([_BEFORE_PASSAGES, *passages, asked]) if passages else asked, whole)
 
 
 def messages_for(system: str, earlier: Sequence[Turn], prompt: Message, *, with_tools: bool = False) -> list[Message]:

@@ -120,14 +120,7 @@ class Conversation:
 
     async def take_back(self, turn: Turn) -> None:
         """Remove a turn that was just added, and show the branch that was shown before it."""
-        leaf = self._leaf_before.get(turn.id)
-
-        def store() -> None:
-            self.history.remove_turn(self.chat.id, turn.id)
-            self.history.change(self.chat.id, leaf=leaf)
-
-        await off_loop(store)
-        self._adopt(replace(self.chat, turns=[each for each in self.chat.turns if each is not turn], leaf=leaf))
+        await self._remove(turn, self._leaf_before.get(turn.id))
 
     async def rewrite(self, turn: Turn, reply: str) -> None:
         """Add a version of a turn with a reply that the user wrote, followed by copies of the turns after it."""
@@ -144,19 +137,11 @@ class Conversation:
 
     async def delete_turn(self, turn: Turn) -> None:
         """Remove a message and its reply from the branch that is shown. The turns after it stay."""
-        others = [each for each in self.chat.turns if each is not turn]
-        turns = [replace(each, parent=turn.parent) if each.parent == turn.id else each for each in others]
-        leaf = self.turns[-1].id
+        leaf: str | None = self.turns[-1].id
         if leaf == turn.id:
             versions = [each for each in self.tree.versions(turn) if each is not turn]
-            leaf = self.tree.newest_below(versions[-1]).id if versions else turn.parent or ""
-
-        def store() -> None:
-            self.history.remove_turn(self.chat.id, turn.id)
-            self.history.change(self.chat.id, leaf=leaf or None)
-
-        await off_loop(store)
-        self._adopt(replace(self.chat, turns=turns, leaf=leaf or None))
+            leaf = self.tree.newest_below(versions[-1]).id if versions else turn.parent
+        await self._remove(turn, leaf)
 
     async def fork(self, turn: Turn) -> Chat:
         """Store a new chat that has the turns up to this one, and return it."""
@@ -205,6 +190,18 @@ class Conversation:
         self._leaf_before[turn.id] = self.chat.leaf
         self._adopt(chat)
         return turn
+
+    async def _remove(self, turn: Turn, leaf: str | None) -> None:
+        """Remove a turn, whose children then follow its parent, and show the branch that ends at `leaf`."""
+        others = [each for each in self.chat.turns if each is not turn]
+        turns = [replace(each, parent=turn.parent) if each.parent == turn.id else each for each in others]
+
+        def store() -> None:
+            self.history.remove_turn(self.chat.id, turn.id)
+            self.history.change(self.chat.id, leaf=leaf)
+
+        await off_loop(store)
+        self._adopt(replace(self.chat, turns=turns, leaf=leaf))
 
     def _adopt(self, chat: Chat) -> None:
         self.chat, self.tree = chat, Tree(chat)

@@ -135,7 +135,7 @@ class Turn(msgspec.Struct, kw_only=True, eq=False):
     state: State = "writing"
     request: TurnRequest
     outcome: Outcome | None = None
-    searched: tuple[int, ...] = ()  # the places of the attachments that were too long to go in whole
+    searched: tuple[int, ...] = ()  # the indexes of the attachments that were too long to go in whole
     sources: tuple[Source, ...] = ()  # the passages that went in before the message, the best first
     rounds: tuple[ToolRound, ...] = ()  # which come before `reply`
     is_rewritten: bool = False  # the user has edited or deleted the reply

@@ -1,6 +1,6 @@
 """Get the reply to a turn from the model host, and save it in the history while it streams.
 
-The window and `dmlchat chat` both use this, so a kill or a full disk costs either less than a reply's last second.
+The window and `dmlchat chat` both use this, so a kill or a full disk costs at most a reply's last second.
 """
 
 import asyncio

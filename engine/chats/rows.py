@@ -1,4 +1,4 @@
-"""Turn the history's records into rows and back, and the queries that take more than one statement."""
+"""Turn the history's records into rows and back, and run the queries that take more than one statement."""
 
 import sqlite3
 from typing import Any

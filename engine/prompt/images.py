@@ -21,7 +21,7 @@ _LANCZOS, _BILINEAR, _BICUBIC = pillow.Resampling.LANCZOS, pillow.Resampling.BIL
 
 
 class Tile(NamedTuple):
-    """Its size in tokens, and the tower's inputs as an .npz file in Base64, with the hash of that."""
+    """A part of an image: its size in tokens, a hash of its pixels, and the tower's inputs as .npz in Base64."""
 
     rows: int
     columns: int

@@ -1,4 +1,4 @@
-"""Part a reply, as it streams, into the model's thinking, its answer and its tool calls."""
+"""Split a reply, as it streams, into the model's thinking, its answer and its tool calls."""
 
 import hashlib
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from engine.base.errors import UsageError, UserError
+from engine.base.files import lock_for
 from engine.base.formats import JsonFormat
 from engine.chats.records import clean_title, new_id
 
@@ -69,9 +70,6 @@ class Collections:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[list[Collection]]:
-        from filelock import FileLock  # slow to import, and the window starts without it
-
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._path.with_suffix(".lock")):
+        with lock_for(self._path):
             yield (saved := self.all())
             _FORMAT.write(self._path, _Saved(collections=saved))

@@ -1,4 +1,4 @@
-"""Make a chat of another app's messages. There a branch can begin at any message, and here only at a whole turn."""
+"""Make a chat of another app's messages. Its branches can begin at any message, and ours only at a turn."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -54,7 +54,7 @@ class _Begun:
 
     @property
     def id(self) -> str:
-        """It follows from the content, so that a second import finds the turn there already."""
+        """The id follows from the content, so that a second import finds the turn there already."""
         return _digest(self.parent, self.prompt, self.thinking, self.answer)
 
 

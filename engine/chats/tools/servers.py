@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.base.errors import UsageError, UserError
-from engine.base.files import replacing, to_json
+from engine.base.files import lock_for, write_json
 from engine.base.formats import JsonFormat
 
 TOOLS_VERSION = 1
@@ -131,11 +131,6 @@ class Servers:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[dict[str, Server]]:
-        from filelock import FileLock  # slow to import, and the window starts without it
-
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._path.with_suffix(".lock")):
+        with lock_for(self._path):
             yield (saved := {server.name.casefold(): server for server in self.all()})
-            with replacing(self._path) as scratch:
-                scratch.touch(0o600)  # it may hold access tokens
-                scratch.write_bytes(to_json(_Saved(servers=list(saved.values()))))
+            write_json(self._path, _Saved(servers=list(saved.values())), is_private=True)  # it may hold access tokens

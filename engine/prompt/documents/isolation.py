@@ -75,7 +75,7 @@ def serve() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT_BYTES, _MEMORY_LIMIT_BYTES))
     for line in requests:
         kind, name, size, most_pages, most_characters, limit_s = json.loads(line)
-        faulthandler.dump_traceback_later(limit_s + 1, exit=True, file=1)  # in case that the app has died meanwhile
+        faulthandler.dump_traceback_later(limit_s + 1, exit=True, file=1)  # in case the app has died meanwhile
         try:
             answer = _read(kind, requests.read(size), name, most_pages, most_characters)[: 2 * most_characters], ""
         except UserError as error:
@@ -86,7 +86,7 @@ def serve() -> None:
 
 
 def _read(kind: Kind, data: bytes, name: str, most_pages: int, most_characters: int) -> str:
-    """Each reader is slow to import, so only the one that is needed is."""
+    """Return a document's text. The readers are slow to import, so only the one for this kind is imported."""
     if kind == "pdf":
         from engine.prompt.documents.pdf import pdf_text
 
