@@ -73,9 +73,8 @@ def offers(device: Device, context: int | None, budget_bytes: int | None) -> lis
     provider, found = provider_of(device), []
     bandwidth = _BANDWIDTHS.get(device.kind) or min(_BANDWIDTH_OF_RAM, _BANDWIDTH_OF_A_CORE * usage.inference_threads())
     for model in _listed():
-        source = (
-            model.gguf or model.checkpoint or model.variants.get(CPU if provider.runs_cpu_graphs else provider.name)
-        )
+        variant = model.variants.get(CPU if provider.runs_cpu_graphs else provider.name)
+        source = model.gguf or model.checkpoint or variant
         if source and (provider.runs_experts or model.active_share == 1):
             address, size = source
             growth = model.growth * (1 if provider.layout.half else _FP32_SCALES_GROWTH)
@@ -98,13 +97,13 @@ def recommended(device: Device, budget_bytes: int | None) -> Offer | None:
 
 def able_to_see(device: Device, budget_bytes: int | None) -> Offer | None:
     """Return the smallest model with vision that does not exceed the budget. There may be none."""
-    seeing = (
-        each for each in offers(device, None, budget_bytes) if "vision" in each.abilities and each.fits is not False
-    )
+    fitting = (offer for offer in offers(device, None, budget_bytes) if offer.fits is not False)
+    seeing = (offer for offer in fitting if "vision" in offer.abilities)
     return min(seeing, key=lambda offer: offer.download_bytes, default=None)
 
 
 def step_up(device: Device, budget_bytes: int | None, library: list[Model]) -> Offer | None:
-    """Return the model to offer to a user who has only the starter, if a stronger one suits the device."""
-    best = recommended(device, budget_bytes) if [model.entry.source for model in library] == [STARTER] else None
+    """Return a stronger model that suits the device, for a user whose only chat model is the starter."""
+    chat_models = [model.entry.source for model in library if not model.entry.is_encoder]
+    best = recommended(device, budget_bytes) if chat_models == [STARTER] else None
     return best if best and best.address != STARTER else None

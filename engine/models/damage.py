@@ -19,13 +19,13 @@ from engine.models.gguf.files import is_gguf
 from engine.models.graph_facts import graph_files
 from engine.models.manifest import listed_files
 from engine.models.named_files import named_files
+from engine.models.names import LFS_POINTER
 
 REPAIR = "repair"  # among a Finding's actions, it says that a fresh copy of the model's files would help
 _FIX = (
     "If DML Chat downloaded or converted the model, repair it ('dmlchat models repair NAME'). Otherwise copy or "
     "download its folder again."
 )
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def damage_in(path: Path) -> list[Finding]:
@@ -105,7 +105,7 @@ def _file_problem(path: Path, needed_bytes: int) -> Finding | None:
     if not path.is_file():
         return _missing(f"{path} does not exist.")
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
             return _damaged(f"{path} is a Git LFS pointer. Run 'git lfs pull' there.")
     if (size := path.stat().st_size) < needed_bytes:
         return _damaged(f"{path} is truncated: it has {size:,} bytes, and needs at least {needed_bytes:,}.")

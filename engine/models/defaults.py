@@ -1,7 +1,6 @@
 """What a model gets if nothing is asked for: its makers' sampling, and as long a context as the memory allows.
 
-A model that was in a library before there was this rule keeps the app's defaults, as does a folder that is named by
-its path.
+A model whose entry lacks `has_own_defaults` gets the app's defaults, as does a folder that is named by its path.
 """
 
 from collections.abc import Callable

@@ -70,10 +70,8 @@ def _lm_studio_folder() -> Path:
         homes[:0] = map(Path, (Path.home() / ".lmstudio-home-pointer").read_text("utf-8-sig").strip().splitlines()[:1])
     home = next(filter(os.path.isdir, homes), homes[0])
     with contextlib.suppress(UserError, OSError):
-        if (
-            isinstance(chosen := read_json(home / "settings.json", dict[str, Any]).get("downloadsFolder"), str)
-            and chosen
-        ):
+        chosen = read_json(home / "settings.json", dict[str, Any]).get("downloadsFolder")
+        if chosen and isinstance(chosen, str):
             return Path(chosen)
     return home / "models"
 

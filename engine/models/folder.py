@@ -249,7 +249,7 @@ def _why_not_a_model(path: Path) -> str:
     if is_checkpoint(path):
         return f'{path} is a Hugging Face checkpoint. Convert it first, with: dmlchat models add "{path}"'
     if (path / "config.json").is_file() and any(path.glob("*.bin")):
-        return f"{path} is a PyTorch checkpoint in .bin files. Get its safetensors version, which we can convert."
+        return f"{path} is a PyTorch checkpoint in .bin files. Get its safetensors version, which DML Chat converts."
     if variants := variants_in(path):
         return f"{path} holds models in subfolders. Choose one of them: {', '.join(map(str, variants[:8]))}"
     return f"{path} has no {CONFIG_NAME}. Choose a GenAI model folder, a GGUF file, or a checkpoint in safetensors."

@@ -14,6 +14,7 @@ from onnx import helper
 
 from engine.base.errors import UserError
 from engine.models import weights
+from engine.models.allowed_options import plain_provider_name
 from engine.models.folder import GenaiFolder, file_stamp
 from engine.models.names import CARRIED_OUT, HOST_TABLE, ROTARY_TABLES
 from engine.providers.devices import CPU
@@ -123,7 +124,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _is_whole(model: onnx.ModelProto) -> bool:
-    """A file that is cut between two fields still parses, but lacks the operator sets, which follow the graph."""
+    """Return whether a model is complete. A file cut between two fields parses, but lacks the final operator sets."""
     return bool(model.graph.output and model.opset_import)
 
 
@@ -139,16 +140,13 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
     graph = model.graph
     activation = [value for value in graph.output if not value.name.startswith(CARRIED_OUT)][-1]
     float_type = helper.tensor_dtype_to_np_dtype(activation.type.tensor_type.elem_type)
-    blocks = Counter(
-        f"{attributes(node).get('bits', 4)}-bit in blocks of {attributes(node).get('block_size')}"
-        for node in graph.node
-        if node.op_type == "MatMulNBits"
-    )
+    products = [attributes(node) for node in graph.node if node.op_type == "MatMulNBits"]
+    blocks = Counter(f"{each.get('bits', 4)}-bit in blocks of {each.get('block_size')}" for each in products)
     has_fused_attention = any(
         node.op_type == "GroupQueryAttention" and (attributes(node).get("do_rotary") or not any(node.input[1:2]))
         for node in graph.node
     )
-    named = [name.lower() for options in decoder.session_options.provider_options for name in options]
+    named = [plain_provider_name(name) for options in decoder.session_options.provider_options for name in options]
     if not has_fused_attention:
         built_for = named[0] if named else "any"
     else:
@@ -167,11 +165,7 @@ def read_graph_facts(folder: GenaiFolder) -> GraphFacts:
         lookup_bytes=sum(map(_size_bytes, tables)),
         idle_bytes=idle_bytes(graph.initializer),
         cache_width=cache_width(graph.input),
-        quantised_weights=sum(
-            attributes(node).get("K", 0) * attributes(node).get("N", 0)
-            for node in graph.node
-            if node.op_type == "MatMulNBits"
-        ),
+        quantised_weights=sum(each.get("K", 0) * each.get("N", 0) for each in products),
         high_rank_matmuls=high_rank_matmuls(graph),
     )
 

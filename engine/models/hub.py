@@ -68,18 +68,20 @@ def parse_address(text: str) -> Address:
     """Parse OWNER/NAME[/SUBFOLDER or /FILE.gguf], OWNER/NAME:QUANTISATION, or the URL of such a page."""
     text, revision = text.strip(), None
     is_url = bool(re.match(r"(https?://)?(huggingface\.co|hf\.co)/|https?://", text))
-    url = urlsplit(text if "://" in text else f"//{text}") if is_url else None
+    no_address = UsageError(f"'{text}' is not a Hugging Face repository. Write OWNER/NAME, or paste its address.")
+    try:
+        url = urlsplit(text if "://" in text else f"//{text}") if is_url else None
+    except ValueError:  # such as a bracket in the host's name
+        raise no_address from None
     path, _, quantisation = (url.path if url else text).partition(":")
     parts = [unquote(part) for part in path.strip("/").split("/")]
     if url and len(parts) == 2:  # a model's page, with the details of one file open
         parts += [part for file in parse_qs(url.query).get("show_file_info", [])[:1] for part in file.split("/")]
     if len(parts) >= 4 and parts[2] in ("tree", "blob", "resolve"):
-        parts, revision = (
-            [*parts[:2], *(parts[4:] if parts[2] == "tree" or has_gguf_name(parts[-1]) else parts[4:-1])],
-            parts[3],
-        )
+        place = parts[4:] if parts[2] == "tree" or has_gguf_name(parts[-1]) else parts[4:-1]
+        parts, revision = [*parts[:2], *place], parts[3]
     if len(parts) < 2 or not all(_PART.fullmatch(part) for part in [*parts, quantisation or "none"]):
-        raise UsageError(f"'{text}' is not a Hugging Face repository. Write OWNER/NAME, or paste its address.")
+        raise no_address
     return Address("/".join(parts[:2]), "/".join(parts[2:]), revision, quantisation or None)
 
 
@@ -110,7 +112,7 @@ class Hub:
             raise UserError("HF_HUB_OFFLINE is set, so nothing is downloaded. Unset it, and try again.")
 
     def first_get(self, url: str) -> httpx2.Response:
-        """Give up soon if the hub cannot be reached. If it refuses the token, go on without one."""
+        """Make the first request, which gives up soon if the hub cannot be reached, and drops a refused token."""
         ask, retries = functools.partial(self._get_once, url), Retries(self._report, _FIRST_CONTACT_S)
         try:
             return retries.run(ask)
@@ -179,9 +181,9 @@ class Hub:
         if status in (401, 404):
             return f"{address} was not found. Check the spelling; for a private repository, {_GIVE_A_TOKEN}."
         if status == 429:
-            return "The hub is limiting your requests. Wait a few minutes, or set HF_TOKEN, and try again."
+            return f"The hub is limiting your requests. Try again in a few minutes, or {_GIVE_A_TOKEN}."
         if status == 403:
-            return f"The hub refused access to {name} (403). Check HF_TOKEN and your network's rules."
+            return f"The hub refused access to {name} (403). Check your access token, and your network's rules."
         return f"The hub answered with error {status} for {name}. Try again later; the download resumes."
 
 

@@ -35,9 +35,7 @@ class Estimate(msgspec.Struct, frozen=True):
         return self.weights_bytes + self.cache_bytes + self.working_bytes
 
     def __str__(self) -> str:
-        parts = (
-            format_bytes(size) for size in (self.total_bytes, self.weights_bytes, self.cache_bytes, self.working_bytes)
-        )
+        parts = map(format_bytes, (self.total_bytes, self.weights_bytes, self.cache_bytes, self.working_bytes))
         return "{} (weights {}, KV cache {}, working memory {})".format(*parts)
 
 

@@ -22,6 +22,7 @@ from engine.models.library import Library
 from engine.models.place import MARKER_NAME
 
 _CHUNK_BYTES = 8 * 2**20
+_SUBFOLDER = "dmlchat-models"  # the library deletes its own subfolders, so it never shares a folder with other files
 
 
 def move_library(library: Library, settings: SettingsFile, folder: Path, report: Reporter) -> Path:
@@ -45,7 +46,7 @@ def use_library_at(library: Library, settings: SettingsFile, folder: Path) -> Pa
     """Make `folder` the library as it is, without moving any model. This is for a drive that has another path now."""
     target = folder.expanduser().absolute()
     if not (target / MARKER_NAME).exists() and not homes_in(target) and any(target.glob("[!.]*")):
-        target /= "dmlchat-models"
+        target /= _SUBFOLDER
     with library.staging.unless_guarded() as is_free:
         if not is_free:
             raise UserError("Another DML Chat is changing the library. Wait for it, then try again.")
@@ -66,7 +67,7 @@ def sweep_library(library: Library, settings: SettingsFile) -> None:
 def _target(folder: Path, root: Path) -> Path:
     target = folder.expanduser().absolute()
     if any(target.glob("[!.]*")) and target.resolve() != root.resolve():
-        target /= "dmlchat-models"  # the library deletes its own subfolders, so it never shares a folder
+        target /= _SUBFOLDER
     if target.resolve().is_relative_to(root.resolve()):
         raise UserError(f"{target} is the library's own folder, or inside it. Choose another one.")
     if any(target.glob("[!.]*")):

@@ -1,4 +1,4 @@
-"""The rules for naming models and adapters, and the defaults that commands need before any slow import."""
+"""The rules for naming models and adapters, and the constants that are needed before any slow import."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,7 @@ Precision = Literal["fp32", "int8", "int4"]
 DEFAULT_PRECISION: Precision = "int8"
 DEFAULT_CONTEXT = 4096  # the runtime's own default is the model's whole context, allocated up front
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+LFS_POINTER = b"version https://git-lfs"  # begins the stub that a clone without Git LFS has in place of a large file
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 POOLING_NAME = "pooling_config.json"  # under which a download keeps the config.json of a model's pooling module
@@ -22,11 +23,10 @@ CHECKPOINT_FILES = (  # what a conversion reads besides the weights
 )  # fmt: skip
 # The converter's marks in a folder and in its graph.
 DIRECT_ONLY_TYPE = "dmlchat_direct"  # the model's type, if only our own decode loop can run it
-WITH_MEANS = (
-    "/with_means/"  # a product's input is named INPUT, this, and INPUT's width, if it has more columns than that
-)
-SEES_WHOLE_IMAGE = "sees a whole image"  # the description of an attention node
-ROTARY_TABLES = ("cos_cache", "sin_cache")  # begin their names
+# An input that has the means of its blocks appended is named after the plain input, then this, then the plain width.
+WITH_MEANS = "/with_means/"
+SEES_WHOLE_IMAGE = "sees a whole image"  # the doc_string of an attention in which an image's tokens all see each other
+ROTARY_TABLES = ("cos_cache", "sin_cache")  # begin the names of the rotary tables
 SHORT_TABLE = ".short"  # ends the name of a rotary table that replaces another if the context is no longer than trained
 TABLE_PADDING = 512  # the rows that a rotary table needs beyond the context, for the padding of a chunk
 CARRIED_IN, CARRIED_OUT = "state_in.", "state_out."  # begin the names of a recurrent state

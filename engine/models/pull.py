@@ -119,7 +119,7 @@ def _want_gguf(repository: Repository, precision: Precision | None, provider: st
 def _want_folder(
     repository: Repository, precision: Precision | None, provider: str, *, is_known: bool = False
 ) -> _Wanted:
-    """Of a model that `is_known` to the library, the settings are not fetched to be judged again."""
+    """Return the GenAI folder or the checkpoint at the address. If it `is_known`, its config.json is not fetched."""
     repository.address = address = Address(repository.address.repository, _choose_subfolder(repository, provider))
     name = "-".join(filter(None, [address.repository.split("/")[1], PurePosixPath(address.subfolder).name]))
     files = repository.files_in(address.subfolder)
@@ -130,6 +130,7 @@ def _want_folder(
     named, config_name = {file.saved_name: file for file in files}, f"The config.json of {address}"
     settings = {} if is_known else decode_json(repository.read(named["config.json"]), config_name)
     document = convert_json(settings, dict[str, Any], config_name)
+    embeds = is_encoder(document)
 
     def require_convertible() -> None:
         if embeds:
@@ -138,7 +139,7 @@ def _want_folder(
             family, config = read_config(document, address.repository)
             require_experts(family.describe(config, {}), address.repository, provider)
 
-    precision = "fp32" if (embeds := is_encoder(document)) else precision or DEFAULT_PRECISION
+    precision = "fp32" if embeds else precision or DEFAULT_PRECISION
     entry = ModelEntry(
         folder=provider, checkpoint=CHECKPOINT, precision=precision, source=str(address), is_encoder=embeds
     )

@@ -45,11 +45,9 @@ def models_in(repository: Repository) -> list[RemoteModel]:
     wanted = wanted.with_name(files.part_names(wanted.name)[0]) if wanted.name else wanted
     for file in sorted(repository.files, key=lambda file: file.path):
         first = file.path.with_name(files.part_names(file.path.name)[0])
-        if (
-            files.is_model_name(first.name)
-            and first.is_relative_to(wanted)
-            and "imatrix" not in first.stem.lower()[-7:]
-        ):
+        # An importance matrix is a GGUF file too. A model that was made with one also names its quantisation.
+        is_matrix = first.stem.lower().endswith("imatrix") and not files.quantisation_in(first.name)
+        if files.is_model_name(first.name) and first.is_relative_to(wanted) and not is_matrix:
             parts.setdefault(first, []).append(file)
     return sorted(map(RemoteModel, parts, parts.values()), key=lambda model: sum(part.size for part in model.parts))
 
@@ -80,7 +78,7 @@ class HeaderReader:
         self._projectors: dict[RemoteFile, Header] = {}
 
     def open(self, model: RemoteModel) -> Opened:
-        """Raise a UserError that names the cause if we cannot convert the model."""
+        """Read a model's headers, or raise a UserError that says why it cannot be converted."""
         present = {part.path.name for part in model.parts}
         if missing := next((name for name in files.part_names(model.path.name) if name not in present), None):
             raise UserError(
@@ -98,9 +96,8 @@ class HeaderReader:
             order = _PROJECTOR_TYPES.index(kind) if kind in _PROJECTOR_TYPES else len(_PROJECTOR_TYPES)
             return file.path.parent != model.path.parent, order
 
-        if best := min(
-            (f for f in self._repository.files if files.is_projector_name(f.path.name)), key=rank, default=None
-        ):
+        projectors = (file for file in self._repository.files if files.is_projector_name(file.path.name))
+        if best := min(projectors, key=rank, default=None):
             with contextlib.suppress(GgufError):
                 self._projectors[best] = self._projectors.get(best) or self._header(best, is_model=False)
         return best if best in self._projectors else None

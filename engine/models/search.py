@@ -80,10 +80,8 @@ def judge_files(
             conversion = plan_conversion(source := opened.source, provider, precision_for(opened.headers, None))
         except UserError as error:
             return replace(verdict, runs=None if isinstance(error, HubError) else False, why_not=str(error))
-        needs, template = (
-            conversion.estimate(context or DEFAULT_CONTEXT).total_bytes,
-            opened.headers[0].metadata.get("tokenizer.chat_template"),
-        )
+        needs = conversion.estimate(context or DEFAULT_CONTEXT).total_bytes
+        template = opened.headers[0].metadata.get("tokenizer.chat_template")
         return replace(
             verdict,
             runs=True,

@@ -174,6 +174,10 @@ def with_config(**changes):
         (with_config(peft_type="IA3"), "IA3"),
         (with_config(init_lora_weights="pissa_niter_4"), "changes the base weights"),
         (with_tensors(lambda t: t | {"base_model.model.lm_head.lora_A.weight": np.ones((4, 128))}), "lm_head"),
+        (
+            with_tensors(lambda t: t | {n.replace(".layers.", ".vision_tower.layers."): a for n, a in t.items()}),
+            "vision_tower",
+        ),
         (with_tensors(lambda t: dict(list(t.items())[1:])), "do not belong together"),
         (with_tensors(lambda t: {name: array * np.nan for name, array in t.items()}), "NaN"),
         (with_tensors(lambda t: {name.replace("layers.1", "layers.7"): a for name, a in t.items()}), "layer 7"),

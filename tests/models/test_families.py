@@ -53,8 +53,13 @@ async def test_the_first_releases_families_run_on_both_backends_even_from_gguf(s
     assert direct.text == genai.text and not is_direct_only(model.path)
 
 
-async def test_a_model_that_only_direct_runs_says_so_on_genai(service, family_files):
+async def test_a_model_that_only_direct_runs_says_so_on_genai_and_is_never_sent_there(service, family_files, home):
     model = await service.add(family_files / "lfm2", "cpu", lambda _: None)
+    (home / "cache").touch()
+    with pytest.raises(UserError, match="could not be saved") as refusal:
+        await service.ask(on("auto", case(model.name)))
+    assert "genai" not in str(refusal.value).replace(str(home), "")
+    (home / "cache").unlink()
 
     assert (await service.ask(on("auto", case(model.name)))).backend == "direct"
     with pytest.raises(UserError, match="direct"):
@@ -62,7 +67,7 @@ async def test_a_model_that_only_direct_runs_says_so_on_genai(service, family_fi
 
 
 def test_experts_are_refused_for_directml_with_the_next_step(family_files, tmp_path):
-    with pytest.raises(UserError, match=r"mixture of experts.*--device cpu"):
+    with pytest.raises(UserError, match=r"mixture of experts.*--device cpu.*--device webgpu"):
         convert(family_files / "qwen3-moe", tmp_path / "out", "dml", None)
 
 

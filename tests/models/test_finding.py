@@ -13,6 +13,7 @@ from engine.models.names import STARTER
 from engine.models.search import judge_files, search_hub
 from engine.models.tiny import write_tiny_checkpoint
 from engine.providers.devices import Device
+from tests.reference.encoders import write_encoder
 from tests.support import case, dmlchat_json, on
 from tests.support.gguf_files import write_gguf
 
@@ -87,6 +88,14 @@ async def test_a_pull_that_cannot_work_ends_before_the_download(published, servi
     assert published.sent_bytes < 500_000
 
 
+def test_an_importance_matrix_is_no_model_but_a_model_may_be_named_after_one(hub, checkpoint, tmp_path):
+    write_gguf(tmp_path / "files" / "Tiny-Q4_0-imatrix.gguf", checkpoint, ["Q4_0"])
+    (tmp_path / "files" / "Tiny-imatrix.gguf").write_bytes(b"GGUF")
+    hub.publish(REPOSITORY, tmp_path / "files")
+
+    assert [file.name for file in judge_files(REPOSITORY, "cpu", None, None, quiet)] == ["Tiny-Q4_0-imatrix.gguf"]
+
+
 async def test_a_pull_brings_the_projector_along(hub, service, family_files):
     hub.publish("maker/seer-GGUF", family_files / "smolvlm" / "gguf")
 
@@ -145,12 +154,14 @@ async def test_the_catalog_fits_by_device_and_context_and_keeps_the_released_nam
 
 
 async def test_a_stronger_model_is_offered_only_to_a_user_who_has_just_the_starter(
-    hub, service, checkpoint, tiny, monkeypatch
+    hub, service, checkpoint, tiny, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(catalog.usage, "inference_threads", lambda: 8)  # the choice follows the processor's speed
     hub.publish(STARTER, checkpoint)
     cpu, library = service.device("cpu"), [await service.pull(STARTER, "cpu", quiet)]
 
     assert catalog.step_up(cpu, 16 * GB, library).needs_bytes > GB
+    embedder = await service.add(write_encoder(tmp_path / "embedder"), "cpu", quiet)
+    assert catalog.step_up(cpu, 16 * GB, [*library, embedder])
     assert catalog.step_up(cpu, GB // 2, library) is None
     assert catalog.step_up(cpu, 16 * GB, [*library, await service.add(tiny, "cpu", quiet)]) is None

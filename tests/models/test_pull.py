@@ -223,7 +223,7 @@ def test_addresses(text, address):
     assert parse_address(text) == address
 
 
-@pytest.mark.parametrize("text", ["", "a", "a/../b", "a/b/..", "C:\\models\\x"])
+@pytest.mark.parametrize("text", ["", "a", "a/../b", "a/b/..", "C:\\models\\x", "https://[hf.co/a/b"])
 def test_what_is_no_address_is_refused(text):
     with pytest.raises(UsageError):
         parse_address(text)

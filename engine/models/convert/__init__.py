@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.base.errors import UserError
 from engine.base.files import require_space, write_json
-from engine.events import Progress, Reporter
+from engine.base.progress import Progress, Reporter
 from engine.models import memory
 from engine.models.conversions import record_conversion
 from engine.models.convert.blocks.decoder import build_decoder
@@ -51,15 +51,8 @@ class Conversion:
     def estimate(self, context: int) -> memory.Estimate:
         """Estimate the memory that the model will need, as the check does once it is converted."""
         graph, first, is_direct_only = self.graphs[0], self.source.decoder.attentions[0], not self.source.is_ordinary
-        shape = memory.Shape(
-            1,
-            first.heads,
-            first.kv_heads,
-            first.head_size,
-            self.source.decoder.vocabulary,
-            cache_width(graph.inputs),
-            is_direct_only,
-        )
+        sizes = first.heads, first.kv_heads, first.head_size, self.source.decoder.vocabulary
+        shape = memory.Shape(len(self.source.decoder.layers), *sizes, cache_width(graph.inputs), is_direct_only)
         weights_bytes = graph.size_bytes - idle_bytes(graph.initializers.values()) * is_direct_only
         return memory.estimate(weights_bytes, shape, min(context, self.context_length), self.provider.name)
 
@@ -74,16 +67,15 @@ def require_experts(decoder: Decoder, name: str, provider: str) -> None:
     if decoder.has_experts and not provider_named(provider).runs_experts:
         raise UserError(
             f"{name} is a mixture of experts, which {provider_named(provider).title} cannot run. "
-            "Choose the CPU as the device (--device cpu), or a dense model."
+            "Choose the CPU (--device cpu), the same GPU through WebGPU (--device webgpu:N), or a dense model."
         )
 
 
 def plan_conversion(source: Source, provider_name: str, precision: Precision | None) -> Conversion:
-    """Raise a UserError if the model cannot be converted for this provider."""
+    """Plan a model's graphs for a provider, or raise a UserError if it cannot be converted for that one."""
     provider, decoder = provider_named(provider_name), source.decoder
     require_experts(decoder, source.name, provider_name)
-    is_as_released = source.family.keeps_fp16_table and not source.is_gguf
-    length = decoder.context_length if is_as_released else min(decoder.context_length, LONGEST_CONTEXT)
+    length = decoder.context_length if source.keeps_first_layout else min(decoder.context_length, LONGEST_CONTEXT)
     with explained(source.name, is_gguf=source.is_gguf):
         if not decoder.attentions:
             raise UnsupportedFeatureError("none of its layers has attention")
@@ -120,7 +112,7 @@ def convert(
 
 
 def _convert_encoder(encoder: Encoder, path: Path, out: Path, provider: Provider, report: Reporter) -> None:
-    """The folder is laid out like any other, so that the library checks, moves and repairs it in the same way."""
+    """Write an embedding model's folder like any other, so that the library can check, move and repair it."""
     with explained(path, is_gguf=False):
         graph, config = build_encoder(encoder), encoder.config
     _write([graph], lambda out: copy_tokenizer(path, out), str(path), out, provider, report)

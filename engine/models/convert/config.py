@@ -22,7 +22,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class UnsupportedFeatureError(Exception):
-    """The converter could only approximate a model. The message says why, as in "its activation is relu"."""
+    """A model has a feature that the converter lacks. The message says why, as in "its activation is relu"."""
 
 
 class Config(msgspec.Struct, kw_only=True):

@@ -73,7 +73,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Layer:
-    """The `mixer` is the part that looks at other tokens."""
+    """One layer of a decoder. Its `mixer` is the part that looks at other tokens."""
 
     mixer: Attention | ShortConvolution | DeltaNet
     mlp: GatedMlp | Experts

@@ -110,26 +110,22 @@ class GraphWriter:
         An operand that is not a name becomes a constant, and a list one of int64.
         """
 
+        def named(operand: Any, name: str) -> str:
+            if isinstance(operand, str):
+                return operand
+            return self.integers(*operand) if isinstance(operand, list) else self.constant(name, operand)
+
         def op(kind: str, *operands: Any, output: str = "", **attributes: Any) -> str:
             name = f"{stem}/{kind}_{len(self._nodes)}"
-            inputs = [
-                x
-                if isinstance(x, str)
-                else self.integers(*x)
-                if isinstance(x, list)
-                else self.constant(f"{name}/{at}", x)
-                for at, x in enumerate(operands)
-            ]
+            inputs = [named(operand, f"{name}/{at}") for at, operand in enumerate(operands)]
             return self.op(kind, name, inputs, [output] if output else [], **attributes)
 
         return op
 
     def write(self, folder: Path, on_progress: Callable[[int], None]) -> None:
         """Write the weights and then the graph. `on_progress` is told how many more bytes have been written."""
-        threads, waiting = (
-            min(_MOST_THREADS, os.cpu_count() or 1),
-            collections.deque[tuple[_Filling, Rows, Future[Any]]](),
-        )
+        threads = min(_MOST_THREADS, os.cpu_count() or 1)
+        waiting = collections.deque[tuple[_Filling, Rows, Future[Any]]]()
         with (folder / f"{self.name}.data").open("wb") as file, ThreadPoolExecutor(threads) as pool:
 
             def write_oldest() -> None:

@@ -25,7 +25,7 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Tensor:
-    """All axes but the last count as rows. `read` returns rows as floats, or for a quantised `kind` as their bytes."""
+    """An unread tensor, whose rows are all axes but the last. `read` gives floats, or a quantised `kind`'s bytes."""
 
     kind: str
     shape: tuple[int, ...]

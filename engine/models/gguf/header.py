@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from engine.base.errors import UserError
 from engine.models.confinement import shown
+from engine.models.names import LFS_POINTER
 
 MAGIC = b"GGUF"
 HEADER_LIMIT_BYTES = 64 * 2**20  # the largest vocabularies take 16 MB
@@ -68,7 +69,7 @@ class Strings:
 
 @dataclass(frozen=True)
 class Header:
-    """`name` is the file's path or address. A list of numbers in `metadata` is an array.array."""
+    """The header of the file whose path or address is `name`. A list of numbers in `metadata` is an array.array."""
 
     name: str
     metadata: dict[str, Any]
@@ -93,10 +94,10 @@ def damaged(name: object, why: str) -> GgufError:
     return GgufError(f"{name} is a damaged GGUF file: {why}. Download it again.")
 
 
-def read_file_header(path: Path, *, briefly: bool = False) -> Header:
+def read_file_header(path: Path) -> Header:
     """Read the header of a file on the disk: see `read_header`."""
     with path.open("rb") as stream:
-        return read_header(stream, path.stat().st_size, str(path), briefly=briefly)
+        return read_header(stream, path.stat().st_size, str(path))
 
 
 def read_header(stream: BinaryIO, size: int, name: str, *, briefly: bool = False, like: Header | None = None) -> Header:
@@ -120,7 +121,7 @@ def read_header(stream: BinaryIO, size: int, name: str, *, briefly: bool = False
 
 
 def _require_gguf(start: bytes, name: str) -> None:
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise GgufError(f"{name} is a Git LFS pointer, and not the file itself. Run 'git lfs pull' in its folder.")
     if start.lstrip().startswith(b"<"):
         raise GgufError(f"{name} is a web page, and not a GGUF file. Download the file itself, not the page about it.")
@@ -146,7 +147,7 @@ class _Reader:
 
     def take(self, count: int) -> bytes:
         self.advance(count)
-        return self.stream.read(count).ljust(count, b"\0")  # in case that the file shrinks meanwhile
+        return self.stream.read(count).ljust(count, b"\0")  # in case the file shrinks meanwhile
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))

@@ -56,7 +56,8 @@ class LoopBuilder:
             except (LookupError, ValueError) as error:
                 made = UnsupportedGraphError(f"its graph is malformed ({type(error).__name__})")
             except OSError as error:
-                raise UnsupportedGraphError(f"its graphs could not be saved ({describe(error)})") from error
+                reason = f"its graphs could not be saved ({describe(error)})"
+                raise UnsupportedGraphError(reason, genai_can=not folder.is_direct_only) from error
             self._last = key, made, _size_of(made)
         if isinstance(self._last[1], UnsupportedGraphError):
             raise self._last[1]
@@ -86,10 +87,9 @@ class LoopBuilder:
                 if not provider.runs_delta_rule:
                     spell_out_delta_rule(model.graph, LONGEST_IN_MEMORY_CHUNK)
                 graphs, rotated = quick_prefill_graphs(model) if quick_prefill else ({}, [])
-                graphs |= {
-                    "model": model,
-                    **({"image": image_graph(model, decoder, context)} if has_image_graph else {}),
-                }
+                graphs["model"] = model
+                if has_image_graph:
+                    graphs["image"] = image_graph(model, decoder, context)
             case "queued":
                 lora = _fix_ranks(model, decoder, rank)
                 if has_image_graph:

@@ -88,7 +88,10 @@ def _only_read(graph: onnx.GraphProto, decoder: Decoder, context: int, is_chosen
 
 
 def _store(model: onnx.ModelProto, decoder: Decoder, is_chosen: _Choice) -> onnx.ModelProto:
-    """Only the query's length decides whether the past counts, so with one query, any number of keys is stored."""
+    """Return a graph that writes the new states, and the chosen attentions' new keys and values, into their buffers.
+
+    Only the query's length decides whether the past counts, so with one query, any number of keys is stored.
+    """
     graph = (copy := copy_of(model)).graph
     op, caches = Nodes(graph, "/store"), {cache.past: cache for cache in decoder.caches}
     start = op("Gather", op("Reshape", LoopInput.POSITIONS, [-1]), integers(0))
@@ -105,9 +108,8 @@ def _store(model: onnx.ModelProto, decoder: Decoder, is_chosen: _Choice) -> onnx
         graph.input.append(declare(f"new/{name}", FLOAT, *state.shape))
         op("Identity", f"new/{name}", output=name)
     set_all(graph.output, [value for value in graph.output if value.name in written])
-    if (
-        results
-    ):  # an attention whose result is unused no longer writes in place, and fills the cache with scratch memory
+    # An attention whose result is unused does not write in place, and fills the cache with scratch memory.
+    if results:
         op("Concat", *results, axis=2, output="unread")
         graph.output.insert(0, declare("unread", kind_of(decoder.caches[0]), 1, 1, width))
     set_all(graph.node, op.made)

@@ -3,7 +3,7 @@
 They edit the protobuf directly, because they run before the first reply, and importing onnx-ir would delay that.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -99,6 +99,11 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
         yield from (value.name for value in graph.output)
         for inner in graph.node:
             yield from reads(inner)
+
+
+def is_plain_product(node: onnx.NodeProto, stored: Container[str]) -> bool:
+    """Return whether a node is a MatMulNBits whose only weights are codes and scales that are among `stored`."""
+    return node.op_type == "MatMulNBits" and not any(node.input[3:]) and all(name in stored for name in node.input[1:3])
 
 
 def prune(graph: onnx.GraphProto) -> None:

@@ -12,7 +12,7 @@ import onnx
 
 from engine.models.graph_facts import attributes
 from engine.models.loop.decoder import ATTENTION
-from engine.models.loop.editing import Nodes, dtype_of_tensor, prune, reads, set_all
+from engine.models.loop.editing import Nodes, dtype_of_tensor, is_plain_product, prune, reads, set_all
 from engine.models.names import MICROSOFT
 
 _NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
@@ -28,7 +28,7 @@ def pack_attention_inputs(graph: onnx.GraphProto) -> None:
     op, replaced = Nodes(graph, "/packed"), dict[str, list[onnx.NodeProto]]()
     for attention in (node for node in graph.node if node.op_type == ATTENTION):
         products = [producers[name] for name in attention.input[:3] if name in producers and uses[name] == 1]
-        if len(products) < 3 or not all(_is_plain_product(node, stored) for node in products):
+        if len(products) < 3 or not all(_suits_kernel(node, stored) for node in products):
             continue
         norm = producers.get(products[0].input[0])
         if norm is None or uses[norm.output[0]] != 3 or any(node.input[0] != norm.output[0] for node in products):
@@ -41,8 +41,8 @@ def pack_attention_inputs(graph: onnx.GraphProto) -> None:
     prune(graph)
 
 
-def _is_plain_product(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
-    if node.op_type != "MatMulNBits" or any(node.input[3:]) or not all(name in stored for name in node.input[1:3]):
+def _suits_kernel(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
+    if not is_plain_product(node, stored):
         return False
     given = attributes(node)
     return (given.get("bits", _BITS), given["block_size"], given["K"] % _BLOCK) == (_BITS, _BLOCK, 0)

@@ -11,7 +11,17 @@ from onnx import TensorProto, helper
 
 from engine.models import weights
 from engine.models.graph_facts import attributes
-from engine.models.loop.editing import Nodes, copy_of, declare, floats, new_model, prune, set_all, stored_tensor
+from engine.models.loop.editing import (
+    Nodes,
+    copy_of,
+    declare,
+    floats,
+    is_plain_product,
+    new_model,
+    prune,
+    set_all,
+    stored_tensor,
+)
 from engine.models.names import MICROSOFT
 from engine.shared_types import ROTATION, ROTATION_SIZE, LoopInput, RotatedWeight
 
@@ -48,7 +58,7 @@ def quick_prefill_graphs(model: onnx.ModelProto) -> tuple[dict[str, onnx.ModelPr
 
 def _fits(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
     """Return whether a node is a MatMulNBits of the plain kind, in fp32, with its weights in a file."""
-    if node.op_type != "MatMulNBits" or any(node.input[3:]) or not all(name in stored for name in node.input[1:3]):
+    if not is_plain_product(node, stored):
         return False
     given = attributes(node)
     is_even = given["K"] % ROTATION_SIZE == 0 and given["K"] % given["block_size"] == 0

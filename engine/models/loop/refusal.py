@@ -4,8 +4,8 @@ from engine.base.errors import UserError
 
 
 class UnsupportedGraphError(UserError):
-    """`why` is a sentence that gives the reason, without the next step."""
+    """The direct backend cannot run a model. `why` is a sentence that gives the reason, without the next step."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, *, genai_can: bool = True) -> None:
         self.why = f"The direct backend cannot run this model, because {reason}."
-        super().__init__(f"{self.why} Choose the backend auto or genai.")
+        super().__init__(f"{self.why} Choose the backend auto or genai." if genai_can else self.why)

@@ -179,13 +179,8 @@ def _projection_slots(graph: onnx.GraphProto) -> dict[Place, Slot]:
         )
         if match and size and len(size) == 2:
             place, own_width = Place(int(match[1]), match[2]), re.search(rf"{WITH_MEANS}(\d+)", node.input[0])
-            slots[place] = Slot(
-                int(own_width[1]) if own_width else size[0],
-                size[1],
-                dtype,
-                (input_name(place, "A"), input_name(place, "B")),
-                index,
-            )
+            inputs = int(own_width[1]) if own_width else size[0]
+            slots[place] = Slot(inputs, size[1], dtype, (input_name(place, "A"), input_name(place, "B")), index)
     return slots
 
 

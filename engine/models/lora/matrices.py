@@ -14,7 +14,10 @@ from engine.base.errors import UserError
 
 # Tools spell the same projection as self_attn.q_proj, attn.q_proj or attn/q_proj.
 PROJECTION = re.compile(r"layers[./](\d+)[./](?:self_attn|attn|mlp)[./]([a-z_]+?_proj)(?=[./]|$)")
-_MATRIX = re.compile(rf"(?:^|.*\.){PROJECTION.pattern}\.lora_([AB])(?:\.default|\.MatMul)?\.weight")
+# The layers of a vision or audio tower are numbered and named like the decoder's, and must not be taken for them.
+_MATRIX = re.compile(
+    rf"(?!.*(?:vision|visual|audio))(?:^|.*\.){PROJECTION.pattern}\.lora_([AB])(?:\.default|\.MatMul)?\.weight"
+)
 
 
 class Place(NamedTuple):
@@ -63,8 +66,8 @@ def pair_up(tensors: dict[str, NDArray[Any]], source: object) -> Lora:
         parsed = parse_name(name)
         if parsed is None:
             raise AdapterError(
-                f"{source} holds {name}, which is not a plain LoRA matrix of an attention or MLP projection. "
-                "We would apply only part of the adapter, so merge it into the model instead."
+                f"{source} holds {name}, which is not a plain LoRA matrix of the decoder's attention or MLP. "
+                "DML Chat could apply only part of the adapter, so merge it into the model instead."
             )
         sides.setdefault(parsed[0], {})[parsed[1]] = tensor.astype(np.float32)
     if not sides:

@@ -129,10 +129,8 @@ class AttentionBlocks:
         if not rotary.has_axes:
             return ["", *tables]
         # Each token has a position on three axes, and gets a row of its own, in which each pair follows its axis.
-        op, shifts = (
-            self._graph.scope("/rotary"),
-            self._inputs.declare(FedInput.SHIFTS, TensorProto.INT32, 1, "sequence_length", 3),
-        )
+        op = self._graph.scope("/rotary")
+        shifts = self._inputs.declare(FedInput.SHIFTS, TensorProto.INT32, 1, "sequence_length", 3)
         places = op("Add", op("Reshape", LoopInput.POSITIONS, [-1, 1]), op("Reshape", shifts, [-1, 3]))
         follows = (np.arange(3)[:, None] == rotary.axes()).astype(dtype)
         own = [op("ReduceSum", op("Mul", op("Gather", table, places), follows), [1], keepdims=0) for table in tables]

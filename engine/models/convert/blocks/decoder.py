@@ -22,8 +22,8 @@ def build_decoder(source: Source, layout: Layout, precision: Precision | None, p
     parts = Parts(graph, source.tensors, layout, precision, width=decoder.width, epsilon=decoder.epsilon, wide=wide)
     _DecoderBuilder(parts, source, positions).build()
     # A tensor that is left over means a variant of the family, which would answer wrongly without it.
-    is_strict = source.is_gguf or not source.family.keeps_fp16_table
-    if is_strict and (unused := next((name for name in parts.tensors if source.is_gguf or _is_of_a_layer(name)), None)):
+    unused = next((name for name in parts.tensors if source.is_gguf or _is_of_a_layer(name)), None)
+    if unused and not source.keeps_first_layout:
         raise MismatchError(f"it has the tensor {unused}, which {source.family.title} has no use for")
     return graph
 
@@ -45,7 +45,7 @@ class _DecoderBuilder:
 
     def build(self) -> None:
         parts, decoder, source = self._parts, self._decoder, self._source
-        keeps_fp16 = source.family.keeps_fp16_table and source.is_ordinary and not source.is_gguf
+        keeps_fp16 = source.keeps_first_layout and source.is_ordinary
         ends = embedding.Embedding(parts, self._inputs, decoder, keeps_fp16=keeps_fp16)
         self._residual = ends.embed(takes_images=source.vision is not None)
         per_layer = decoder.per_layer_width and embedding.per_layer_inputs(parts, self._inputs, decoder, self._residual)
@@ -54,11 +54,10 @@ class _DecoderBuilder:
             mixed = self._mix(index, layer, self._add_and_norm(f"{stem}.input_layernorm"))
             self._end_branch(f"{stem}.mixer_result_norm", mixed, has_norm=layer.norms_branches)
             x = self._add_and_norm(f"{stem}.post_attention_layernorm")
-            x = (
-                mlp.experts(parts, index, layer.mlp, x)
-                if isinstance(layer.mlp, Experts)
-                else mlp.gated_mlp(parts, index, layer.mlp, x)
-            )
+            if isinstance(layer.mlp, Experts):
+                x = mlp.experts(parts, index, layer.mlp, x)
+            else:
+                x = mlp.gated_mlp(parts, index, layer.mlp, x)
             self._end_branch(f"{stem}.mlp_result_norm", x, has_norm=layer.norms_branches)
             if per_layer:
                 self._add_per_layer_input(index, per_layer)
@@ -111,10 +110,8 @@ class _DecoderBuilder:
             outputs = [f"{name}/output_0", *(["", "", f"{name}/sum"] if keep_sum else [])]
             operands = [self._residual, self._take_branch(name), parts.gain(module, parts.width)]
             kind = "SkipSimplifiedLayerNormalization"
-            x, self._residual = (
-                parts.graph.op(kind, name, operands, outputs, domain=MICROSOFT, epsilon=parts.epsilon),
-                outputs[-1],
-            )
+            x = parts.graph.op(kind, name, operands, outputs, domain=MICROSOFT, epsilon=parts.epsilon)
+            self._residual = outputs[-1]
         else:
             x = parts.norm(name, self._add(name) if self._branch else self._residual, parts.gain(module, parts.width))
         return parts.narrowed(f"{name}/CastOut", x)

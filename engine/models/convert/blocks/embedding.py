@@ -16,7 +16,7 @@ _TABLE = "model.embed_tokens.weight"
 
 
 class Embedding:
-    """A quantised model's table has 8 bits, unless `keeps_fp16`. A tied output layer shares that table."""
+    """Builds the embedding and the output layer. A quantised model's table has 8 bits, unless `keeps_fp16`."""
 
     def __init__(self, parts: Parts, inputs: Inputs, decoder: Decoder, *, keeps_fp16: bool) -> None:
         self._parts, self._inputs, self._decoder = parts, inputs, decoder

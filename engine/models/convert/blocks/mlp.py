@@ -25,7 +25,7 @@ def gated_mlp(parts: Parts, layer: int, mlp: GatedMlp, x: str) -> str:
 
 
 def experts(parts: Parts, layer: int, mixture: Experts, x: str) -> str:
-    """The operator takes one matrix for gate and up, in which their rows take turns, and one for down."""
+    """Add a mixture of experts. Its operator takes one matrix with gate and up interleaved, and one for down."""
     name, module = f"/model/layers.{layer}/moe", f"model.layers.{layer}.mlp"
     op, count, inner, outer = parts.graph.scope(name), mixture.count, mixture.width, parts.width
     if mixture.used > count:
@@ -68,7 +68,7 @@ def experts(parts: Parts, layer: int, mixture: Experts, x: str) -> str:
 
 
 def _format(parts: Parts, first: Tensor, second: Tensor) -> Format | None:
-    """Both matrices share one format, and the operator has no room for offsets. So all else is rounded anew."""
+    """Return the one format of both matrices, or None for floats. Only plain 4-bit blocks keep their own codes."""
     forms = {parts.format_of(weight, parts.bits) for weight in (first, second)}
     if forms == {None} and not parts.layout.half:  # only the CPU has the operator for floats
         return None

@@ -22,8 +22,9 @@ _BITS: dict[Precision | None, int] = {"int8": 8, "int4": 4}
 
 
 class Parts:
-    """`precision` applies to weights that the file has not quantised, and fp32 also undoes the file's quantisation.
+    """Adds linear layers and norms to a graph, and takes their weights out of `tensors`.
 
+    `precision` applies to weights that the file has not quantised, and fp32 also undoes the file's quantisation.
     A `wide` graph computes its norms and its residual in fp32, even where its other activations are in fp16.
     """
 

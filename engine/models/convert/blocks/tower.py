@@ -16,7 +16,7 @@ from engine.providers.layout import Layout
 
 
 def build_tower(vision: Vision, layout: Layout, precision: Precision | None, output_width: int) -> GraphWriter:
-    """A tower is small, and suffers at 4 bits. So it has 8, unless the precision is fp32."""
+    """Return a tower's graph. It is small and suffers at 4 bits, so it has 8, unless the precision is fp32."""
     tower, graph = vision.tower, GraphWriter(TOWER_NAME)
     own: Precision = "fp32" if precision == "fp32" else "int8"
     parts = Parts(graph, vision.tensors, layout, own, width=tower.width, epsilon=tower.epsilon, wide=True)
@@ -57,7 +57,7 @@ class _TowerBuilder:
         return name
 
     def _embed(self) -> str:
-        """Pixels run from 0 to 255, and become -1 to 1. A patch's position is a weighted sum of rows of a table."""
+        """Embed the patches, with their pixels scaled to -1..1. A position is a weighted sum of a table's rows."""
         parts, tower, op, size = self._parts, self._tower, self._op, 3 * self._tower.patch**2
         pixels = op("Div", self._input("pixels", TensorProto.FLOAT, size), np.array([127.5], np.float32))
         x = self._narrow(op("Sub", pixels, np.ones(1, np.float32)))

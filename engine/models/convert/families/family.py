@@ -19,7 +19,7 @@ CHATML = (
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Tensors are named as in a Llama checkpoint, and engine.models.convert.sources.naming lists the further names."""
+    """How to read one family. Its tensors get the names that engine.models.convert.sources.naming describes."""
 
     title: str
     model_types: tuple[str, ...]  # in config.json
@@ -27,7 +27,9 @@ class Family:
     describe: Callable[[Any, Tensors], Decoder]  # takes a `config`
     config: type[Config] = Config
     genai_type: str = "llama"  # how GenAI treats it, if GenAI can run it
-    keeps_fp16_table: bool = False  # a checkpoint's embeddings stay in fp16, which old releases of GenAI can read
+    # For the families of the first release. A checkpoint's embeddings stay in fp16, which old releases of GenAI can
+    # read, its context is not capped, and tensors that it does not use are ignored.
+    keeps_first_layout: bool = False
 
     checkpoint_names: dict[str, str] = field(default_factory=dict)  # our name for each module that it names otherwise
     arrange_checkpoint: Callable[[Decoder, Tensors], None] = lambda *_: None  # changes the tensors that differ further

@@ -35,7 +35,7 @@ def describe(config: OssConfig, tensors: Tensors) -> Decoder:
 
 
 def arrange_checkpoint(decoder: Decoder, tensors: Tensors) -> None:
-    """Part the experts' gate and up, whose outputs take turns."""
+    """Separate the experts' gate and up, whose outputs are interleaved."""
     for index, layer in enumerate(decoder.layers):
         assert isinstance(layer.mlp, Experts)
         stem, count, inner, outer = f"model.layers.{index}.mlp.experts", layer.mlp.count, layer.mlp.width, decoder.width

@@ -20,7 +20,7 @@ FAMILY = Family(
     model_types=("llama",),
     gguf_architectures=("llama",),
     describe=describe,
-    keeps_fp16_table=True,
+    keeps_first_layout=True,
     interleaves_rotary=True,
     template=_TEMPLATE,
 )

@@ -22,6 +22,6 @@ FAMILY = Family(
     gguf_architectures=(),
     describe=describe,
     genai_type="mistral",
-    keeps_fp16_table=True,
+    keeps_first_layout=True,
     template=TEMPLATE,
 )

@@ -29,6 +29,6 @@ FAMILY = Family(
     describe=describe,
     config=QwenConfig,
     genai_type="qwen2",
-    keeps_fp16_table=True,
+    keeps_first_layout=True,
     sampling=Sampling(temperature=0.7, top_k=20, top_p=0.8),
 )

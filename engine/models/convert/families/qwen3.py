@@ -13,6 +13,6 @@ FAMILY = Family(
     describe=functools.partial(qwen2.describe, norms_qk=True),
     config=qwen2.QwenConfig,
     genai_type="qwen3",
-    keeps_fp16_table=True,
+    keeps_first_layout=True,
     sampling=Sampling(temperature=0.6, top_k=20, top_p=0.95),
 )

@@ -56,7 +56,7 @@ class _Module(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Encoder:
-    """Its tensors are named as in BertModel."""
+    """An embedding model as the converter sees it. Its tensors are named as in BertModel."""
 
     config: EncoderConfig
     tensors: Tensors
@@ -103,9 +103,8 @@ def _pooling(folder: Path) -> Literal["mean", "first"]:
         raise UnsupportedFeatureError(f"it has a module of the kind {strange}")
     if "Pooling" not in paths:
         raise UnsupportedFeatureError("it has no module for pooling")
-    require_inside(
-        folder, [name := POOLING_NAME if (folder / POOLING_NAME).exists() else f"{paths['Pooling']}/config.json"]
-    )
+    name = POOLING_NAME if (folder / POOLING_NAME).exists() else f"{paths['Pooling']}/config.json"
+    require_inside(folder, [name])
     settings = read_json(folder / name, dict[str, Any])
     flags = [key.removeprefix("pooling_mode_") for key, is_on in settings.items() if "_mode_" in key and is_on]
     if (mode := str(settings.get("pooling_mode") or " and ".join(flags))) not in _POOLINGS:

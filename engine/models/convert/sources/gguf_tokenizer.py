@@ -46,7 +46,7 @@ _TURN_ENDS = (
 
 
 class GgufTokenizer:
-    """Making one checks the metadata, and is quick. `write` does the work."""
+    """The tokenizer in a GGUF file. Making one only checks the metadata, and `write` builds it."""
 
     def __init__(self, name: str, metadata: dict[str, Any], fallback_templates: list[str]) -> None:
         self._name = name
@@ -98,7 +98,10 @@ class GgufTokenizer:
         return number if type(number) is int and 0 <= number < self.size else None
 
     def _template(self, vocabulary: dict[str, int]) -> str:
-        """Ollama's templates are apart, in another language. The first fallback whose marks are tokens stands in."""
+        """Return the file's chat template, or else the first fallback that uses one of the model's special tokens.
+
+        Ollama's files often have none, because Ollama keeps its templates apart, in another language.
+        """
         if isinstance(own := self._keys.get("tokenizer.chat_template"), str) and own:
             return own
         marks = [token for token in vocabulary if len(token) > 5 and token[0] in "<[" and token[-1] in ">]"]

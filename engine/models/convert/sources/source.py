@@ -24,7 +24,7 @@ class UnsupportedModelError(UserError):
 
     def __init__(self, what: str, model: object, *, is_gguf: bool = False) -> None:
         builder = (
-            "Use a ready ONNX version, or build one with the runtime's own builder, which needs PyTorch: "
+            "Use a ready ONNX version, or build one with the runtime's own builder, which needs Python and PyTorch: "
             f"python -m onnxruntime_genai.models.builder -m {model} -o OUT -p int4 -e dml (or -e cpu)"
         )
         step = "Choose another model: 'dmlchat models search' says which files run." if is_gguf else builder
@@ -37,7 +37,7 @@ class UnsupportedModelError(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Making one reads no weights, so it costs little."""
+    """A model's description, tensors and tokenizer. Making one reads no weights, so it costs little."""
 
     name: str  # its path or its address, for messages
     family: Family
@@ -55,6 +55,11 @@ class Source:
     def is_ordinary(self) -> bool:
         """Whether it becomes a folder that GenAI can run, too."""
         return self.decoder.is_ordinary and not self.vision
+
+    @property
+    def keeps_first_layout(self) -> bool:
+        """Whether it is a checkpoint that must convert as it always has: see `Family.keeps_first_layout`."""
+        return self.family.keeps_first_layout and not self.is_gguf
 
 
 @contextlib.contextmanager
@@ -76,7 +81,7 @@ def explained(name: object, *, is_gguf: bool) -> Iterator[None]:
 
 
 def split_fused(decoder: Decoder, tensors: Tensors) -> None:
-    """Part the projections that a file has joined into one matrix."""
+    """Separate the projections that a file has joined into one matrix."""
     for index, layer in enumerate(decoder.layers):
         stem, mixer = f"model.layers.{index}", layer.mixer
         if isinstance(mixer, Attention):
