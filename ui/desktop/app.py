@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def run_window() -> int:
-    """Open the window, and return the exit status once it has been closed. If one is open already, raise that."""
+    """Open the window, or bring an open one to the front. Return the exit status when this process is done."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so Ctrl+C works: Python's handler cannot run while Qt waits
     if sys.platform == "linux":
         list_gpus_ahead()

@@ -158,7 +158,7 @@ class Controller(QObject):
         self._apply_idle_limit()
 
     def apply(self, fix: Fix, then: Callable[[], None]) -> None:
-        """`then` is called once the fix is in place, which for a download is later, or never."""
+        """Apply a failure card's fix, and call `then` once it is in place. If a download fails, that is never."""
 
         def use(model: Model) -> None:
             if self.model in (failed_model, model.name, None):

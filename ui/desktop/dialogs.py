@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QMessageBox, QPla
 
 from ui.desktop.fitting import DialogFitter
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, caption_for, column, row
+from ui.desktop.widgets import Button, Label, caption_for, column, row, typed_text
 
 
 def show(dialog: QDialog) -> None:
@@ -51,15 +51,15 @@ def ask_text(parent: QWidget, title: str, name: str, text: str, on_given: Callab
     show(dialog)
 
 
-def ask_long_text(parent: QWidget, title: str, name: str, text: str, on_given: Callable[[str], object]) -> None:
-    """Do what `ask_text` does, for a text of many lines."""
+def ask_long_text(parent: QWidget, title: str, hint: str, text: str, on_given: Callable[[str], object]) -> None:
+    """Ask for a text of many lines, in a box that starts out holding `text` and has `hint` below it."""
     dialog, box = QDialog(parent), QPlainTextEdit(text, tabChangesFocus=True)
     dialog.setWindowTitle(title)
     box.setAccessibleName(title)
     buttons = row(None, Button("Cancel", dialog.reject), Button("Save", dialog.accept, role="primary"))
-    dialog.setLayout(column(box, Label(name, "small", wrap=True), buttons, margins=18))
+    dialog.setLayout(column(box, Label(hint, "small", wrap=True), buttons, margins=18))
     dialog.resize(theme().widened(680), 420)
-    dialog.accepted.connect(lambda: on_given(box.document().toRawText().replace("\u2029", "\n")))
+    dialog.accepted.connect(lambda: on_given(typed_text(box)))
     show(dialog)
 
 

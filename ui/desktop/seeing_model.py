@@ -40,4 +40,4 @@ class SeeingModelOffer:
             )
             self._banner.offer(text, "Get it", lambda: controller.pull(offer.address))
         else:
-            controller.problem.emit(f"{lack} None in the catalog that can fits this device. Search under Models.")
+            controller.problem.emit(f"{lack} The catalog has none that fits this device. Search under Models.")

@@ -35,7 +35,7 @@ class SingleWindow(QObject):
         self._server.setSocketOptions(QLocalServer.SocketOption.UserAccessOption)
 
     def claim(self) -> bool:
-        """Return True if this start is to open the window, and False if it has raised one that is open.
+        """Return True if this start is to open the window, and False if an open one has come to the front.
 
         A window that is just opening or closing does neither, so this waits for it. Call it before the loop runs.
         """

@@ -14,11 +14,9 @@ class Toolbar(QFrame):
         super().__init__()
         self.setObjectName("toolbar")
         self._controller = controller
-        self.models, self.devices, self.adapters = (
-            Dropdown("Model", 6),
-            Dropdown("Device", 6),
-            Dropdown("LoRA adapter", 4),
-        )
+        self.models = Dropdown("Model", 6)
+        self.devices = Dropdown("Device", 6)
+        self.adapters = Dropdown("LoRA adapter", 4)
         self.report = Button("Report", lambda: controller.report_requested.emit(None), "bug-outline")
         set_tooltip(self.report, "Make a bug report about the last reply. Nothing is uploaded.")
         self.report.setAccessibleName("Report a problem")

@@ -5,10 +5,11 @@ never as HTML, because much of it comes from models, logs and other people's fil
 """
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
 
-from PySide6.QtCore import QPoint, QRect, QSize, Qt, QTimer
+from PySide6.QtCore import QMimeData, QPoint, QRect, QSize, Qt, QTimer
 from PySide6.QtGui import QAccessible, QAccessibleAnnouncementEvent, QGuiApplication, QPainter, QPaintEvent, QWheelEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
@@ -18,6 +19,7 @@ from PySide6.QtWidgets import (
     QLabel,
     QLayout,
     QMenu,
+    QPlainTextEdit,
     QProgressBar,
     QPushButton,
     QScrollArea,
@@ -109,6 +111,23 @@ def clear(layout: QLayout) -> None:
         if widget := item.widget():
             widget.hide()
             widget.deleteLater()
+
+
+def refill(layout: QLayout, widgets: Iterable[QWidget]) -> None:
+    """Replace everything in a layout with these widgets."""
+    clear(layout)
+    for widget in widgets:
+        layout.addWidget(widget)
+
+
+def typed_text(box: QPlainTextEdit) -> str:
+    """Return a box's text exactly as it was typed. Qt's toPlainText would turn no-break spaces into ordinary ones."""
+    return box.document().toRawText().replace("\u2029", "\n")
+
+
+def files_in(source: QMimeData) -> list[Path]:
+    """Return the files and folders among what was dropped or pasted."""
+    return [Path(url.toLocalFile()) for url in source.urls() if url.isLocalFile()]
 
 
 def set_role(widget: QWidget, role: str) -> None:

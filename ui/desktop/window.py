@@ -34,7 +34,7 @@ from ui.desktop.slow_imports import import_tools
 from ui.desktop.stronger_model import StrongerModelOffer
 from ui.desktop.theme import app_icon, theme
 from ui.desktop.toolbar import Toolbar
-from ui.desktop.widgets import Scrolling, column, frame, row
+from ui.desktop.widgets import Scrolling, column, files_in, frame, row
 
 if TYPE_CHECKING:
     from ui.desktop.diagnostics.view import DiagnosticsView
@@ -47,7 +47,7 @@ USUAL_SIZE = QSize(1360, 840)
 _ROOM_FOR_BOTH_PANELS = 1200  # the width in pixels from which the list of chats and the side panel both show
 _SMALLEST_SIZE = QSize(640, 400)
 _ROOM_FOR_ONE_PANEL = 760  # below this width, a panel shows only when it is asked for
-_ROOM_FOR_CAPTIONS = QSize(900, 560)  # a smaller window has no captions on the rail and the toolbar
+_ROOM_FOR_CAPTIONS = 900, 560  # a smaller window has no captions on the rail and the toolbar
 _MODEL_SUFFIXES = (".onnx", ".safetensors")
 _TOGETHER_S = 1.0  # problems that arrive within this time share one banner
 
@@ -197,12 +197,12 @@ class Window(QMainWindow):
         self._fit_panels()
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        if any(url.isLocalFile() for url in event.mimeData().urls()):
+        if files_in(event.mimeData()):
             event.acceptProposedAction()
 
     def dropEvent(self, event: QDropEvent) -> None:
         """Hand a dropped file to the view that is showing, if it has a use for it, or else add it to the library."""
-        paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+        paths = files_in(event.mimeData())
         path, shown = paths[0], list(self._names.values())[self._views.currentIndex()]
         if is_gguf(path):
             self.controller.add(path)
@@ -249,9 +249,8 @@ class Window(QMainWindow):
         side = self._asked_for is self.side if self._is_narrow else settings.show_side_panel
         has_room = self.width() >= theme().widened(_ROOM_FOR_ONE_PANEL) or self._asked_for is self.chat.history
         history = settings.show_history and has_room and not (self._is_narrow and side)
-        is_compact = self.width() < theme().widened(_ROOM_FOR_CAPTIONS.width()) or self.height() < theme().widened(
-            _ROOM_FOR_CAPTIONS.height()
-        )
+        width, height = map(theme().widened, _ROOM_FOR_CAPTIONS)
+        is_compact = self.width() < width or self.height() < height
         self._rail.set_compact(is_compact)
         self.toolbar.set_compact(is_compact)
         self.side.setVisible(side)

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QDialog, QWidget
 from engine.base import UserError, describe
 from ui.desktop.controller import Controller
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Label, MessageLabel, Scrolling, clear, column, frame, row
+from ui.desktop.widgets import Button, Label, MessageLabel, Scrolling, column, frame, refill, row
 
 
 class ListDialog(QDialog):
@@ -27,9 +27,7 @@ class ListDialog(QDialog):
         self.finished.connect(lambda: [task.cancel() for task in self._tasks])  # they must not touch a deleted dialog
 
     def show_cards(self, cards: Sequence[QWidget]) -> None:
-        clear(self._cards)
-        for card in cards:
-            self._cards.addWidget(card)
+        refill(self._cards, cards)
 
     def begin(self, work: Callable[[], Awaitable[object]]) -> None:
         """Run `work`, and say in the dialog why it failed, if it does."""

@@ -1,6 +1,6 @@
 """What can be done with a chat as a whole: rename, pin, move to a folder or to the trash, export and import.
 
-The progress of the history's own long work, such as a rescue, is shown in the same place as theirs.
+These actions report their progress through `said`, and so does the history's own long work, such as a rescue.
 """
 
 from __future__ import annotations  # so that the export code is imported only when it is used
@@ -64,10 +64,8 @@ class ChatActions(QObject):
         add_action(menu, "Trash…", self.show_trash)
         add_action(menu, "Export all as Markdown…", partial(self.ask_to_export, None, "markdown"))
         add_action(menu, "Export all as JSON…", partial(self.ask_to_export, None, "json"))
-        of_file, of_folder = (
-            "Import chats from DML Chat, ChatGPT or LM Studio",
-            "Choose LM Studio's conversations folder",
-        )
+        of_file = "Import chats from DML Chat, ChatGPT or LM Studio"
+        of_folder = "Choose LM Studio's conversations folder"
         add_action(menu, "Import…", lambda: dialogs.choose_file(self._parent, of_file, self.import_file))
         add_action(menu, "Import a folder…", lambda: dialogs.choose_folder(self._parent, of_folder, self.import_file))
 

@@ -15,13 +15,9 @@ from ui.desktop.chat.context_meter import ContextMeter
 from ui.desktop.chat.state import ChatState
 from ui.desktop.chat.tools_menu import ToolsButton
 from ui.desktop.theme import theme
-from ui.desktop.widgets import Button, Icon, ShortenedLabel, column, frame, row, set_tooltip
+from ui.desktop.widgets import Button, Icon, ShortenedLabel, column, files_in, frame, row, set_tooltip, typed_text
 
 _MOST_LINES = 8
-
-
-def _files_in(source: QMimeData) -> list[Path]:
-    return [Path(url.toLocalFile()) for url in source.urls() if url.isLocalFile()]
 
 
 class _Editor(QPlainTextEdit):
@@ -43,8 +39,7 @@ class _Editor(QPlainTextEdit):
         self._fit()
 
     def text(self) -> str:
-        """Return the text exactly as it was typed. Qt's toPlainText would turn no-break spaces into ordinary ones."""
-        return self.document().toRawText().replace("\u2029", "\n")
+        return typed_text(self)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         key = event.key()
@@ -62,11 +57,11 @@ class _Editor(QPlainTextEdit):
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         """Refuse dropped files, so that the window gets them and attaches them."""
-        return not _files_in(source) and (source.hasImage() or super().canInsertFromMimeData(source))
+        return not files_in(source) and (source.hasImage() or super().canInsertFromMimeData(source))
 
     def insertFromMimeData(self, source: QMimeData) -> None:
-        """Cells that were copied from a spreadsheet come as an image too, so text wins unless it is an address."""
-        if files := _files_in(source):
+        """Paste files, an image or text. Spreadsheet cells are also an image, so text wins unless it is an address."""
+        if files := files_in(source):
             self.files_pasted.emit(files)
         elif source.hasImage() and (source.hasUrls() or not source.text().strip()):
             self.image_pasted.emit(QImage(source.imageData()))
@@ -150,14 +145,10 @@ class Composer(QFrame):
         state, model = self._state, self._state.controller.model
         if state.is_busy:
             hint = "Esc stops the reply" if state.is_writing_here else "A reply is being written in another chat"
+        elif model:
+            hint = f"Message {model}"
         else:
-            hint = (
-                f"Message {model}"
-                if model
-                else "Choose a model first"
-                if state.controller.models
-                else "Get a model first"
-            )
+            hint = "Choose a model first" if state.controller.models else "Get a model first"
         if hint != self.editor.placeholderText():
             self.editor.setPlaceholderText(hint)
             self.editor.viewport().update()  # Qt does not repaint when the placeholder changes

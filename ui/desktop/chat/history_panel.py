@@ -118,12 +118,10 @@ class HistoryPanel(QFrame):
                 self.list.setFocus()
 
     def _refresh(self) -> None:
-        history, query, limit, unfolded = (
-            self._state.history,
-            self.search.text().strip(),
-            self._limit,
-            {*self._unfolded},
-        )
+        history = self._state.history
+        query = self.search.text().strip()
+        limit = self._limit
+        unfolded = {*self._unfolded}
 
         def listing() -> _Listing:
             folders = history.folders()

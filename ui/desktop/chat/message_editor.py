@@ -20,8 +20,8 @@ class MessageEditor:
                 self._change(lambda chat, turn: chat.rewrite(turn, text))
 
         answer = split_thinking(self._turn.reply, self._turn.began_in_thinking).answer
-        name = "The model will take this for its own reply. The original stays as another version."
-        dialogs.ask_long_text(self._parent, "Edit the reply", name, answer, save)
+        hint = "The model will take this for its own reply. The original stays as another version."
+        dialogs.ask_long_text(self._parent, "Edit the reply", hint, answer, save)
 
     def ask_to_delete_reply(self) -> None:
         self._confirm("Delete this reply? Your message stays.", Conversation.delete_reply)

@@ -74,7 +74,7 @@ class OpenChat(QObject):
         return self._responder is not None and self._responder.turn is turn
 
     def in_memory(self, chat_id: str) -> Conversation | None:
-        """Return a chat if it is open or being answered. A change has to go through that, and not past it."""
+        """Return a chat if it is open or being answered. Change it through this object, not in the history."""
         return next((each for each in (self.conversation, self.writing_in) if each and each.chat.id == chat_id), None)
 
     def run_of(self, turn: Turn) -> Run:

@@ -36,7 +36,7 @@ _NUMBERS: dict[str, tuple[str, type[int] | type[float], str]] = {
         float,
         "Up to 2: how much less likely a token is once it is in the reply.",
     ),
-    "frequency_penalty": ("Frequency penalty", float, "Up to 2: the same, for each time that it is in the reply."),
+    "frequency_penalty": ("Frequency penalty", float, "Up to 2: how much less likely a token gets with each use."),
     "seed": ("Seed", int, "With the same seed and settings, a reply can be repeated."),
     "max_tokens": ("Reply limit", int, "End a reply after this many tokens. A token is a word or part of one."),
     "context": ("Context length", int, "How many tokens the model can see at once. A longer one takes more memory."),
@@ -74,7 +74,6 @@ class SettingsDialog(QDialog):
         for index, (name, (label, _, about)) in enumerate(_NUMBERS.items()):
             box = self.fields[name]
             box.setAccessibleName(label)
-            box.setAccessibleDescription(about)
             box.setPlaceholderText(_WHEN_EMPTY.get(name, ""))
             set_tooltip(box, about)
             grid.addLayout(field(box), *divmod(index, _COLUMNS))

@@ -35,7 +35,7 @@ class ChatState(OpenChat):
 
     def __init__(self, controller: Controller) -> None:
         super().__init__(controller)
-        self.rival: Contender | None = None  # which answers each message too, for a comparison
+        self.rival: Contender | None = None  # a second model that answers each message too, for a comparison
         self.awaiting_approval: ToolUse | None = None
         self._approval: asyncio.Future[Approval] | None = None
 

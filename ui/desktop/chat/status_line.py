@@ -44,10 +44,8 @@ class OwnModelOffer(QFrame):
         self._own: tuple[str, str | None] | None = None  # the chat's model and adapter, until the offer is settled
         self._chosen_at_opening: tuple[str | None, str | None] = None, None
         self._knows_adapters = False
-        self.label, self.accept = (
-            ShortenedLabel("muted"),
-            Button("Switch", self._on_accepted, "swap-horizontal", "flat"),
-        )
+        self.label = ShortenedLabel("muted")
+        self.accept = Button("Switch", self._on_accepted, "swap-horizontal", "flat")
         dismiss = IconButton("Dismiss", "close", self._withdraw)
         self.setLayout(row(Icon("history", size=16), self.label, self.accept, dismiss, spacing=6, margins=(4, 0, 4, 0)))
         state.opened.connect(self._on_opened)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QFrame
 
-from ui.desktop.widgets import Button, IconButton, ShortenedLabel, announce, row, set_tooltip
+from ui.desktop.widgets import Button, IconButton, ShortenedLabel, announce, row
 
 
 class Toast(QFrame):
@@ -18,7 +18,6 @@ class Toast(QFrame):
     def say(self, text: str, can_undo: bool) -> None:
         """Show the text, with an Undo button if `can_undo` is set. Empty text hides the message."""
         self.label.setText(text)
-        set_tooltip(self.label, text)
         self.undo.setVisible(can_undo)
         self.setVisible(bool(text))
         announce(self, text)

@@ -96,13 +96,10 @@ class ToolsButton(Button):
     def _show_progress(self) -> None:
         for name, label in self.details.items():
             progress, summary = self.indexing.progress.get(name), self.indexing.summaries.get(name)
-            label.setText(
-                f"indexing {progress.done:,} of {progress.total:,}"
-                if progress
-                else summary.in_words()
-                if summary
-                else ""
-            )
+            if progress:
+                label.setText(f"indexing {progress.done:,} of {progress.total:,}")
+            else:
+                label.setText(summary.in_words() if summary else "")
 
     def _short(self, name: str) -> str:
         return self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideRight, _NAME_PIXELS)

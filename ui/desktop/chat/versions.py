@@ -63,10 +63,8 @@ class OtherVersion(QFrame):
     def __init__(self, state: ChatState, shown: Turn, version: Turn, compare_with: Compare) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self.reply, self.footer = (
-            ReplyView(version.reply, lambda: version.began_in_thinking),
-            Label(" · ".join(turn_summary(version)), "small", wrap=True),
-        )
+        self.reply = ReplyView(version.reply, lambda: version.began_in_thinking)
+        self.footer = Label(" · ".join(turn_summary(version)), "small", wrap=True)
         versions, choice = state.conversation.tree.versions(shown), Dropdown("Version to compare with", 6)
         others = [each for each in versions if each is not shown]
         choice.addItems([caption(state, each) for each in others])

@@ -50,11 +50,9 @@ class ChatView(QWidget):
         self.header = Header(
             state, chat_actions, self.fold_requested.emit, self.new_chat, lambda: self.find_bar.begin()
         )
-        self.welcome, self.transcript, self.composer = (
-            Welcome(controller),
-            Transcript(self._make_view),
-            Composer(state),
-        )
+        self.welcome = Welcome(controller)
+        self.transcript = Transcript(self._make_view)
+        self.composer = Composer(state)
         self.status, self.toast, self._pages = StatusLine(state), Toast(chat_actions.undo), QStackedWidget()
         self.find_bar, self.titler = FindBar(state, self.transcript), Titler(state, chat_actions)
         self._pages.addWidget(self.welcome)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations  # so that the tools are imported only when a program is run
 
-import asyncio
 import sys
 from collections import deque
 from pathlib import Path
@@ -19,7 +18,7 @@ from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import facts_grid, finding_cards
 from ui.desktop.slow_imports import import_tools
 from ui.desktop.theme import theme
-from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, field, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, field, frame, refill, row
 
 _ABOUT = (
     "Runs your own program, in Python, C# or C++, and says why it fails. It records the program's output, the DLLs "
@@ -34,10 +33,8 @@ class CapturePane(Page):
         self.folder = QLineEdit(placeholderText="Your home folder")
         self.minidump = QCheckBox("Write a minidump if it crashes (it can hold private text)")
         self.start = Button("Run", self._on_run_clicked, "play", "primary")
-        self.output, self.input = (
-            QPlainTextEdit(readOnly=True, tabChangesFocus=True),
-            QLineEdit(placeholderText="Type the program's input, and press Enter"),
-        )
+        self.output = QPlainTextEdit(readOnly=True, tabChangesFocus=True)
+        self.input = QLineEdit(placeholderText="Type the program's input, and press Enter")
         self._activity, self._results = ActivityBar(self._on_stop_clicked), column(spacing=12)
         self.output.setAccessibleName("The program's output")
         self.output.setFont(theme().code_font)
@@ -67,7 +64,6 @@ class CapturePane(Page):
         )
         self._controller = controller
         self._watcher: programs.Watcher | None = None
-        self._task: asyncio.Task[None] | None = None
         self._unshown: deque[str] = deque(maxlen=_SHOWN_LINES)  # a program can write faster than a window can draw
         self._redraw = QTimer(self, interval=_REDRAW_MS)
         self.report: diagnostics.Report | None = None
@@ -80,7 +76,7 @@ class CapturePane(Page):
 
     def _on_run_clicked(self) -> None:
         self._set_running(True)
-        self._task = self._controller.spawn(self._run())
+        self._controller.spawn(self._run())
 
     def _on_stop_clicked(self) -> None:
         if self._watcher:
@@ -109,8 +105,7 @@ class CapturePane(Page):
         finally:
             self._watcher = None
             self._set_running(False)
-        for widget in widgets:
-            self._results.addWidget(widget)
+        refill(self._results, widgets)
 
     def _set_running(self, is_running: bool) -> None:
         self._show_output()

@@ -12,7 +12,7 @@ from engine import diagnostics
 from engine.base import UserError, off_loop
 from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_text
-from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, column, frame, refill, row
 
 _ABOUT = (
     "These are the crashes of any program inside ONNX Runtime, DirectML or a graphics driver, and the resets of a GPU, "
@@ -41,9 +41,7 @@ class CrashesPane(Page):
             nothing = f"There were none in the last {diagnostics.CRASH_DAYS} days."
         except UserError as error:
             crashes, nothing = [], str(error)
-        clear(self._results)
-        for widget in [*map(_card, crashes)] or [Label(nothing, wrap=True)]:
-            self._results.addWidget(widget)
+        refill(self._results, [*map(_card, crashes)] or [Label(nothing, wrap=True)])
 
 
 def _card(crash: diagnostics.LoggedCrash) -> QFrame:

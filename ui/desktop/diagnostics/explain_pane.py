@@ -12,7 +12,7 @@ from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import facts_grid, finding_cards
 from ui.desktop.dialogs import choose_file
 from ui.desktop.theme import theme
-from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, Label, Page, clear, column, frame, refill, row
 
 _SHOWN_CHARACTERS, _SHOWN_LINE_CHARACTERS = 100_000, 2000  # more would stall the window
 
@@ -61,14 +61,11 @@ class ExplainPane(Page):
 
     async def _explain(self, text: str, reading: "diagnostics.Reading | None") -> None:
         explanation = await diagnostics.explain_in_process(text) if text.strip() or reading else None
-        clear(self._results)
         if explanation is None:
+            clear(self._results)
             return
         explanation = reading.completed(explanation) if reading else explanation
-        for card in finding_cards(explanation.findings):
-            self._results.addWidget(card)
-        if not explanation.findings:
-            self._results.addWidget(Label(explanation.headline, "strong", wrap=True))
+        refill(self._results, finding_cards(explanation.findings) or [Label(explanation.headline, "strong", wrap=True)])
         if facts := explanation.facts():
             self._results.addWidget(frame(column(facts_grid(facts), margins=14), "card"))
         steps = column(

@@ -113,7 +113,7 @@ class ReportDialog(QDialog):
 
         self._repeat = repeat
         self._question.hide()
-        what = "The last run is repeated" if self._run else "Nothing has run yet, so a self-test runs"
+        what = "The run is repeated" if self._run else "Nothing has run yet, so a self-test runs"
         is_repeated = repeat and not (self._run and self._run.program)
         self.status.setText(f"{what} with the debug layers and verbose logs on." if is_repeated else "")
         self._begin(gather())

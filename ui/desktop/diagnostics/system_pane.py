@@ -20,7 +20,7 @@ from ui.desktop.controller import Controller
 from ui.desktop.diagnostics.findings import finding_cards
 from ui.desktop.dialogs import choose_file, choose_folder, confirm
 from ui.desktop.slow_imports import import_tools
-from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, CopyButton, Label, Page, clear, column, frame, refill, row
 
 _ROLES = {
     "fine": "ok",
@@ -173,7 +173,6 @@ class SystemPane(Page):
     def _show(self, checkup: diagnostics.Checkup, subject: str | None = None) -> None:
         """Show a check-up of the app's own installation, or else of `subject`."""
         self.checkup = checkup
-        clear(self._results)
         widgets: list[QWidget] = [Label(subject, "strong", wrap=True)] if subject else []
         widgets += finding_cards(checkup.findings)
         if checkup.self_tests:
@@ -181,8 +180,7 @@ class SystemPane(Page):
             widgets.append(_table("Self-test", [(test.name, test.result, test.status) for test in checkup.self_tests]))
         for title, rows in itertools.groupby(checkup.versions, lambda each: each.section):
             widgets.append(_table(title, [(r.name, f"{r.value}\n{r.reason}".strip(), r.verdict) for r in rows]))
-        for widget in widgets:
-            self._results.addWidget(widget)
+        refill(self._results, widgets)
 
 
 def _table(title: str, rows: list[tuple[str, str, str]]) -> QFrame:

@@ -36,10 +36,8 @@ def release_dropdown(name: str, chosen: str) -> Dropdown:
 
 class BisectPane(Pane):
     def __init__(self, bench: Workbench) -> None:
-        self.first, self.last = (
-            release_dropdown("From release", _USUAL_FIRST),
-            release_dropdown("To release", own_runtime().name),
-        )
+        self.first = release_dropdown("From release", _USUAL_FIRST)
+        self.last = release_dropdown("To release", own_runtime().name)
         self.scan = QCheckBox("Test every release")
         set_tooltip(self.scan, "This is slower, but it also finds a failure that came and went between the two.")
         releases, controls = row(field(self.first), field(self.last), None, spacing=10), row(self.scan, None)

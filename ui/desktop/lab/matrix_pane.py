@@ -26,14 +26,10 @@ class MatrixPane(Pane):
         self.runtimes = QLineEdit(placeholderText="For example: 0.6.0, 0.13.1, own")
         self.other = QLineEdit(placeholderText="For example: top_k=50,1000; context=512,4096")
         self.all_devices, self.optimization = QCheckBox("Every device"), QCheckBox("Every optimisation level")
-        self.share_buffer, self.adapter = (
-            QCheckBox("Shared KV buffer on and off"),
-            QCheckBox("With and without adapters"),
-        )
-        self.table, self.copy = (
-            QTableWidget(),
-            CopyButton(lambda: matrix_as_markdown(self.cells), "Copy as Markdown", ""),
-        )
+        self.share_buffer = QCheckBox("Shared KV buffer on and off")
+        self.adapter = QCheckBox("With and without adapters")
+        self.table = QTableWidget()
+        self.copy = CopyButton(lambda: matrix_as_markdown(self.cells), "Copy as Markdown", "")
         self.table.setAccessibleName("Results")
         self.table.setCornerButtonEnabled(False)
         set_tooltip(
@@ -92,10 +88,8 @@ class MatrixPane(Pane):
         table.setHorizontalHeaderLabels([name.replace(", ", "\n") for name in columns])
         for (runtime, heading), cell in places.items():
             icon, colour = LOOKS[cell.status]
-            item, tint = (
-                QTableWidgetItem(theme().icon(icon, colour), cell.summary or cell.status),
-                QColor(getattr(theme().colours, colour)),
-            )
+            item = QTableWidgetItem(theme().icon(icon, colour), cell.summary or cell.status)
+            tint = QColor(getattr(theme().colours, colour))
             tint.setAlpha(0 if cell.status == "waiting" else _TINT)
             item.setBackground(tint)
             table.setItem(rows.index(runtime), columns.index(heading), item)

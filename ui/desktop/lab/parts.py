@@ -35,9 +35,9 @@ from ui.desktop.widgets import (
     Label,
     Page,
     caption_for,
-    clear,
     column,
     frame,
+    refill,
     row,
 )
 
@@ -99,9 +99,7 @@ class Pane(Page):
 
     def show_results(self, *widgets: QWidget) -> None:
         """Replace the results with these widgets. Without any, clear them."""
-        clear(self.results)
-        for widget in widgets:
-            self.results.addWidget(widget)
+        refill(self.results, widgets)
 
 
 def at_bottom(widget: QWidget) -> QVBoxLayout:

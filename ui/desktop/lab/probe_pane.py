@@ -6,7 +6,7 @@ from pathlib import Path
 from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QLineEdit, QWidget
 
-from engine.base import UserError, off_loop
+from engine.base import UserError, describe, off_loop
 from engine.case import BareGraph
 from engine.graphs import parse_shapes, parse_sizes, parse_tolerance
 from engine.lab import Job, Prober, Probing, Subject, Trial, declared_inputs, graph_case
@@ -17,7 +17,7 @@ from ui.desktop.widgets import Label, field, row, set_tooltip
 
 _ABOUT = (
     "Runs any ONNX file, chat model or not, on the device that is chosen at the top. If one node of the graph fails, "
-    "it is saved as a small model of its own. The run then is the open Case, for Replay, Matrix and Bisect."
+    "it is saved as a small model of its own. The run then becomes the open Case, for Replay, Matrix and Bisect."
 )
 
 
@@ -63,7 +63,7 @@ class ProbePane(Pane):
             text = "; ".join(f"{name} ({words})" for name, words in inputs.items())
             self.declared.setText(shortened(f"The file's inputs: {text}." if text else ""))
         except (UserError, OSError) as error:
-            self.declared.setText(str(error))
+            self.declared.setText(describe(error))
         self.declared.setVisible(bool(self.declared.text()))
 
     async def _run(self, job: Job) -> None:
@@ -97,10 +97,8 @@ class ProbePane(Pane):
 
     async def _setup(self, path: Path) -> tuple[BareGraph, dict[str, int]]:
         """Read the fields. A name in "Input sizes" is that of an input, or else that of a dimension."""
-        parts, names = (
-            [part for part in self.sizes.text().split(",") if part.strip()],
-            await off_loop(declared_inputs, path),
-        )
+        parts = [part for part in self.sizes.text().split(",") if part.strip()]
+        names = await off_loop(declared_inputs, path)
         shapes = [part for part in parts if part.rpartition("=")[0].strip() in names]
         sizes, real = parse_sizes(",".join(part for part in parts if part not in shapes)), path_in(self.inputs)
         tolerance = parse_tolerance(self.tolerance.text().strip() or self.tolerance.placeholderText())

@@ -10,7 +10,7 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QWidget
 
 from engine import lab
-from engine.base import UserError, off_loop
+from engine.base import UserError, describe, off_loop
 from engine.events import Event, ModelLoaded, ModelUnloaded, Progress, ProgressEnded, ReplyGrew
 from engine.inference import SpotCheckResult
 from engine.providers import provider_of
@@ -109,7 +109,7 @@ class VerdictRow(QWidget):
             await check.run(loaded.backend, self._make_room)
         except (UserError, OSError) as error:  # the user did not ask for this, so it gets no banner
             self._check = None
-            self._show("Not compared with the CPU", str(error), "help-circle-outline", "muted")
+            self._show("Not compared with the CPU", describe(error), "help-circle-outline", "muted")
             return
         self._check, self._task, self._failure = None, None, check.failure
         if check.failure:

@@ -62,7 +62,7 @@ class LabView(QWidget):
         self.bench.open_run(run)
 
     def show_probe(self, path: str) -> None:
-        """Switch to the Probe tab, with a path that a log gave. One on another computer is never looked at."""
+        """Switch to the Probe tab, and fill in a path that a log gave, unless it leads to another computer."""
         self.tabs.setCurrentWidget(self.probe)
         if path and not re.match(r"[\\/]{2}", path):
             self.probe.file.setText(path)

@@ -8,7 +8,7 @@ from engine.base import off_loop
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, confirm
 from ui.desktop.models.cards import card
-from ui.desktop.widgets import PANE_MARGINS, Button, Icon, Label, Page, clear, column, frame, row
+from ui.desktop.widgets import PANE_MARGINS, Button, Icon, Label, Page, column, frame, refill, row
 
 
 class AdaptersPane(Page):
@@ -32,10 +32,8 @@ class AdaptersPane(Page):
     def _refresh(self) -> None:
         async def read() -> None:
             described = await off_loop(lambda: {name: self._facts(name) for name in self._controller.stored_adapters})
-            clear(self._list)
             cards = [self._card(name, *facts) for name, facts in described.items()]
-            for widget in cards or [Label("You have no adapters yet.", "muted")]:
-                self._list.addWidget(widget)
+            refill(self._list, cards or [Label("You have no adapters yet.", "muted")])
 
         self._reading = self._controller.spawn_instead(self._reading, read())
 

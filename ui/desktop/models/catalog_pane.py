@@ -9,7 +9,7 @@ from engine.base import UserError, format_bytes, off_loop
 from engine.models import Offer, offers
 from ui.desktop.controller import Controller
 from ui.desktop.models.cards import card, sizes, verdict
-from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, row, set_tooltip
+from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, column, refill, row, set_tooltip
 
 _CONTEXTS = [2**power for power in range(8, 18)]
 
@@ -44,15 +44,13 @@ class CatalogPane(Page):
         try:
             device, budget = service.device(controller.device), await off_loop(service.budget_bytes, controller.device)
         except UserError as error:
-            clear(self._list)
+            refill(self._list, [])
             self._budget.setText(str(error))
             return
-        clear(self._list)
         available = f"{format_bytes(budget)} of memory is available on {device.name}." if budget else device.name
         self._budget.setText(available)
-        for offer in offers(device, controller.context, budget):
-            if not offer.is_older:
-                self._list.addWidget(self._card(offer))
+        listed = offers(device, controller.context, budget)
+        refill(self._list, (self._card(offer) for offer in listed if not offer.is_older))
 
     def _card(self, offer: Offer) -> QFrame:
         get = Button("Download", lambda: self._controller.pull(offer.address), "download")

@@ -16,7 +16,19 @@ from engine.models import Found, Model, Precision, discover
 from ui.desktop.controller import Controller
 from ui.desktop.dialogs import choose_file, choose_folder, confirm
 from ui.desktop.models.cards import card
-from ui.desktop.widgets import PANE_MARGINS, Button, Dropdown, Icon, Label, Page, clear, column, frame, row, set_tooltip
+from ui.desktop.widgets import (
+    PANE_MARGINS,
+    Button,
+    Dropdown,
+    Icon,
+    Label,
+    Page,
+    column,
+    frame,
+    refill,
+    row,
+    set_tooltip,
+)
 
 
 class LibraryPane(Page):
@@ -64,14 +76,11 @@ class LibraryPane(Page):
         conditions, unfinished = await off_loop(lambda: models.inventory(library))
         root, problem = await off_loop(lambda: (library.root, library.place.problem))
         cards: list[QWidget] = [*map(self._card, conditions), *map(self._unfinished_card, unfinished)]
-        clear(self._list)
-        for widget in cards or [Label(problem or "You have no models yet. See the Catalog tab.", "muted", wrap=True)]:
-            self._list.addWidget(widget)
+        nothing = problem or "You have no models yet. See the Catalog tab."
+        refill(self._list, cards or [Label(nothing, "muted", wrap=True)])
         self._place.setText(f"The library is in {root}")
-        found = await off_loop(discover, library)
-        clear(self._found)
-        for widget in [Label("ALREADY ON THIS COMPUTER", "caption"), *map(self._found_card, found)] if found else []:
-            self._found.addWidget(widget)
+        cards = [self._found_card(found) for found in await off_loop(discover, library)]
+        refill(self._found, [Label("ALREADY ON THIS COMPUTER", "caption"), *cards] if cards else [])
 
     def _card(self, condition: models.Condition) -> QFrame:
         controller, name, model = self._controller, condition.name, condition.model

@@ -22,7 +22,7 @@ _EVERY_ADDRESS = "0.0.0.0"
 
 
 class ServerControl(QObject):
-    changed = Signal()  # it has started, stopped or failed to start, or its key is another
+    changed = Signal()  # it has started, stopped or failed to start, or its key has changed
     requests_changed = Signal()
 
     def __init__(self, controller: Controller) -> None:

@@ -12,6 +12,7 @@ from ui.desktop.theme import theme
 from ui.desktop.widgets import Button, Label, column
 from ui.server.request_log import Entry
 
+# The heading of each column, and its width in digits. The columns with 0 share the width that is left.
 _COLUMNS = {"Time": 8, "Model": 0, "Device": 0, "Tokens": 15, "Seconds": 7, "Result": 12, "": 8}
 _RESULT, _BUTTON = len(_COLUMNS) - 2, len(_COLUMNS) - 1
 _COLOURS = {"failed": "danger", "refused": "warning", "running": "accent", "cancelled": "muted", "waiting": "muted"}
@@ -53,7 +54,7 @@ class RequestTable(QWidget):
             self._clock.start()
 
     def _restyle(self) -> None:
-        """A column is as wide as so many digits, or else shares what is left."""
+        """Size the rows and the columns for the text size, and colour the rows for the theme."""
         digit, header = self.fontMetrics().horizontalAdvance("0"), self.table.horizontalHeader()
         for index, digits in enumerate(_COLUMNS.values()):
             header.setSectionResizeMode(
