@@ -29,7 +29,7 @@ _PROVIDERS = {  # each provider's name, and how messages spell it
     "CPU": "CPU",
 }
 # A source file or a node of the provider is better evidence than its name, which may only be part of a list.
-_PROVIDER_SIGNS = (
+_PROVIDER_PATTERNS = (
     r"providers[/_]?({0})|running ({0})|({0}) (failure \d|error)|({0})\.dll!|src/?({0})/?({0})_",
     r"({0})ExecutionProvider",
 )
@@ -131,8 +131,8 @@ def _status(squeezed: bytes) -> str | None:
 
 
 def _provider(squeezed: bytes) -> str | None:
-    for sign in _PROVIDER_SIGNS:
-        found = {name: _search(sign.format(spelling), squeezed) for name, spelling in _PROVIDERS.items()}
+    for pattern in _PROVIDER_PATTERNS:
+        found = {name: _search(pattern.format(spelling), squeezed) for name, spelling in _PROVIDERS.items()}
         if starts := {name: match.start() for name, match in found.items() if match}:
             return min(starts, key=starts.__getitem__)
     return None

@@ -8,7 +8,7 @@ import msgspec
 
 from engine import known_issues
 from engine.base import markdown
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.case import Finding, Outcome
 from engine.diagnostics import versions
 from engine.diagnostics.machine_query import query_machine
@@ -74,11 +74,9 @@ def overview(devices: DeviceList) -> Checkup:
 async def check_up(devices: DeviceList, report: Reporter) -> Checkup:
     """Gather the version matrix and run the self-test on each device. The CPU goes first, as the reference."""
     report(Progress("Checking the installation"))
-    rows, machine = await asyncio.gather(
-        in_thread(lambda _: versions.installation_rows()), query_machine(devices.devices)
-    )
+    rows, machine = await asyncio.gather(off_loop(versions.installation_rows), query_machine(devices.devices))
     outcomes: dict[Device, Outcome] = {}
-    with contextlib.closing(await in_thread(lambda _: SelfTestLibrary())) as library:
+    with contextlib.closing(await off_loop(SelfTestLibrary)) as library:
         for device in sorted(devices.usable(), key=lambda d: (d.is_gpu, d.is_alternative)):
             if device.is_alternative and all(o.status == "ok" for d, o in outcomes.items() if d.luid == device.luid):
                 continue  # a GPU's second provider matters only if its first fails
@@ -106,7 +104,7 @@ def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, 
         reason = outcome.exit if outcome.status == "crash" else outcome.error or outcome.exit
         detail = f"{outcome_text.outcome_headline(outcome)}: {reason}"
         unknown = Finding(
-            "unknown", f"The self-test fails on {device.name}, for an unknown reason", detail, "Send a report."
+            "unknown", f"The self-test fails on {device.label}, for an unknown reason", detail, "Send a report."
         )
         return detail, outcome.findings or [unknown]
     if outcome is reference:
@@ -114,6 +112,6 @@ def _assess(device: Device, outcome: Outcome, reference: Outcome) -> tuple[str, 
     if reference.status != "ok":
         return "It ran, but the CPU gave nothing to compare with.", []
     if outcome.text != reference.text:
-        detail = f"{device.name} wrote {outcome.text!r} where the CPU wrote {reference.text!r}."
+        detail = f"{device.label} wrote {outcome.text!r} where the CPU wrote {reference.text!r}."
         return detail, known_issues.match("", {"wrong-result": detail})
     return f"The same {outcome.output_tokens} tokens as the CPU." if outcome.text else "The same result as the CPU.", []

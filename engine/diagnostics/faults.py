@@ -1,6 +1,7 @@
 """Find in a text the module in which a program crashed, and say whose module that is."""
 
 import re
+from pathlib import PureWindowsPath
 
 import msgspec
 
@@ -56,6 +57,15 @@ class FaultingModule(msgspec.Struct, frozen=True):
         return {f"onnxruntime-genai-directml {str(self.version).rpartition('.')[0]}": evidence} if is_genai else {}
 
 
+def loaded_release_facts(libraries: dict[str, str | None]) -> dict[str, str]:
+    """Return the fact that names the release of GenAI among the loaded `libraries`, which are versions by path."""
+    facts: dict[str, str] = {}
+    for path, version in libraries.items():
+        module = FaultingModule(PureWindowsPath(path).name, version)
+        facts |= module.release_facts(f"{module} is loaded.")
+    return facts
+
+
 def faulting_module_in(log: bytes) -> FaultingModule | None:
     """Return the faulting module of an entry from Windows' event log, as text or as XML, or of one of our reports."""
     for source in _SPELLINGS:
@@ -66,8 +76,8 @@ def faulting_module_in(log: bytes) -> FaultingModule | None:
 
 
 def culprit_in(stack: list[str], libraries: dict[str, str | None]) -> FaultingModule | None:
-    """Return the innermost module of a native stack that is more than a messenger, or else the innermost of all."""
-    versions = {re.split(r"[\\/]", path)[-1].lower(): version for path, version in libraries.items()}
+    """Return the innermost module of a native stack that is no system library, or else the innermost of all."""
+    versions = {PureWindowsPath(path).name.lower(): version for path, version in libraries.items()}
     modules = [
         FaultingModule(name, versions.get(name.lower())) for frame in stack if (name := frame.rpartition("+")[0])
     ]

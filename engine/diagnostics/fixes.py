@@ -9,7 +9,7 @@ from engine.case import DeviceInUse, Outcome
 from engine.models.entries import Model
 from engine.models.folder import choose_variant, variant_configs
 from engine.models.library import Library
-from engine.providers.devices import ALTERNATIVE, CPU, Device
+from engine.providers.devices import CPU, Device
 from engine.providers.table import provider_named, provider_of
 
 _SHORTEST_CONTEXT = 256
@@ -33,18 +33,14 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
     """Return the fixes for a failed run's likeliest cause. If no cause is known, suggest another device."""
     if outcome.device is None:
         return []
-    current, fixes = outcome.device, []
+    current, fixes = outcome.device, list[Fix]()
+    same_gpu, other_gpu = _gpu_fixes(current, devices)
     for action in outcome.findings[0].actions if outcome.findings else ["other-gpu", "cpu"]:
         match action:
             case "cpu" if provider_of(current).is_gpu:
-                fixes += [
-                    fix
-                    for fix in _other_gpus(current, devices)
-                    if fix not in fixes and str(fix.device).startswith(ALTERNATIVE)
-                ]
-                fixes.append(Fix("Run on the CPU", device=CPU))
+                fixes += [*same_gpu, Fix("Run on the CPU", device=CPU)]  # both avoid the provider that failed
             case "other-gpu" if provider_of(current).is_gpu:
-                fixes += _other_gpus(current, devices)
+                fixes += [*same_gpu, *other_gpu]
             case "shorter-context" if (half := (outcome.context or 0) // 2) >= _SHORTEST_CONTEXT:
                 fixes.append(Fix(f"Use a context of {half:,}", context=half))
             case "variant" if outcome.model:
@@ -59,19 +55,19 @@ def fixes_for(outcome: Outcome, devices: list[Device], library: Library) -> list
                         fixes.append(Fix("Repair", repair=model.name))
     if outcome.can_be_forced:
         fixes.append(Fix("Load it anyway", force=True))
-    return fixes
+    return list(dict.fromkeys(fixes))
 
 
-def _other_gpus(current: DeviceInUse, devices: list[Device]) -> list[Fix]:
-    """Offer the same GPU through its other provider, and then another GPU."""
+def _gpu_fixes(current: DeviceInUse, devices: list[Device]) -> tuple[list[Fix], list[Fix]]:
+    """Return the fix that uses the same GPU through its other provider, and the one that uses another GPU, if any."""
     others = [device for device in devices if device.usable and device.is_gpu and device.id != current.id]
     luid = next((device.luid for device in devices if device.id == current.id), None)
     same = [device for device in others if luid and device.luid == luid]
     rest = [device for device in others if device not in same and not device.is_alternative]
-    return [
-        *(Fix(f"Run on this GPU with {provider_of(device).title}", device=device.key) for device in same),
-        *(Fix(f"Run on {device.name}", device=device.key) for device in rest[:1]),
-    ]
+    return (
+        [Fix(f"Run on this GPU with {provider_of(device).title}", device=device.key) for device in same],
+        [Fix(f"Run on {device.name}", device=device.key) for device in rest[:1]],
+    )
 
 
 def _variant(model: Model, provider: str) -> list[Fix]:

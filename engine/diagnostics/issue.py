@@ -14,6 +14,7 @@ from engine.base import markdown
 from engine.base.files import to_json
 from engine.case import WRONG_STAGE, Outcome
 from engine.diagnostics import grid, self_test, versions
+from engine.diagnostics.packages import family
 from engine.diagnostics.report import Report
 from engine.diagnostics.report_model import NO_WEIGHTS_NAME
 from engine.inference import outcome_text
@@ -46,9 +47,7 @@ def issue_text(report: Report, model_files: list[str]) -> str:
         if row.section in (versions.LIBRARIES_SECTION, versions.PROGRAM_SECTION) and row.name != "Runtime"
     ]
     libraries = {row.name.lower(): row.value.partition(",")[0] for row in loaded}
-    runtime = next(
-        (value for name, value in packages.items() if name.startswith("onnxruntime") and "genai" not in name), None
-    )
+    runtime = next((value for name, value in packages.items() if family(name, value) == "runtime"), None)
     system = rows.get((versions.SYSTEM_SECTION, "Operating system"), "unknown")
     context = {
         "report": report,

@@ -39,8 +39,8 @@ _FORMAT = JsonFormat(_Saved, NOTES_VERSION)
 
 
 def add_notes(home: Path, run: Run, notes: LabNotes) -> None:
-    """Save notes on a run. Those of other tools are kept if they are about the same failure of the same model."""
-    if run.outcome:
+    """Save notes on a failed run. Those of other tools are kept if they concern the same failure of the same model."""
+    if run.outcome and run.outcome.status != "ok":
         merged = replace(
             notes_for(home, run, run.outcome), **{key: value for key, value in asdict(notes).items() if value}
         )

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import msgspec
 from msgspec.structs import replace
@@ -43,8 +43,7 @@ class LastRun:
         last = self._run or self._read()
         if case is None:
             return last
-        is_last = last is not None and not last.program and _essence(last.case) == _essence(case)
-        return Run(case=case, outcome=last.outcome if last and is_last else None, guarded=False)
+        return Run(case=case, outcome=last.outcome if last and _is_run_of(last, case) else None, guarded=False)
 
     def save(self, run: Run) -> str | None:
         """Make this the last run. If the file cannot be written, or is a newer release's, return a notice of that."""
@@ -70,8 +69,16 @@ class LastRun:
         return None
 
 
-def _essence(case: Case) -> object:
-    return case.options, case.messages, case.graph and (case.graph, case.model.name)
+def _is_run_of(run: Run, case: Case) -> bool:
+    """Return whether `run` ran this Case, on whichever runtime and device."""
+
+    def essence(case: Case) -> object:
+        return case.options, case.messages, case.prompt_tokens, case.graph and (case.graph, case.model.name)
+
+    # The run's Case names its model as the user typed it, and its Outcome as a saved Case does.
+    names = case.model.name, run.case.model.name, run.outcome and run.outcome.model
+    wanted, *known = (PureWindowsPath(name or "").name.casefold() for name in names)
+    return not run.program and wanted in known and essence(run.case) == essence(case)
 
 
 def _without_text(run: Run) -> Run:

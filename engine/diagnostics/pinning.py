@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.case import Case
 from engine.models.folder import sha256
@@ -22,11 +22,11 @@ async def pin(case: Case, library: Library, devices: DeviceList) -> Case:
     if case.graph:
         with contextlib.suppress(OSError):
             path = Path(case.model.name)
-            case = replace(case, model=replace(case.model, files={path.name: await in_thread(lambda _: sha256(path))}))
+            case = replace(case, model=replace(case.model, files={path.name: await off_loop(sha256, path)}))
         return replace(case, runtime=own_runtime().bare_name) if is_own(case.runtime) else case
     with contextlib.suppress(UserError, OSError):
         device = devices.resolve(case.device, plugins=is_current(case.runtime))
         model = library.find(case.model.name)
-        reference = await in_thread(lambda _: model.reference(device.layout))
+        reference = await off_loop(model.reference, device.layout)
         case = replace(case, model=reference, device=device.id if case.device == device.key else case.device)
     return replace(case, runtime=own_runtime().name) if is_own(case.runtime) else case

@@ -28,7 +28,7 @@ from engine.case import (
 )
 from engine.diagnostics import packages, versions
 from engine.diagnostics.clues import read_clues
-from engine.diagnostics.faults import FaultingModule, culprit_in
+from engine.diagnostics.faults import culprit_in, loaded_release_facts
 from engine.diagnostics.last_run import Run
 from engine.diagnostics.machine_query import MachineFacts
 from engine.diagnostics.pinning import pin
@@ -95,7 +95,7 @@ async def run_of(watched: Watched, library: Library, devices: DeviceList, machin
     )
     script = None
     if case.model.name and outcome.device and outcome.status != "ok":
-        with contextlib.suppress(UserError, OSError, StopIteration, ValueError):  # the program itself then is the repro
+        with contextlib.suppress(UserError, OSError, ValueError):  # without a script, the issue gives the command
             wanted = installed if notes.uses_runtime else await off_loop(_own_packages)
             script = await script_for(replace(case, runtime=None), outcome, library, devices, wanted)
     case = replace(case, runtime=_release(installed, bare=bool(case.graph)))
@@ -114,11 +114,11 @@ def _python_of(watched: Watched) -> PythonNotes:
     """Return the notes of the Python process that tells most about the failure."""
     crashed = watched.ending.crashed and watched.ending.crashed[0]
 
-    def weight(notes: PythonNotes) -> object:
+    def weight(notes: PythonNotes) -> tuple[bool, ...]:
         has_died = notes.pid == crashed or (sys.platform != "win32" and bool(notes.stack))
         return has_died, notes.failed is not None, notes.uses_runtime, bool(notes.traceback)
 
-    return max(reversed(watched.pythons), key=weight, default=_NO_NOTES)  # type: ignore[arg-type]
+    return max(reversed(watched.pythons), key=weight, default=_NO_NOTES)
 
 
 def _call_of(notes: PythonNotes) -> PythonNotes:
@@ -142,7 +142,7 @@ def _status(watched: Watched, notes: PythonNotes) -> tuple[Status, ExitStatus | 
         if code < 0 or code >> 31
         else ExitStatus(code, f"exit code {code}", "the program ended with this status")
     )
-    if notes.stack and (sys.platform != "win32" or code == 3):  # a child of it, or abort() on Windows
+    if notes.stack and (sys.platform != "win32" or code == 3):  # a child crashed, or abort() ran on Windows
         return "crash", own
     return ("error", own) if code else ("ok", None)
 
@@ -237,12 +237,10 @@ def _findings(
     facts = packages.facts(
         {name: version for name, version in installed.items() if name.startswith(("onnxruntime", "ort-"))}
     )
-    for path, version in watched.libraries.items():
-        facts |= FaultingModule(name := PureWindowsPath(path).name, version).release_facts(
-            f"{name} {version} is loaded."
-        )
+    facts |= loaded_release_facts(watched.libraries)
     if case.model.name:
-        facts |= model_facts(case, replace(outcome, error=None), library, devices)  # no setting of it is ours
+        # The error is left out, so that a setting that the runtime refused is not blamed on DML Chat.
+        facts |= model_facts(case, replace(outcome, error=None), library, devices)
     if outcome.device and provider_of(outcome.device).uses_direct3d:
         facts["on-directml"] = ""
     crash = outcome.crash if outcome.crash and not _is_thrown(watched) else None

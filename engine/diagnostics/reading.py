@@ -1,8 +1,8 @@
 """Turn what a user gives `explain` into text: a log in any encoding, a minidump, or one of our reports."""
 
 import io
-import re
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from engine.base.files import read_limited
 from engine.case import Finding
 from engine.diagnostics import dumps, versions
 from engine.diagnostics.explain import LOG_LIMIT_BYTES, Explanation
-from engine.diagnostics.faults import FaultingModule
+from engine.diagnostics.faults import loaded_release_facts
 from engine.diagnostics.report_reading import REPORT_LIMIT_BYTES, read_report_zip
 from engine.inference import outcome_text
 from engine.worker.machine import RELEVANT
@@ -79,23 +79,16 @@ def _of_dump(dump: dumps.Dump) -> Reading:
     if dump.code is not None:
         version = dump.modules.get(dump.module or "")
         lines += [
-            f"Faulting module name: {_file_name(dump.module or 'unknown')}"
+            f"Faulting module name: {PureWindowsPath(dump.module or 'unknown').name}"
             + (f", version: {version}" if version else ""),
             f"Exception code: 0x{dump.code:08X}",
             f"Fault offset: 0x{dump.offset:X}",
         ]
     lines += [f"Loaded: {path}, {version or 'no version'}" for path, version in libraries.items()]
-    releases = {
-        fact: evidence
-        for path, version in libraries.items()
-        for fact, evidence in FaultingModule(_file_name(path), version)
-        .release_facts(f"{_file_name(path)} {version} is loaded.")
-        .items()
-    }
-    first = (
-        [_NO_EXCEPTION] if dump.code is None else known_issues.match(f"0x{dump.code:08X}", releases) if releases else []
-    )
-    first = [finding for finding in first if dump.code is None or finding.evidence]
+    first = [_NO_EXCEPTION]
+    if dump.code is not None:  # only a finding that rests on the loaded release has evidence; the text gives the others
+        found = known_issues.match(f"0x{dump.code:08X}", loaded_release_facts(libraries))
+        first = [finding for finding in found if finding.evidence]
     return Reading("\n".join(lines), first, versions.findings_of(versions.program_library_rows(libraries)), libraries)
 
 
@@ -109,7 +102,3 @@ def _of_report(stream: BinaryIO, name: object) -> Reading:
             lines += [line.text for line in outcome.log if line.severity == "error"][-50:]
     lines += [f"{row.name} {row.value}" for row in report.versions if row.section == versions.PACKAGES_SECTION]
     return Reading("\n".join(lines)[:LOG_LIMIT_BYTES], report.findings, libraries=libraries)
-
-
-def _file_name(path: str) -> str:
-    return re.split(r"[\\/]", path)[-1]

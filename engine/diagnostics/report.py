@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from engine.base import paths
 from engine.base.app_log import read_app_log
-from engine.base.background import in_thread, off_loop
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.base.formats import JsonFormat
 from engine.case import Case, Finding, Outcome
@@ -103,7 +103,7 @@ async def gather_report(
     with tempfile.TemporaryDirectory(prefix="dmlchat-", ignore_cleanup_errors=True) as scratch:
         dump = Path(scratch, "crash.dmp")
         async with asyncio.TaskGroup() as group:
-            installation = group.create_task(in_thread(lambda _: versions.installation_rows(runtime)))
+            installation = group.create_task(off_loop(versions.installation_rows, runtime))
             querying = group.create_task(query_machine(devices.devices, runtime))
             pinning = group.create_task(pin(run.case, library, devices))
             rerun = None
@@ -121,7 +121,7 @@ async def gather_report(
         dump_bytes = dump.read_bytes() if dump.exists() and rerun and rerun.crash else None
     case = pinning.result() if pinning.result().model.files else await pin(run.case, library, devices)
     outcomes = [outcome for outcome in (rerun, run.outcome) if outcome]
-    model_rows, config = await in_thread(lambda _: _describe_model(case, outcomes, library, devices))
+    model_rows, config = await off_loop(_describe_model, case, outcomes, library, devices)
     libraries = next((outcome.libraries for outcome in outcomes if outcome.libraries), {})
     rows = installation.result() + versions.worker_rows(devices.devices, querying.result(), libraries) + model_rows
     findings = [*(found for outcome in outcomes for found in outcome.findings), *versions.findings_of(rows)]

@@ -15,7 +15,6 @@ from onnx import TensorProto, helper
 from engine.base.errors import UserError
 from engine.base.files import delete, publish, require_space
 from engine.base.units import format_bytes
-from engine.case import Case
 from engine.diagnostics import self_test
 from engine.diagnostics.report import Report
 from engine.diagnostics.report_reading import open_zip, read_member
@@ -99,7 +98,8 @@ def unpack_model(path: Path, parent: Path) -> tuple[Path, bool]:
                 left_bytes -= _make_up_weights(graph, left_bytes)
             publish(scratch, folder)
         finally:
-            delete(scratch) if scratch.exists() else None
+            if scratch.exists():
+                delete(scratch)
     return folder, any(folder.glob(f"*{MADE_UP}"))
 
 
@@ -110,7 +110,7 @@ def _name_in_model(member: str) -> str | None:
 
 @contextlib.contextmanager
 def _folder_of(report: Report, library: Library, devices: DeviceList) -> Iterator[Path]:
-    case: Case = report.case
+    case = report.case
     if not case.model.name:
         raise UserError("The program was not seen to load a model, so there is none to include. Leave the model out.")
     if case.graph:

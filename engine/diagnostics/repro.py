@@ -9,6 +9,7 @@ from packaging.version import Version
 
 import resources
 from engine.base.background import off_loop
+from engine.base.errors import UserError
 from engine.case import WRONG_STAGE, Case, Outcome
 from engine.diagnostics.signature import signature_of
 from engine.graphs.feeds import Sizing, dtype_of, filling_of, shapes_for
@@ -52,7 +53,9 @@ async def genai_script(
     folder: str,
 ) -> str:
     """Return a script that runs the model in `folder`. `beside` names the files that lie next to it, by their kind."""
-    genai = next(version for name, version in packages.items() if "genai" in name)
+    genai = next((version for name, version in packages.items() if name.startswith("onnxruntime-genai")), None)
+    if genai is None:
+        raise UserError("No onnxruntime-genai package is installed, so no script can be written for it.")
     return _template("repro.py.jinja").render(
         **_header(outcome, packages),
         release=Version(genai).release,
@@ -106,7 +109,7 @@ def _name_to_look_for(device: Device, devices: DeviceList) -> str | None:
 
 def _header(outcome: Outcome, packages: Mapping[str, str]) -> dict[str, str]:
     """Return the texts for a script's docstring, which nothing in them can end."""
-    wanted = [f"{name}=={version}" for name, version in packages.items() if name.startswith(("onnxruntime", "numpy"))]
+    wanted = [f"{name}=={packages[name]}" for name in packages if name.startswith("onnxruntime") or name == "numpy"]
     texts = {
         "failure": str(signature_of(outcome)),
         "packages": " ".join(wanted + ["numpy"] * ("numpy" not in packages)),

@@ -18,10 +18,8 @@ from engine.providers.table import provider_of
 from engine.runtimes.store import RuntimeStore
 
 _REFUSED_KEY = re.compile(r'JSON Error: [\w:]{0,200} ?Unknown value:? "?([\w.]{1,200})')
-_TELLING_FAULTS = (
-    "fault-in-driver",
-    "fault-in-old-vc-runtime",
-)  # in the worker, any other module was called by the runtime
+# In the worker, any other module was called by the runtime, so a crash in it does not tell whose fault it is.
+_TELLING_FAULTS = "fault-in-driver", "fault-in-old-vc-runtime"
 _KILL_CODES = (-9, -15, 1, 15)  # SIGKILL and SIGTERM; on Windows, Task Manager gives 1 and psutil gives 15
 
 
@@ -63,6 +61,6 @@ def model_facts(case: Case, outcome: Outcome, library: Library, devices: DeviceL
     if (key := _REFUSED_KEY.search(outcome.error or "")) and f'"{key[1]}"' not in json.dumps(folder.document):
         facts["our-setting"] = f"The key is {key[1]}."
     top_k, vocabulary = outcome.search.get("top_k", 0), folder.config.model.vocab_size
-    if top_k > vocabulary:
+    if isinstance(top_k, int | float) and top_k > vocabulary:  # a captured program may have passed anything
         facts["top-k-above-vocabulary"] = f"top_k is {top_k:,}, and the vocabulary has {vocabulary:,} tokens."
     return facts

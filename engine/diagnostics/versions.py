@@ -45,6 +45,7 @@ RAM_ROW, NAME_ROW = "RAM", "Name"
 Line = tuple[str, str, Judgement]  # a row's name, its value, and what is known about that value
 # These libraries must be loaded from the wheels. Windows has older copies of some in System32.
 _SHIPPED = re.compile(r"(lib)?onnxruntime([-_]genai)?\.|directml\.dll", re.IGNORECASE)
+_WHEEL_FOLDERS = "capi", "onnxruntime_genai"
 
 
 def comparable_value(section: str, name: str, value: str) -> str:
@@ -130,7 +131,7 @@ def findings_of(rows: list[Row]) -> list[Finding]:
             if row.finding:
                 found.append(known_issues.general_issue(row.finding).finding(evidence))
             else:
-                fix = "Reinstall DML Chat into a new environment, on a supported system."
+                fix = "Use a supported system. If this is one, install DML Chat again."
                 found.append(Finding("installation", "The installation cannot work", evidence, fix))
     return known_issues.first_of_each(found)
 
@@ -202,7 +203,7 @@ def _libraries(machine: MachineFacts, libraries: dict[str, str | None]) -> Itera
         yield "Runtime", machine.error, bad("It cannot be imported.", causes[0].id if causes else None)
     elif machine.runtime:
         yield "Runtime", machine.runtime, FINE
-    yield from _judged(libraries, lambda folder: folder not in ("capi", "onnxruntime_genai"))
+    yield from _judged(libraries, lambda folder: folder not in _WHEEL_FOLDERS)
 
 
 def _judged(libraries: dict[str, str | None], is_foreign: Callable[[str], bool]) -> Iterator[Line]:
@@ -212,10 +213,8 @@ def _judged(libraries: dict[str, str | None], is_foreign: Callable[[str], bool])
         judgement = judge(name, version)
         if _SHIPPED.match(name) and is_foreign(folder.lower()):
             judgement = bad("This is not the copy that came with the package.", "stale-runtime-dll")
-        elif _SHIPPED.match(name) and judgement is UNKNOWN:
-            judgement = (
-                FINE if folder in ("capi", "onnxruntime_genai") else UNKNOWN
-            )  # its package's row judges its version
+        elif _SHIPPED.match(name) and judgement is UNKNOWN and folder in _WHEEL_FOLDERS:
+            judgement = FINE  # its package's row judges its version
         yield name, f"{version or 'no version'}, {path}", judgement
 
 

@@ -69,11 +69,13 @@ def describe(seen: NDArray[Any], expected: NDArray[Any], inputs: Tensors) -> tup
     """Return words that say how a node's output is wrong, and whether an overflow of fp16 explains it."""
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
     nans, infinities = int(np.isnan(seen).sum()), int(np.isinf(seen).sum())
+    if seen.shape != expected.shape:
+        return f"Its output {example(seen, expected)}.", False
     if nans or infinities:
         text = f"Its output holds {nans:,} NaN and {infinities:,} infinite values, of {seen.size:,}."
     else:
         with np.errstate(invalid="ignore"):
-            text = f"Its output is off by {relative_error(seen, expected):.0%} of its size."
+            text = f"Its output is off by {as_percentage(relative_error(seen, expected))} of its size."
     if seen.dtype != np.float16:
         return text, False
     if largest > FP16_MOST:

@@ -57,7 +57,7 @@ def parse_shapes(texts: Iterable[str]) -> Shapes:
 
 
 def spelled(shape: Iterable[object]) -> str:
-    """Write a shape as `parse_shapes` reads it."""
+    """Write a shape for a message, such as "1x576" or "scalar"."""
     return "x".join(map(str, shape)) or "scalar"
 
 

@@ -8,7 +8,7 @@ from typing import Protocol, Self
 import numpy as np
 from msgspec.structs import replace
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.case import DeviceInUse, Optimization, Outcome
 from engine.graphs.graph import Graph, Tensors
@@ -80,7 +80,7 @@ class GraphRunner:
     async def reference(self, graph: Graph, feeds: Tensors) -> GraphRun:
         """Run a graph to learn its correct result: on the CPU, unoptimised, and in fp32, where nothing overflows."""
         wide = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feeds.items()}
-        return await self._run(await in_thread(lambda _: widened(graph)), wide, self.cpu, "none", own_runtime(), False)
+        return await self._run(await off_loop(widened, graph), wide, self.cpu, "none", own_runtime(), False)
 
     async def run(self, graph: Graph, feeds: Tensors, device: Device, optimization: Optimization) -> GraphRun:
         """Run a graph on a device. A failure of the worker or of the runtime is returned in the outcome, not raised."""
@@ -92,7 +92,7 @@ class GraphRunner:
         model, given, results = (Path(self._scratch.name, name) for name in ("graph.onnx", "in.npz", "out.npz"))
         names = [value.name for value in graph.inputs]
 
-        def write(_: object) -> None:
+        def write() -> None:
             model.write_bytes(graph.model.SerializeToString())
             np.savez(given, *(feeds[name] for name in names))
 
@@ -102,10 +102,10 @@ class GraphRunner:
 
         provider = provider_of(device)
         if runtime.is_limited and provider.is_plugin:
-            raise UserError(f"Only the app's own runtime has {provider.title}. Choose the CPU, or that runtime.")
+            raise UserError(f"The runtime {runtime.name} has no {provider.title}. Choose another device or runtime.")
         if self._gate:
             await self._gate.admit(device)
-        await in_thread(write)
+        await off_loop(write)
         worker = self._workers.get(key := (device.id, runtime.site, capture))
         if worker is None or not worker.alive:
             worker = WorkerClient(lambda _: None, runtime, capture=capture, minidump=self._minidump)
@@ -118,7 +118,7 @@ class GraphRunner:
         try:
             ran = await worker.request(request, protocol.GraphRan)
             used = self._confirm(device, ran.luid, worker.pid)
-            tensors = await in_thread(lambda _: read(ran.outputs))
+            tensors = await off_loop(read, ran.outputs)
         except WorkerError as error:
             failure = error
             if error.device_lost:

@@ -210,7 +210,7 @@ class _Trial:
         return self._result
 
     async def _rounds(self, workload: Workload) -> None:
-        label, result = f"Measuring {self._device.name}", self._result
+        label, result = f"Measuring {self._device.label}", self._result
         self._report(Progress(label, 0, workload.rounds + 2))
         if (warm_up := await self._reply(*_WARM_UP)) is None:
             return

@@ -44,7 +44,7 @@ class Bisector(ReleaseSearch):
             raise UsageError(f"{first} is ONNX Runtime alone, which cannot chat. Choose releases of GenAI.")
         if (provider := provider_of(job.devices.resolve(self._case.device))).is_plugin:
             raise UserError(
-                f"Only the app's own runtime has {provider.title}, so there is nothing to bisect. Choose the CPU."
+                f"Other releases run without {provider.title}, so there is nothing to bisect. Choose another device."
             )
         span = await in_thread(lambda report: releases_between(job.runtimes, ends[0], ends[1], report), job.report)
         return list(map(str, span))

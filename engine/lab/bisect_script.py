@@ -1,7 +1,6 @@
 """Bisect the user's own script over the releases of any package, by the script's exit status."""
 
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Hashable
@@ -51,10 +50,8 @@ class ScriptBisector(ReleaseSearch):
             raise UsageError(
                 f"'{package[:60]}' is not the name of a package. Write it like onnxruntime-directml."
             ) from error
-        self._script, self._python = (
-            script.absolute(),
-            str(python.absolute() if python and python.exists() else python or sys.executable),
-        )
+        self._script = script.absolute()
+        self._python = str(python.absolute() if python and python.exists() else python or sys.executable)
         self._times, self._timeout_s = times, timeout_s
         self._runs: dict[str, Run] = {}
         self._source = ""
@@ -99,9 +96,8 @@ class ScriptBisector(ReleaseSearch):
         await job.resets.admit()
         job.report(Progress(f"Testing {release}"))
         watched = await watcher.run()
-        if re.match(
-            "onnxruntime|ort-", self._package
-        ):  # the environment's own runtime was hidden, and so is no conflict
+        if self._package.startswith(("onnxruntime", "ort-")):
+            # This release hid the environment's own runtime, so the two must not be reported as a conflict.
             for notes in watched.pythons:
                 notes.path = [site]
         run = await run_of(watched, job.library, job.devices, MachineFacts())

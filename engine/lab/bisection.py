@@ -71,6 +71,8 @@ class Bisection(msgspec.Struct, kw_only=True):
 
 
 class ReleaseSearch(abc.ABC):
+    """Tests as few releases as it can, groups them by their results, and keeps a failing run for a report."""
+
     def __init__(self, job: Job, on_result: OnResult) -> None:
         self._job, self._on_result = job, on_result
         self._outcomes: dict[str, Outcome] = {}

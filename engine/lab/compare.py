@@ -18,7 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.base.files import write_json
 from engine.case import WRONG_FROM, Case, DeviceInUse, Message, ModelRef, Options, Outcome, Status
@@ -134,9 +134,9 @@ class Comparer:
         choice = dataclasses.replace(choice, adapter=None, runtime=(await job.runtime(choice.runtime)).name)
         planner = Planner(await job.library_for(choice.model), job.devices)
         await planner.convert(target := await planner.find(choice), job.report)
-        context = min(CONTEXT, (await in_thread(lambda _: open_folder(target.path))).config.model.context_length)
+        context = min(CONTEXT, (await off_loop(open_folder, target.path)).config.model.context_length)
         plan = await planner.plan_for(dataclasses.replace(choice, context=context), job.report)
-        graph = await in_thread(lambda _: graph_of(plan.folder))
+        graph = await off_loop(graph_of, plan.folder)
         case = Case(model=ModelRef(choice.model), options=Options(temperature=0), messages=[Message("user", PROMPT)])
         request = (await plan.prepare(case)).request
         length = min(len(request.tokens) + self._steps + 1, context)
@@ -169,7 +169,7 @@ class Comparer:
     async def _write(
         self, plan: Plan, trace: protocol.Trace, afterwards: Afterwards | None
     ) -> tuple[list[int], NDArray[Any]]:
-        self._job.report(Progress(f"Writing on {plan.device.name}"))
+        self._job.report(Progress(f"Writing on {plan.device.label}"))
         if plan.is_direct:  # in two chunks, so that the second has to attend to the KV cache
             trace = dataclasses.replace(trace, chunk_tokens=(len(trace.tokens) + 1) // 2)
         names = {"model": plan.model, "runtime": plan.runtime.name, "backend": plan.load.backend}
@@ -190,7 +190,7 @@ class Comparer:
         if (key := tuple(trace.forced)) not in self._references:
             self._job.report(Progress("Reading the same tokens on the CPU"))
             trace = dataclasses.replace(trace, steps=len(key))
-            load = await in_thread(lambda _: _reference_load(plan, graph, scratch / "fp32.onnx"))
+            load = await off_loop(_reference_load, plan, graph, scratch / "fp32.onnx")
             needs_direct = plan.folder.is_direct_only
             try:
                 if not needs_direct:
@@ -199,7 +199,7 @@ class Comparer:
                 if not (needs_direct := plan.is_direct and error.outcome.stage in ("import", "load")):
                     raise
             if needs_direct:
-                await self._trace_on_cpu(await in_thread(lambda _: _on_direct(load, plan, scratch)), trace)
+                await self._trace_on_cpu(await off_loop(_on_direct, load, plan, scratch), trace)
             self._references[key] = np.load(trace.file)
         return self._references[key]
 
@@ -255,7 +255,7 @@ async def _loaded(
         yield worker, (await worker.load(load, device, job.devices.devices))[0]
     except WorkerError as error:
         job.count(device, outcome := worker_outcome(worker, error))
-        raise _FailedError(outcome, device.name) from error
+        raise _FailedError(outcome, device.label) from error
     except evidence.WrongDeviceError as error:
         raise UserError(str(error)) from error
     finally:

@@ -8,7 +8,7 @@ whatever lies before the cut.
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.case import WRONG_FROM, Optimization, Outcome
 from engine.diagnostics.signature import signature_of
 from engine.events import Progress, Reporter
@@ -80,7 +80,7 @@ class Isolator:
             nonlocal done
             self._report(Progress("Searching the graph", done, max(done, count.bit_length())))
             done += 1
-            return await shows(await in_thread(lambda _: self._graph.head(length)), self._feeds)
+            return await shows(await off_loop(self._graph.head, length), self._feeds)
 
         return await first_true(0, count, head_shows) - 1
 
@@ -89,9 +89,8 @@ class Isolator:
 
         async def subgraph_shows(length: int) -> bool:
             self._report(Progress("Cutting the node out"))
-            if (subgraph := await self._cut(last + 1 - length, last + 1)) and await shows(
-                subgraph.graph, subgraph.feeds
-            ):
+            subgraph = await self._cut(last + 1 - length, last + 1)
+            if subgraph and await shows(subgraph.graph, subgraph.feeds):
                 found.append(subgraph)
                 return True
             return False
@@ -121,11 +120,11 @@ class Isolator:
         """
         known = dict(self._feeds)
         if taken := self._graph.needs(start, stop):
-            head = await in_thread(lambda _: self._graph.head(start, taken))
+            head = await off_loop(self._graph.head, start, taken)
             known |= (await self._runner.run(head, self._feeds, self._device, self._level)).tensors
             if not all(name in known for name in taken):
                 return None
-        graph = await in_thread(lambda _: self._graph.cut(start, stop, known))
+        graph = await off_loop(self._graph.cut, start, stop, known)
         return Subgraph(graph, {value.name: known[value.name] for value in graph.inputs})
 
     async def _with_typed_outputs(self, subgraph: Subgraph) -> Subgraph:

@@ -58,7 +58,7 @@ class Job:
         if model != self_test.NAME or self.library.get(model):
             return self.library
         if self._self_test is None:
-            made = await in_thread(lambda _: self_test.SelfTestLibrary())
+            made = await off_loop(self_test.SelfTestLibrary)
             self._self_test = self._cleanup.enter_context(contextlib.closing(made))
         return self._self_test
 

@@ -158,7 +158,7 @@ def _device(job: Job, subject: Subject, plugins: bool, notices: list[str]) -> De
         or job.devices.resolve(CPU if wanted == CPU else "auto", plugins=plugins)
     )
     if not twin and (theirs or wanted not in ("auto", CPU)):
-        notices.append(f"{theirs.name if theirs else wanted} is not in this machine, so {device.name} is used.")
+        notices.append(f"{theirs.name if theirs else wanted} is not in this computer, so {device.label} is used.")
     return device
 
 

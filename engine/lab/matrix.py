@@ -27,7 +27,7 @@ MOST_CELLS = 500
 KEYS = (
     "adapter",
     "backend",
-    *(name for name in Options.__struct_fields__ if name not in ("stop", "json_schema", "tools")),
+    *(name for name in Options.__struct_fields__ if name not in ("stop", "json_schema", "tools", "must_call")),
 )
 # Other accepted names for options and values, mostly the runtime's own, which people copy from bug threads.
 _OTHER_KEYS = {
@@ -108,8 +108,8 @@ def case_for(case: Case, cell: Cell) -> Case:
     except msgspec.ValidationError as error:
         raise UsageError(
             f"{cell.column} has a value that cannot be used ({error}). optimization is one of "
-            f"{', '.join(protocol.OPTIMIZATIONS)}; share_buffer, guess_ahead and quick_prefill are on or off; "
-            "the others are numbers."
+            f"{', '.join(protocol.OPTIMIZATIONS)}; task is complete or embed; a switch, such as share_buffer or think, "
+            "is on or off; the others are numbers."
         ) from error
     validate(converted)
     return replace(case, runtime=cell.runtime, device=cell.device, adapter=adapter, backend=backend, options=converted)

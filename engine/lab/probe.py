@@ -1,5 +1,6 @@
 """The probe command: run any ONNX file on a device, and narrow a failure or a wrong result down to one node."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import get_args
@@ -92,10 +93,8 @@ class Prober:
             except TooManyResetsError as error:
                 result.notices.append(f"The search is not finished. {error}")
         result.findings = await off_loop(explain_outcome, self.case, self.outcome, job.library, job.devices)
-        self.case, self.outcome = (
-            await pin(self.case, job.library, job.devices),
-            replace(self.outcome, findings=result.findings),
-        )
+        self.case = await pin(self.case, job.library, job.devices)
+        self.outcome = replace(self.outcome, findings=result.findings)
         await job.conclude(
             Run(case=self.case, outcome=self.outcome, guarded=False), replace(self._notes, probe=result.for_an_issue())
         )
@@ -146,10 +145,8 @@ class Prober:
     def _judge(self, run: GraphRun) -> tuple[Outcome, ProbeStatus, str, float | None]:
         """Return a run's Outcome, its status, a few words for the user, and its relative error if that is finite."""
         reference = self._fitted.reference
-        outcome, error = (
-            judged(run, reference, self._setup.tolerance),
-            departure.worst(run.tensors, reference.tensors)[1],
-        )
+        outcome = judged(run, reference, self._setup.tolerance)
+        error = departure.worst(run.tensors, reference.tensors)[1]
         if outcome.stage == WRONG_STAGE:
             words = str(outcome.error).removeprefix("The output ").removesuffix(".")
             return outcome, "wrong", f"wrong: {words}", error if np.isfinite(error) else None
@@ -179,7 +176,8 @@ class Prober:
         """Measure the error of each node's output, or in a large graph, that of evenly spaced nodes."""
         self._job.report(Progress("Measuring the error of each node"))
         computing = [node for node in graph.nodes if node.op_type != "Constant" and any(node.output[:1])]
-        nodes = computing[:: -max(1, -(-len(computing) // _MOST_MEASURED_NODES))][::-1]
+        stride = max(1, math.ceil(len(computing) / _MOST_MEASURED_NODES))
+        nodes = computing[::-stride][::-1]  # counted from the end, so that the last node is among them
         exposed, feeds = graph.head(len(graph.nodes), [node.output[0] for node in nodes]), self._fitted.feeds
         seen = (await self._runner.run(exposed, feeds, self._device, self.case.options.optimization or "all")).tensors
         expected = (await self._runner.reference(exposed, feeds)).tensors

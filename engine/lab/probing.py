@@ -100,12 +100,12 @@ class Probing(msgspec.Struct, kw_only=True):
         """Return the name, the operator and the error of each node at which the error at least doubles."""
         rows, largest = [], 0.0
         for each in self.node_errors:
-            if each.error is None or each.error > 2 * largest:
-                rows.append(
-                    (each.node, each.op_type, "not finite" if each.error is None else as_percentage(each.error))
-                )
-                if (largest := each.error or 0) == 0:
-                    break
+            if each.error is None:
+                rows.append((each.node, each.op_type, "not finite"))
+                break
+            if each.error > 2 * largest:
+                rows.append((each.node, each.op_type, as_percentage(each.error)))
+                largest = each.error
         return rows[-_MOST_SHOWN_NODES:]
 
     def _blame(self) -> str | None:

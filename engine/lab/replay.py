@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from engine.base.background import in_thread
+from engine.base.background import off_loop
 from engine.base.errors import UserError
 from engine.case import Case, Outcome
 from engine.diagnostics import versions
@@ -90,8 +90,7 @@ async def replay_case(job: Job, case: Case, expected: Outcome | None, times: int
         runs.setdefault(found, outcome)
         tally[found] += 1
     best = min(runs, key=_MOST_TELLING.index)
-    failed = tally[best]
-    notes = LabNotes(replay=[f"It failed in this way in {failed} of {tally.total()} runs."])
+    notes = LabNotes(replay=[f"It failed in this way in {tally[best]} of {tally.total()} runs."])
     await job.conclude(Run(case=case, outcome=runs[best], guarded=False), notes)
     return Replay(best, runs[best], dict(tally))
 
@@ -104,15 +103,15 @@ async def differences(job: Job, theirs: list[Row], case: Case, outcome: Outcome 
     job.report(Progress("Gathering versions"))
     runtime = job.runtimes.get(case.runtime) if outcome else None
     rows, machine = await asyncio.gather(
-        in_thread(lambda _: versions.installation_rows(runtime)), query_machine(job.devices.devices, runtime)
+        off_loop(versions.installation_rows, runtime), query_machine(job.devices.devices, runtime)
     )
     rows += versions.worker_rows(job.devices.devices, machine, outcome.libraries if outcome else {})
     if outcome and case.graph:
-        rows += await in_thread(lambda _: versions.graph_rows(Path(case.model.name)))
+        rows += await off_loop(versions.graph_rows, Path(case.model.name))
     elif outcome and outcome.device:
         model = (await job.library_for(case.model.name)).find(case.model.name)
         provider = job.devices.layout_of(outcome.device)
-        rows += await in_thread(lambda _: versions.model_rows(model, provider, case.adapter))
+        rows += await off_loop(versions.model_rows, model, provider, case.adapter)
     redactor = Redactor()  # the report's rows were redacted, so ours must be too or they would always differ
     there = {(_section_of(row), row.name): row.value for row in theirs}
     suspect = {(_section_of(row), row.name) for row in (*theirs, *rows) if row.verdict == "known bad"}

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from engine.base.background import in_thread, off_loop
+from engine.base.background import off_loop
 from engine.base.files import replacing
 from engine.case import Case, Outcome
 from engine.diagnostics.repro import genai_script
@@ -31,7 +31,7 @@ async def write_repro(job: Job, case: Case, outcome: Outcome, path: Path) -> str
     files = {"graph": plan.mount.graph, "adapter": plan.mount.file}
     if library is not job.library:
         files["model"] = plan.folder.path  # the self-test model, whose temporary folder is about to be deleted
-    beside = await in_thread(lambda _: _copy_beside(path, files))
+    beside = await off_loop(_copy_beside, path, files)
     folder = _without_user_name(Path(plan.load.folder))
     script = await genai_script(plan, case, outcome, job.devices, plan.runtime.packages, beside, folder)
     await off_loop(_write, path, script)
@@ -85,7 +85,7 @@ async def _try_script(job: Job, plan: Plan, path: Path, expected: Outcome) -> st
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
     try:
-        output = (await asyncio.wait_for(in_thread(lambda _: process.communicate()), _PATIENCE_S))[0]
+        output = (await asyncio.wait_for(off_loop(process.communicate), _PATIENCE_S))[0]
     except TimeoutError:
         return f"{path.name} did not end within {_PATIENCE_S // 60} minutes, and was stopped."
     finally:

@@ -1,6 +1,5 @@
 """Reduce a Case's messages and options for as long as it fails in the same way."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +18,6 @@ from engine.diagnostics.report import bounded
 from engine.diagnostics.signature import Signature, signature_of
 from engine.events import Progress
 from engine.graphs.feeds import spelled
-from engine.inference.backend_choice import DirectOnlyError
 from engine.lab.job import Job
 from engine.lab.repro import free_script_path, write_repro
 from engine.lab.resets import TooManyResetsError
@@ -194,8 +192,7 @@ class Shrinker:
 
     async def _shrink_options(self) -> None:
         await self._try(adapter=None)
-        with contextlib.suppress(DirectOnlyError):
-            await self._try(backend="genai")  # on which a standalone script can repeat it
+        await self._try(backend="genai")  # on which a standalone script can repeat it
         for name in reversed(Options.__struct_fields__):
             if name != "max_tokens":
                 await self._try(options=replace(self._best.case.options, **{name: getattr(_PLAIN, name)}))

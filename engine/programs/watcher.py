@@ -22,6 +22,8 @@ from engine.programs.streams import open_taps
 from engine.shared_types import Severity
 from engine.worker.machine import RELEVANT, file_version
 
+_HOW = "Check its path. For a Python script, put its Python first, as in: python my_script.py"
+
 
 @dataclass(frozen=True)
 class Watched:
@@ -167,6 +169,3 @@ class Watcher:
         with self._lock:
             line = self._log.add(source, severity, text.encode("utf-8", "replace").decode())
         self.on_line(line)
-
-
-_HOW = "Check its path. For a Python script, put its Python first, as in: python my_script.py"

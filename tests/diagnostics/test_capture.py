@@ -117,6 +117,23 @@ def test_an_error_of_genai_that_the_program_hides_is_found_and_never_run_again(s
     assert "'top_k': 1000000" in files["repro.py"] and (tmp_path / "runs").read_text() == "x"
 
 
+def test_an_option_that_is_no_number_and_packages_with_similar_names_do_no_harm(script, tiny, tmp_path, monkeypatch):
+    for name in "google_genai", "numpydoc":
+        (info := tmp_path / "site" / f"{name}-0.1.0.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 0.1.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    program = script(f"""
+        import onnxruntime_genai as og
+        og.Generator(model := og.Model({str(tiny)!r}), params := og.GeneratorParams(model))
+        params.set_search_options(top_k="50")
+    """)
+
+    found, files = capture(*program, status=1)
+
+    assert found["stage"] == "generator"
+    assert "append_tokens" in files["repro.py"] and "numpydoc" not in files["repro.py"]
+
+
 def test_a_crash_behind_a_shell_gives_its_signal_and_its_python_stack(script):
     python, name = script("""
         import ctypes

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from engine import known_issues
 from engine.case import DeviceInUse, Outcome
 from engine.diagnostics.fixes import Fix, fixes_for
@@ -26,6 +28,19 @@ def test_a_lack_of_memory_offers_less_context_another_gpu_and_the_cpu(home):
         Fix("Run on Small", device="pci:small"),
         Fix("Run on the CPU", device="cpu"),
     ]
+
+
+@pytest.mark.parametrize("issue", ["plugin-ep-version-mismatch", "driver-crash"])  # "cpu" alone, and after "other-gpu"
+def test_a_gpus_other_provider_is_offered_once_whichever_one_failed(home, issue):
+    both = [
+        Device("gpu:0", "Big", "dml", "discrete", "pci:big", 1, luid="0x0_0x1"),
+        Device("webgpu:0", "Big", "webgpu", "discrete", "webgpu:pci:big", 1, luid="0x0_0x1"),
+    ]
+    findings = [known_issues.general_issue(issue).finding("")]
+
+    for failed, other in both, both[::-1]:
+        outcome = Outcome(device=DeviceInUse(failed.id, "Big", failed.provider, ""), findings=findings)
+        assert [fix.device for fix in fixes_for(outcome, both, Library(home))] == [other.key, "cpu"]
 
 
 def test_the_right_variant_is_offered_from_the_hub_or_from_the_same_clone(home, hub, tiny, tmp_path):

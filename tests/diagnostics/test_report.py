@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from engine.case import DeviceInUse, LogLine, Outcome
 from engine.diagnostics import report_files
+from engine.diagnostics.issue import issue_text
 from engine.diagnostics.last_run import LastRun, Run
+from engine.diagnostics.records import Row
 from engine.diagnostics.redaction import Redactor
 from engine.diagnostics.report import risk_of_repeating
 from engine.events import ModelLoaded, ReplyGrew
@@ -123,6 +125,22 @@ def test_a_bad_case_file_is_refused_with_its_cause(tmp_path, content, words):
     (tmp_path / "case.json").write_text(content)
 
     assert words in dmlchat_json("report", "--case", tmp_path / "case.json", status=1)["error"]
+
+
+def test_the_last_outcome_goes_only_with_a_case_of_the_same_model(home):
+    last, ran = LastRun(home), case("one", seed=0)
+    last.save(Run(case=ran, outcome=Outcome(status="crash")))
+
+    assert last.to_report(ran).outcome and not last.to_report(case("another", seed=0)).outcome
+
+
+async def test_the_issue_takes_no_add_on_for_onnx_runtime(service, damaged):
+    report = await service.report(Run(case=case(damaged)), lambda _: None)
+    listed = {"onnxruntime-extensions": "0.14.0", "onnxruntime-gpu": "1.22.0"}
+    rows = [Row("Packages", name, version, "unknown") for name, version in listed.items()]
+    report = replace(report, versions=rows, rerun=replace(report.rerun, backend="direct"))
+
+    assert "Commit ID\n\n`1.22.0`" in issue_text(report, [])
 
 
 def test_a_run_that_hung_the_gpu_is_repeated_only_when_asked(home, tiny, tmp_path):

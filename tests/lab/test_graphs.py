@@ -9,7 +9,7 @@ from onnx import helper
 
 from engine.base.errors import UserError
 from engine.case import WRONG_FROM
-from engine.graphs.departure import relative_error
+from engine.graphs.departure import describe, relative_error
 from engine.graphs.feeds import for_prompt, made_up
 from engine.graphs.graph import open_graph
 from engine.graphs.rewrites import with_flat_matmuls, with_spelled_out_norms
@@ -73,6 +73,11 @@ def test_rounding_and_masks_are_not_wrong_but_one_bad_row_is():
     )
     assert relative_error(np.array([1, -np.inf], np.float16), np.array([1, -2 * 65504.0])) == 0
     assert relative_error(np.array([1, -np.inf], np.float16), np.array([1, -90000.0])) == np.inf
+
+
+def test_a_small_error_and_a_wrong_shape_are_described_as_they_are():
+    assert "off by 0.2% of" in describe(np.full(4, 1.002), np.ones(4), {})[0]
+    assert "has the shape [3] where the CPU gives [4]" in describe(np.ones(3), np.ones(4), {})[0]
 
 
 def test_files_that_cannot_be_probed_say_why(tmp_path, tiny):

@@ -11,7 +11,10 @@ from msgspec.structs import replace
 
 from engine.base.errors import UserError
 from engine.case import DeviceInUse, ExitStatus, Message, Outcome
+from engine.diagnostics.lab_notes import LabNotes, notes_for
+from engine.diagnostics.last_run import Run
 from engine.diagnostics.report_model import unpack_model
+from engine.diagnostics.repro import script_for
 from engine.lab.job import Job
 from engine.lab.replay import replay_case
 from engine.lab.shrink import Shrinker
@@ -67,6 +70,20 @@ def test_replay_and_shrink_end_in_one_issue_whose_script_fails_alone(failing, ti
         [sys.executable, "-I", "-", tiny], input=script.replace("__file__", "'.'"), capture_output=True, text=True
     )
     assert "top_k (1000000)" in alone.stderr
+
+
+async def test_a_run_that_succeeds_keeps_the_notes_on_the_latest_failure(job, tiny, home):
+    failed, notes = Run(case=case(tiny), outcome=Outcome(status="crash")), LabNotes(bisect=["It broke."])
+    await job.conclude(failed, notes)
+
+    await replay_case(job, case(tiny), None)
+
+    assert notes_for(home, failed, failed.outcome) == notes
+
+
+async def test_no_script_is_written_for_a_python_without_genais_package(job, tiny):
+    with pytest.raises(UserError, match="No onnxruntime-genai package"):
+        await script_for(case(tiny), Outcome(status="crash"), job.library, job.devices, {"numpy": "2.0.0"})
 
 
 def test_the_script_holds_the_prompts_tokens_only_if_asked(failing, tmp_path):
