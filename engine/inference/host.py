@@ -117,7 +117,7 @@ class ModelHost:
             return await reply.outcome
 
     async def measure(self, case: Case) -> Measure:
-        """Count a Case's prompt at once, whatever is running. If `submit` would refuse the Case, this raises that."""
+        """Count a Case's prompt at once, whatever is running, or raise the error that its reply would."""
         case = replace(case, runtime=case.runtime or self.options.runtime)
         return await self._parts.planner.measure(case, self.worker_pid)
 
@@ -217,6 +217,7 @@ class ModelHost:
             self.choice.model,
             target=self._latest.builder.target,
             backend=self._latest.builder.backend,
+            context_from_memory=self._latest.builder.context_from_memory,
             device=self._supervisor.in_use,
             failure=error,
             observations=self._supervisor.worker.observations(error),

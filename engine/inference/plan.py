@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from engine import models, prompt
 from engine.base.background import off_loop
 from engine.base.errors import UserError
-from engine.case import OWN_DEFAULTS_FROM_VERSION, Backend, Case, Message, ModelRef, Optimization, Task
+from engine.case import OWN_DEFAULTS_FROM_VERSION, Backend, Case, Message, ModelRef, Optimization, Options, Task
 from engine.inference.verdicts import Pairing
 from engine.models.entries import Model
 from engine.models.folder import GenaiFolder
@@ -62,14 +62,17 @@ class Choice:
 
     def as_case(self) -> Case:
         """Return a short Case that loads the same, so that a failure without a message can be reported and repeated."""
-        greeting = [Message("user", "Hello")]
+        options = Options(
+            context=self.context, optimization=self.optimization, quick_prefill=self.quick_prefill or None
+        )
         return Case(
             runtime=self.runtime,
             backend=self.backend,
             model=ModelRef(self.model),
             device=self.device,
             adapter=self.adapter,
-            messages=greeting,
+            options=options,
+            messages=[Message("user", "Hello")],
         )
 
 
@@ -181,8 +184,8 @@ class Plan:
         if grammar := prompter.grammar(case.messages):
             if self.runtime.is_limited:
                 raise UserError(
-                    "A JSON schema works only with the app's own runtime, and so does a required tool call. Choose "
-                    "that runtime, or leave the reply free."
+                    f"The runtime {self.runtime.name} cannot enforce a JSON schema or a required tool call. Choose the "
+                    "app's own runtime, or leave the reply free."
                 )
             begun = [message.content for message in case.messages[-1:] if message.role == "assistant"]
             tokenizer = str(self.folder.path / "tokenizer.json")

@@ -164,19 +164,15 @@ class Planner:
         return await off_loop(work)
 
     async def _look_ahead(self, choice: Choice, worker_pid: int | None) -> tuple[str, GenaiFolder, int]:
+        """Return the name, the folder and the context that a run will have, without converting the model."""
         target = await self.find(choice)
         folder = await off_loop(lambda: open_folder(target.model.present_path_for(target.device.layout)))
         if folder.traits.direct_context_length and (await self.pick(target, choice)).name == "direct":
             folder = folder.for_direct()
-        longest, wanted = (
-            folder.config.model.context_length,
-            (await self.with_context(target, choice, worker_pid)).context,
-        )
-        return (
-            target.model.name,
-            folder,
-            longest if folder.traits.encoding else min(context_for(wanted, folder.config), longest),
-        )
+        wanted = (await self.with_context(target, choice, worker_pid)).context
+        longest = folder.config.model.context_length
+        context = longest if folder.traits.encoding else min(context_for(wanted, folder.config), longest)
+        return target.model.name, folder, context
 
     def _device_for(self, wanted: str, runtime: Runtime) -> tuple[Device, list[str]]:
         """Return the device, and a notice if the CPU has to stand in for a GPU."""
@@ -184,7 +180,7 @@ class Planner:
         if runtime.is_limited and (provider := provider_of(preferred)).is_plugin:
             lack = f"Runtime {runtime.name} was installed beside the app's own, and has no {provider.title} plug-in"
             if device == preferred:
-                raise UserError(f"{lack}. Choose the CPU, or the app's own runtime.")
+                raise UserError(f"{lack}. Choose another device, or the app's own runtime.")
             return device, [f"{lack}, so the CPU does the work."]
         if wanted == "auto" and not device.is_gpu and self._devices.expects_gpu:
             return device, ["No DirectX 12 GPU was found, so the CPU does the work."]

@@ -198,13 +198,15 @@ async def test_a_hung_worker_is_ended(service, events, tiny, monkeypatch):
 
 async def test_restarts_are_capped_but_a_message_always_gets_a_worker(service, events, tiny, monkeypatch):
     monkeypatch.setattr(supervisor, "RESTART_DELAY_S", 0)
-    service.host.preload(Choice(str(tiny), "cpu"))
+    service.host.preload(Choice(str(tiny), "cpu", context=96, optimization="basic"))
     for count in range(1, supervisor.MAX_RESTARTS + 2):
         psutil.Process((await events.wait_for(ModelLoaded, count)).pid).kill()
         failure = (await events.wait_for(BackgroundFailure, count)).outcome
         assert (failure.status, failure.stage) == ("crash", "idle")
 
     assert "stays off" in failure.notices[0]
+    reported = service.run_to_report().case.options
+    assert (reported.context, reported.optimization) == (96, "basic")
     last = service.host._supervisor.worker
     await asyncio.sleep(0.2)
     assert service.host._supervisor.worker is last
