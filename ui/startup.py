@@ -18,8 +18,12 @@ QT_PACKAGES = (
     "On Fedora: sudo dnf install libglvnd-egl libglvnd-glx glib2 fontconfig dbus-libs libxkbcommon-x11 "
     "xcb-util-cursor xcb-util-wm xcb-util-keysyms"
 )
-_BLOCKED, _NOT_LOADED = 4551, (126, 1114)  # Windows' errors
-_LAST_WAIT_S = 0.5  # in which abandoned work can notice that, and tidy up
+_BLOCKED = 4551  # Windows' error for a file that App Control does not allow
+_NOT_LOADED = 126, 1114  # its errors for a DLL that is missing, and for one that failed to start
+_LAST_WAIT_S = 0.5  # for background work to notice that it was cancelled, and tidy up
+_REINSTALL = (
+    "Run its installer or unpack its zip again. In a clone, delete the folder .venv and start it with 'python run.py'."
+)
 _WITHOUT_A_WINDOW = 'The commands need no window: try dmlchat ask "Hello" (from a clone: python3 run.py ask "Hello").'
 
 
@@ -64,13 +68,10 @@ def claim_taskbar_icon() -> None:
 def explain_import_error(error: ImportError | OSError) -> str:
     """Return a message that says which library failed to load, and how to install it."""
     if isinstance(error, ModuleNotFoundError):
-        return (
-            f"DML Chat cannot start: the library {error.name} is not installed in this Python. "
-            "From a clone, start it with 'python run.py', which sets everything up."
-        )
+        return f"DML Chat cannot start: the library {error.name} is not installed in this Python.\n{_REINSTALL}"
     if missing := re.search(r"(lib[\w.+-]+\.so[\d.]*): ", str(error)):
         return f"DML Chat cannot start: the system library {missing[1]} is missing.\n{QT_PACKAGES}\n{_WITHOUT_A_WINDOW}"
-    if getattr(error, "winerror", None) == _BLOCKED or _names_error(error, _BLOCKED):
+    if _is_blocked(error):
         return (
             f"DML Chat cannot start: {error}\nWindows blocked one of its files, because that is not signed by a "
             "publisher that it trusts. This comes from Smart App Control, or from your organisation's App Control "
@@ -81,15 +82,18 @@ def explain_import_error(error: ImportError | OSError) -> str:
             f"DML Chat cannot start: {error}\nThis usually means that the Microsoft Visual C++ runtime is missing "
             f"or old. Install it from {VC_RUNTIME_URL} and start DML Chat again."
         )
-    return f"DML Chat cannot start: {error}\nIts installation is damaged. Delete its environment and install it again."
+    return f"DML Chat cannot start: {error}\nIts installation is damaged. {_REINSTALL}"
 
 
-def _names_error(error: Exception, number: int) -> bool:
-    """Python's "DLL load failed" has no number, only Windows' sentence for it, in the user's language."""
-    sentence = "Application Control policy"
-    if sys.platform == "win32" and not (own := ctypes.FormatError(number)).startswith("<"):
-        sentence = own.strip(" .")
-    return sentence in str(error) or "Application Control policy" in str(error)
+def _is_blocked(error: Exception) -> bool:
+    """Return whether App Control refused a file.
+
+    An ImportError has no error number, only Windows' sentence for it, which is in the user's language.
+    """
+    sentences = ["Application Control policy"]
+    if sys.platform == "win32" and (translated := ctypes.FormatError(_BLOCKED)) != "<no description>":
+        sentences.append(translated.strip(" ."))
+    return getattr(error, "winerror", None) == _BLOCKED or any(sentence in str(error) for sentence in sentences)
 
 
 def explain_platform_failure(plugin_path: str) -> str:

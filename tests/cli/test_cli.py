@@ -108,6 +108,14 @@ def test_models_can_be_added_listed_used_and_removed(checkpoint):
     assert dmlchat_json("models")["models"] == []
 
 
+def test_a_report_that_cannot_be_written_is_refused_before_its_run(tmp_path):
+    (tmp_path / "file").touch()
+
+    done = dmlchat("report", "--out", tmp_path / "file" / "report.zip")
+
+    assert done.returncode == 1 and done.stderr.startswith("Error:") and "cannot be written" in done.stderr
+
+
 def test_devices_always_offers_the_cpu():
     assert dmlchat_json("devices")["devices"][-1].items() >= {"id": "cpu", "provider": "cpu"}.items()
 
@@ -205,6 +213,8 @@ def test_without_a_display_the_app_says_what_helps(variables, words):
     [
         ("libEGL.so.1: cannot open shared object file: No such file or directory", "apt install libegl1"),
         ("DLL load failed while importing QtCore: The specified module could not be found.", "vc_redist.x64.exe"),
+        ("DLL load failed while importing QtCore: An Application Control policy has blocked this file.", "Smart App"),
+        ("cannot import name 'QtCore'", "Run its installer"),
     ],
 )
 def test_a_missing_system_library_is_named_with_its_step(tmp_path, error, step):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from engine import diagnostics
+from engine import base, diagnostics
 from engine.base import Reporter, UserError
 from ui.cli.output import format_findings, json_option, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
@@ -159,13 +159,12 @@ def report(
 
     from engine.case import read_case  # slow to import, and `dmlchat --help` does without it
 
+    base.require_destination(out)  # now, and not after repeating a run that may reset the GPU
     case = read_case(case_path) if case_path else None
 
     async def work(service: Service, progress: Reporter) -> tuple[diagnostics.Report, dict[str, bytes]]:
         run = service.run_to_report(case)
-        repeat = (
-            rerun if rerun is not None else not (risk := diagnostics.risk_of_repeating(run)) or _ask_to_repeat(risk)
-        )
+        repeat = _may_repeat(run) if rerun is None else rerun
         gathered = await service.report(run, progress, repeat=repeat, minidump=minidump, runtime=runtime)
         return gathered, save_report(service, gathered, out, include_prompts=include_prompts, model=include_model)
 
@@ -222,7 +221,10 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
-def _ask_to_repeat(risk: str) -> bool:
+def _may_repeat(run: diagnostics.Run | None) -> bool:
+    """Return whether to repeat a run. If that is risky, the user decides."""
+    if not (risk := diagnostics.risk_of_repeating(run)):
+        return True
     warn(risk)
     if sys.stdin.isatty():
         return click.confirm("Run it again?", err=True)
