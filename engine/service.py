@@ -52,7 +52,7 @@ class Service:
         """End the workers and the tool servers."""
         for host in self.hosts:
             await host.close()
-        for part in filter(None, map(vars(self).get, ("toolbox", "finder"))):
+        for part in filter(None, map(vars(self).get, ("toolbox", "finder"))):  # only those that were ever built
             await part.close()
 
     @cached_property

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-Stage = Literal[
-    "start", "import", "load", "adapter", "generator", "prefill", "decode", "run", "idle"
-]  # a bare graph has "run"
+# The steps of a run, in order. A bare graph has "run" in place of a reply's steps, and "idle" is between replies.
+Stage = Literal["start", "import", "load", "adapter", "generator", "prefill", "decode", "run", "idle"]
 Severity = Literal["verbose", "info", "warning", "error"]
 LoopKind = Literal["in_memory", "queued", "compiled"]  # the modules in engine.worker.backends.direct
 BackendName = Literal["direct", "genai"]

@@ -1,4 +1,4 @@
-"""The two front ends: the window in `ui.desktop`, and the command line in `ui.cli`.
+"""The front ends: the window in `ui.desktop`, the commands in `ui.cli`, and the HTTP server in `ui.server`.
 
 They only show the app's state and pass on what the user asks for. The work itself is done in `engine`.
 """

@@ -41,7 +41,7 @@ def pick_backend(
 
 
 def on_named_release(wanted: Backend, release: str | None = None) -> str | None:
-    """Return the notice for a Case that runs on GenAI because a release was named, or None if it asked for that."""
+    """Return the notice for a Case that runs on GenAI because a release was named, or None if it chose GenAI."""
     if wanted == "genai":
         return None
     named = f"The release {release} of GenAI was named" if release else "Releases of GenAI were named"

@@ -64,7 +64,7 @@ class Preflight:
 
     def __init__(self) -> None:
         self._unknown_keys: dict[object, list[list[str]]] = {}
-        self._fitted: object = None
+        self._fitted: object = None  # the model, device and context that were last found to fit into memory
 
     async def check(
         self,
@@ -98,9 +98,8 @@ class Preflight:
             findings.append(models.check_finding("config-parse", level, evidence))
         context = min(context_for(context, folder.config), folder.config.model.context_length)
         estimate, budget = inspection.estimate(context, device.provider, copies_weights=copies_weights), None
-        if (
-            trial := (folder.stamp, device.key, context, copies_weights)
-        ) != self._fitted:  # so that the GPU is not asked for each message
+        trial = folder.stamp, device.key, context, copies_weights
+        if trial != self._fitted:  # so that the GPU is not asked for each message
             budget = await off_loop(provider_of(device).budget_bytes, device, own_pid)
             findings += (too_large := models.too_large(estimate, context, budget, device.name))
             self._fitted = None if too_large else trial

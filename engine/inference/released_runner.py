@@ -6,7 +6,7 @@ from engine.inference.plan import Choice
 
 
 class ReleasedRunner:
-    """It was the only way to stop a reply that `Service.ask` was waiting for, so programs rely on it."""
+    """Passes each call on to a ModelHost. Programs use it to stop a reply that `Service.ask` is waiting for."""
 
     def __init__(self, host: ModelHost) -> None:
         self._host = host

@@ -120,10 +120,8 @@ class Supervisor:
     def take_memory_warning(self) -> list[str]:
         """Return a notice, once for each worker, if it holds more than the budget that Windows gives that process."""
         memory = self.worker.video_memory if self.worker and self.worker is not self._warned_of else None
-        if (
-            not (memory and self._placement and self._placement.device.kind == "discrete")
-            or memory.used_bytes <= memory.budget_bytes
-        ):
+        is_discrete = self._placement is not None and self._placement.device.kind == "discrete"
+        if not (memory and is_discrete and memory.used_bytes > memory.budget_bytes):
             return []
         self._warned_of = self.worker
         used, budget = format_bytes(memory.used_bytes), format_bytes(memory.budget_bytes)

@@ -23,6 +23,7 @@ _NO_WHEEL_FOR_PYTHON = re.compile(r"Python (ABI|implementation|version) tag")
 _UNRESOLVED = "No solution found"
 _THREE_NUMBERS = re.compile(r"\d+\.\d+\.\d+")
 _LOOKING = "Looking for releases"
+_WHEELS_ONLY = "--only-binary", ":all:"
 _POLL_S = 0.2
 
 
@@ -54,16 +55,7 @@ def install_runtime(store: RuntimeStore, name: str, report: Reporter, *, fetch_p
             return runtime
         uv = Uv(store.root, report, f"Installing the runtime {release}", job.work / "cache")
         site, python = job.work / "new" / "site", None
-        command = [
-            "pip",
-            "install",
-            "--no-deps",
-            "--only-binary",
-            ":all:",
-            "--target",
-            str(site),
-            *release.requirements(),
-        ]
+        command = ["pip", "install", "--no-deps", *_WHEELS_ONLY, "--target", str(site), *release.requirements()]
         failure = uv.run(*command, "--python", sys.executable)[1]
         if failure and _NO_WHEEL_FOR_PYTHON.search(failure) and THIS_PYTHON != OLD_PYTHON:
             python = _old_python(uv, release, fetch_python)
@@ -94,7 +86,7 @@ def releases_between(store: RuntimeStore, first: Release, last: Release, report:
 
 def versions_between(uv: "Uv", package: str, low: str, high: str, python: str = sys.executable) -> list[str]:
     """Return the versions of a package that lie between two others and have a wheel for `python`, oldest first."""
-    found, options = [low], ["--no-deps", "--only-binary", ":all:", "--resolution", "lowest", "--python", python]
+    found, options = [low], ["--no-deps", *_WHEELS_ONLY, "--resolution", "lowest", "--python", python]
     while Version(found[-1]) < Version(high):
         listing, failure = uv.run("pip", "compile", "-", *options, stdin=f"{package}>{found[-1]}")
         if failure and _UNRESOLVED not in failure:
@@ -116,7 +108,7 @@ def install_beside(uv: "Uv", package: str, version: str, python: str, site: Path
             wanted = ["--no-deps", *Release(version, name).requirements()]
     if package.startswith("onnxruntime") and "genai" not in package and version.startswith("1."):
         wanted = ["--no-deps", f"{package}=={version}", Release(version, BARE).requirements()[-1]]
-    options = ["--only-binary", ":all:", "--target", str(site), "--python", python]
+    options = [*_WHEELS_ONLY, "--target", str(site), "--python", python]
     if failure := uv.run("pip", "install", *options, *wanted)[1]:
         raise _explained(f"{package} {version}", failure)
 

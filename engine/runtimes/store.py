@@ -22,7 +22,7 @@ RUNTIME_VERSION = 1
 ENTRY_NAME = "runtime.json"
 OWN_NAME = "own"
 WINML_NAME = "winml-0.18.0"  # the release of Windows ML that can stand in for the app's own in every way
-_REFUSE_UNKNOWN_OPTIONS = tuple(f"0.{minor}." for minor in range(11))
+_REFUSE_UNKNOWN_OPTIONS = tuple(f"0.{minor}." for minor in range(11))  # how GenAI's versions before 0.11 begin
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 
 
@@ -96,7 +96,7 @@ def is_own(name: str | None) -> bool:
 
 
 def is_current(name: str | None) -> bool:
-    """Return whether a name means a release that is not `is_limited`."""
+    """Return whether a name means a release with all features: the app's own, or its counterpart in Windows ML."""
     return name == WINML_NAME or is_own(name)
 
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from engine import chats, inference
-from ui.cli.output import warn, write
+from ui.cli.output import option_group, warn, write
 
 if TYPE_CHECKING:
     from engine.service import Service
 
-_OPTIONS = (
+aid_options = option_group(
     click.option(
         "--collection",
         "collections",
@@ -40,12 +39,6 @@ _ANSWERS: dict[str, chats.Approval] = {"y": "once", "yes": "once", "a": "always"
 _SHOWN_CHARACTERS = 200
 
 
-def aid_options(command: Callable[..., int]) -> Callable[..., int]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
 def aids_for(service: Service, given: dict[str, Any], allow_tools: bool) -> chats.Aids:
     """Return what a reply may use. A name among the `given` options that stands for nothing raises a UserError."""
 
@@ -61,7 +54,7 @@ def aids_for(service: Service, given: dict[str, Any], allow_tools: bool) -> chat
 
 
 async def _ask_user(call: chats.ToolUse) -> chats.Approval:
-    """This waits on the event loop's own thread, as `dmlchat chat` does for its messages."""
+    """Ask whether to run a call. This waits on the event loop's own thread, as `dmlchat chat` does for a message."""
     question = "Run it? [y]es, [a]lways for this tool, [N]o: "
     write(
         f"\nThe model wants to call {chats.call_title(call)} with {chats.call_arguments(call)}\n{question}", sys.stderr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from ui.cli.output import (
     fields_of,
     format_findings,
     json_option,
+    option_group,
     print_json,
     runtime_option,
     warn,
@@ -39,7 +39,7 @@ model_option = click.option(
     help="Default: the model last chosen in the window. If the library is empty, the starter model is downloaded.",
 )
 force_option = click.option("--force", is_flag=True, help="Load the model even if 'dmlchat check' warns about it.")
-_REPLY_OPTIONS = (
+reply_options = option_group(
     click.option("--adapter", metavar="NAME|PATH", help="A LoRA adapter: see 'dmlchat adapters'."),
     click.option("--system", metavar="TEXT", help="A system prompt. Default: only what the model's template adds."),
     click.option("--max-tokens", type=int, help="End the reply after this many tokens."),
@@ -94,13 +94,6 @@ _REPLY_OPTIONS = (
         "change the reply. Default: the window's setting, which at first is off.",
     ),
 )
-
-
-def reply_options(command: Callable[..., int]) -> Callable[..., int]:
-    """Add the options that shape a reply, such as --temperature, to a command."""
-    for option in reversed(_REPLY_OPTIONS):
-        command = option(command)
-    return command
 
 
 @click.command()
@@ -267,14 +260,8 @@ def print_outcome(outcome: Outcome, *, with_evidence: bool = True) -> None:
                 warn(f"[Backend: {outcome.backend}. {outcome.backend_reason}]")
 
 
-def write_text(delta: inference.Delta) -> None:
-    """Write a reply's text to standard output as it streams."""
-    if isinstance(delta, inference.TextDelta):
-        write(delta.text)
-
-
 def _read_files(paths: tuple[Path, ...]) -> list[prompt.Attachment]:
-    """Read the attachments. Of a folder, a file that cannot be read is only named."""
+    """Read the attachments. A file inside a folder that cannot be read is left out, with a note."""
     files: list[tuple[Path, bool]] = []
     for path in paths:
         if (inside := prompt.files_to_attach(path) if path.is_dir() else [path]) is None:

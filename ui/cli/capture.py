@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from engine.service import Service
 
 _SHOWN_FRAMES = 8
+_JSON_FIELDS = (
+    "status", "exit", "findings", "libraries", "stage", "error", "crash", "device", "model", "layers", "notices",
+)  # fmt: skip
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -55,7 +58,10 @@ def capture(
 
     def on_interrupt() -> None:
         interrupts.append(True)
-        watcher.stop() if len(interrupts) > 1 else warn("\nPress Ctrl+C again to end the program.")
+        if len(interrupts) > 1:
+            watcher.stop()
+        else:
+            warn("\nPress Ctrl+C again to end the program.")
 
     async def work(service: Service, progress: Reporter) -> tuple[diagnostics.Report, dict[str, bytes]]:
         with on_ctrl_c(on_interrupt):
@@ -66,23 +72,9 @@ def capture(
     outcome, program = report.original, report.program
     assert outcome and program
     if as_json:
-        fields = (
-            "status",
-            "exit",
-            "findings",
-            "libraries",
-            "stage",
-            "error",
-            "crash",
-            "device",
-            "model",
-            "layers",
-            "notices",
-        )
         added = {"handled": program.handled, "packages": program.packages, "layer_steps": report.layer_steps}
-        print_json(
-            {name: getattr(outcome, name) for name in fields} | added | {"path": out.absolute(), "files": list(files)}
-        )
+        fields = {name: getattr(outcome, name) for name in _JSON_FIELDS}
+        print_json(fields | added | {"path": out.absolute(), "files": list(files)})
     else:
         _print_diagnosis(report, outcome, program.handled)
         write(f"\nWrote {out.absolute()}, with {', '.join(files)}.\n")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from engine import diagnostics, lab
 from engine.base import Reporter
 from ui.cli.ask import print_outcome
 from ui.cli.backends import backend_option
-from ui.cli.output import fields_of, json_option, print_json, print_table, runtime_option, warn, write
+from ui.cli.output import fields_of, json_option, option_group, print_json, print_table, runtime_option, warn, write
 from ui.cli.running import with_service
 
 if TYPE_CHECKING:
@@ -33,10 +32,17 @@ _device_option = click.option(
 )
 
 
-def _case_options(command: F, *, needs_file: bool = True) -> F:
-    """Add the CASE_OR_REPORT argument, and the options that all four commands share, to a command."""
-    for option in (
-        json_option,
+def _case_options(*, needs_file: bool = True) -> Callable[[F], F]:
+    """Return the CASE_OR_REPORT argument, and the options that all four commands share."""
+    return option_group(
+        click.argument(
+            "file",
+            metavar="CASE_OR_REPORT" if needs_file else "[CASE_OR_REPORT]",
+            required=needs_file,
+            type=click.Path(path_type=Path),
+        ),
+        click.option("--model", metavar="NAME|PATH", help="Default: the model in the library that matches the Case."),
+        click.option("--fetch", is_flag=True, help="Download the model from Hugging Face if it is not in the library."),
         click.option(
             "--repeat",
             type=click.IntRange(1, 1000),
@@ -44,17 +50,8 @@ def _case_options(command: F, *, needs_file: bool = True) -> F:
             metavar="N",
             help="Try each run this many times, to catch a flaky failure.",
         ),
-        click.option("--fetch", is_flag=True, help="Download the model from Hugging Face if it is not in the library."),
-        click.option("--model", metavar="NAME|PATH", help="Default: the model in the library that matches the Case."),
-        click.argument(
-            "file",
-            metavar="CASE_OR_REPORT" if needs_file else "[CASE_OR_REPORT]",
-            required=needs_file,
-            type=click.Path(path_type=Path),
-        ),
-    ):
-        command = option(command)
-    return command
+        json_option,
+    )
 
 
 def _with_case(
@@ -94,7 +91,7 @@ def _agrees(question: str) -> bool:
 @_device_option
 @runtime_option
 @backend_option("Default: the Case's, or genai with --runtime.")
-@_case_options
+@_case_options()
 def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | None) -> int:
     """Run a Case file or a report again, exactly as written and without chat's safety checks.
 
@@ -104,9 +101,8 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
 
     async def work(job: lab.Job, subject: lab.Subject, case: Case) -> tuple[lab.Replay, list[lab.Difference]]:
         result = await lab.replay_case(job, case, subject.expected, repeat)
-        return result, await lab.differences(
-            job, subject.report.versions, case, result.outcome
-        ) if subject.report else []
+        rows = await lab.differences(job, subject.report.versions, case, result.outcome) if subject.report else []
+        return result, rows
 
     (result, rows), notices = _with_case(work, file, fetch, **chosen)
     outcome, differing = result.outcome, [row for row in rows if row.differs]
@@ -139,7 +135,7 @@ def replay(file: Path, fetch: bool, repeat: int, as_json: bool, **chosen: str | 
     help="An option and the values to try for it, such as optimization=none,all or share_buffer=on,off or "
     "backend=direct,genai or adapter=none,NAME or top_k=1,50. Can be repeated.",
 )
-@_case_options
+@_case_options()
 def matrix(
     file: Path, fetch: bool, repeat: int, as_json: bool, model: str | None, runtimes: str, devices: str, vary: list[str]
 ) -> int:
@@ -193,7 +189,7 @@ def matrix(
     help="With --script: how long a run may take before it counts as hung.",
 )
 @_device_option
-@functools.partial(_case_options, needs_file=False)
+@_case_options(needs_file=False)
 def bisect(
     file: Path | None,
     fetch: bool,
@@ -245,7 +241,7 @@ def bisect(
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="smallest-case.json", show_default=True)
 @_device_option
 @runtime_option
-@_case_options
+@_case_options()
 def shrink(file: Path, fetch: bool, repeat: int, as_json: bool, out: Path, **chosen: str | None) -> None:
     """Reduce a failing Case to the smallest one that still fails in the same way.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -17,6 +16,7 @@ from ui.cli.output import (
     format_findings,
     json_option,
     list_by_default,
+    option_group,
     print_json,
     print_table,
     warn,
@@ -36,18 +36,17 @@ def models_group(context: click.Context, as_json: bool) -> None:
     list_by_default(context, list_models, as_json)
 
 
-def _install_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options that `pull` and `add` share to a command."""
-    name = click.option(
-        "--name", help="The name to store it under. Default: the name of the repository, folder or file."
-    )
-    precision = click.option(
+_install_options = option_group(
+    click.option("--name", help="The name to store it under. Default: the name of the repository, folder or file."),
+    click.option(
         "--precision",
         type=click.Choice(get_args(models.Precision)),
         help=f"The precision of the weights, if they are not quantised yet. Default: {models.DEFAULT_PRECISION} for a "
         "checkpoint, and for a GGUF file its own.",
-    )
-    return name(precision(device_option(json_option(command))))
+    ),
+    device_option,
+    json_option,
+)
 
 
 @models_group.command("list")
@@ -116,7 +115,10 @@ def remove(name: str, as_json: bool) -> None:
         downloads = [each for each in staging.unfinished() if each.address.casefold() == name.casefold()]
         for download in downloads:
             staging.discard(download)
-        return (name, downloads[0].path) if downloads else ((path := await service.remove(name)).name, path)
+        if downloads:
+            return name, downloads[0].path
+        path = await service.remove(name)
+        return path.name, path
 
     removed, path = with_service(work)
     if as_json:

@@ -8,8 +8,8 @@ import re
 import sys
 import textwrap
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TextIO, TypeVar
 
 import click
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from engine.case import Finding
 
+F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, also on failure.")
 device_option = click.option(
@@ -35,6 +36,17 @@ runtime_option = click.option(
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_INTERVAL_S = 2.0
 _PIPED_COLUMNS = 120
+
+
+def option_group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Return one decorator that adds all these options to a command. Its help lists them in this order."""
+
+    def add_to(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add_to
 
 
 def list_by_default(context: click.Context, list_command: click.Command, as_json: bool) -> None:
@@ -58,7 +70,7 @@ def write(text: str, stream: TextIO | None = None) -> None:
         stream.write(_CONTROL.sub("", text) if stream.isatty() else text)
         stream.flush()
     except OSError as error:
-        discard(stream)
+        _discard(stream)
         if stream is not sys.stderr:  # the result can still be delivered when the notes beside it cannot
             raise OutputError(error.errno, error.strerror) from error
 
@@ -67,7 +79,7 @@ class OutputError(OSError):
     """Standard output cannot be written to: its reader has gone, or its disk is full."""
 
 
-def discard(stream: TextIO) -> None:
+def _discard(stream: TextIO) -> None:
     """Send all further output of a broken stream nowhere. Python would otherwise try it again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

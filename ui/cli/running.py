@@ -50,13 +50,18 @@ def with_service(work: Callable[[Service, Reporter], Awaitable[T]]) -> T:
 
 
 @contextlib.contextmanager
-def on_ctrl_c(stop: Callable[[], object]) -> Iterator[None]:
-    """Within the block, have Ctrl+C call `stop` on the running event loop instead of ending the command."""
+def on_ctrl_c(stop: Callable[[], object], *, also: tuple[str, ...] = ()) -> Iterator[None]:
+    """Within the block, have Ctrl+C call `stop` on the running event loop instead of ending the command.
+
+    `also` names further signals to treat in this way, where the system has them.
+    """
     import asyncio  # slow to import: see with_service
 
     loop = asyncio.get_running_loop()
-    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop))
+    numbers = [getattr(signal, name) for name in ("SIGINT", *also) if hasattr(signal, name)]
+    previous = {number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop)) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -13,7 +13,10 @@ from ui.server.limits import DEFAULT_HOST, DEFAULT_PORT
 
 @click.command()
 @click.option(
-    "--host", default=DEFAULT_HOST, show_default=True, help="The address to listen on. Any other needs a key."
+    "--host",
+    default=DEFAULT_HOST,
+    show_default=True,
+    help="The address to listen on. One that other computers can reach needs --api-key.",
 )
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, help=f"Default: {DEFAULT_PORT}. 0 picks a free one."

@@ -1,11 +1,8 @@
 """Run the server in a terminal until it is told to stop, and print what it does."""
 
 import asyncio
-import contextlib
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from engine import inference
@@ -15,6 +12,7 @@ from engine.events import BackgroundFailure, Event
 from engine.service import Service
 from ui.cli.backends import decide_backend
 from ui.cli.output import print_json, warn, write
+from ui.cli.running import on_ctrl_c
 from ui.server.access import Access
 from ui.server.gateway import Usual
 from ui.server.listening import LocalServer
@@ -66,7 +64,7 @@ class _Serving:
             self._server = server = LocalServer(service, access, lambda: usual, RequestLog(self._on_request))
             await server.start()
             try:
-                with _on_being_ended(is_over.set):
+                with on_ctrl_c(is_over.set, also=("SIGTERM", "SIGBREAK")):
                     if usual.model:
                         await server.gateway.load(None)
                     self._announce(server.url)
@@ -77,7 +75,7 @@ class _Serving:
                     await asyncio.wait([self._check])
 
     def _usual(self) -> Usual:
-        """Raise a UserError if the device or the model is not there."""
+        """Return what the options choose for every request. A missing device or model raises a UserError."""
         options, service = self._options, self._service
         service.device(options.device)
         model = service.library.find(options.model).name if options.model else None
@@ -121,16 +119,3 @@ def _line(entry: Entry) -> str:
 def _print_failure(event: Event) -> None:
     if isinstance(event, BackgroundFailure):
         warn(f"{inference.outcome_headline(event.outcome)}. {event.outcome.exit or event.outcome.error}")
-
-
-@contextlib.contextmanager
-def _on_being_ended(stop: Callable[[], None]) -> Iterator[None]:
-    """Within the block, have Ctrl+C, Ctrl+Break and SIGTERM call `stop` on the running event loop."""
-    loop = asyncio.get_running_loop()
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
-    previous = {number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -20,7 +20,7 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+")
 
 @dataclass(frozen=True)
 class Access:
-    """Making one raises a UsageError if it would leave the server open, or could never match a request."""
+    """The server's address and rules. Rules that would leave it open, or could never match, raise a UsageError."""
 
     host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT  # 0 picks a free one

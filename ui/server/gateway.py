@@ -22,7 +22,7 @@ from ui.server.request_log import Entry, RequestLog
 
 @dataclass(frozen=True)
 class Usual:
-    """What a request cannot choose, or leaves open. In the window it is chat's choice, so both use one loaded model."""
+    """The server's choices for what a request does not name. The window gives chat's, so both share a loaded model."""
 
     model: str | None = None
     device: str = "auto"

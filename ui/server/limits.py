@@ -1,4 +1,4 @@
-"""The server's default address and its limits, which docs/server.md states. It imports nothing, for `--help`."""
+"""The server's default address and its limits, which docs/server.md states. Even `--help` imports this module."""
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 11435
 BODY_LIMIT_BYTES = 32 * 2**20

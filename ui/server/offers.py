@@ -64,7 +64,7 @@ def find_offer(service: Service, wanted: str | None, usual: str | None) -> Offer
         if model in names and (adapter is None or adapter in adapters):
             return Offer(names[model], adapter and adapters[adapter])
     listed = ", ".join(Offer(model).name for model in known)
-    step = f"This server has: {listed}." if known else "The library is empty: get one with 'dmlchat models pull'."
+    step = f"This server has: {listed}." if known else "There is no model yet. Get one with 'dmlchat models pull'."
     step += f" Its adapters, to name as MODEL+ADAPTER, are: {', '.join(adapters.values())}." if adapters else ""
     if not wanted:
         raise ApiError(400, f"The request names no model. {step}", "missing_required_parameter", "model")
