@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 import sqlite3
 
 import pytest
@@ -12,7 +13,7 @@ from engine.chats.records import Chat, ChatSettings, Turn
 from engine.chats.store import history_path
 from tests.support import until
 from tests.support.chats import REQUEST, answer, many_chats, stored, talk, zero_page_of
-from tests.support.window import choose_in_menu, settled, turns
+from tests.support.window import choose_in_menu, reply_to, settled, turns
 
 
 def listed(window):
@@ -183,3 +184,19 @@ async def test_the_window_says_when_its_history_is_damaged_or_too_new(open_windo
     window = await open_window()
 
     assert "newer DML Chat" in window.notice.label.text() and window.chat.header.unsaved.isVisible()
+
+
+async def test_with_a_read_only_history_the_window_still_chats_and_says_that_nothing_is_saved(
+    open_scripted, monkeypatch
+):
+    with stored() as history:
+        talk(history, "Saved", "A")
+    before = history_path().read_bytes()
+    monkeypatch.setattr(os, "access", lambda path, mode, **_: not (mode == os.W_OK and path == history_path()))
+    window = await open_scripted("Gladly.")
+
+    await reply_to(window, "Unsaved")
+
+    assert turns(window)[0].reply.text == "Gladly." and window.chat.header.unsaved.isVisible()
+    await window.controller.close()
+    assert history_path().read_bytes() == before

@@ -225,7 +225,7 @@ class OpenChat(QObject):
 
     async def _start(self) -> None:
         try:
-            self._revision, chat_id = await off_loop(_open_history, self.history)
+            self.is_saved, self._revision, chat_id = await off_loop(_open_history, self.history)
         except (UserError, OSError) as error:
             self._use(self.controller.service.open_history(in_memory=True))
             self.is_saved, chat_id = False, None
@@ -299,10 +299,14 @@ class OpenChat(QObject):
         await off_loop(self.history.close)
 
 
-def _open_history(history: History) -> tuple[int, str | None]:
-    """Return the history's revision and the chat that was open last, in one call so that the start waits only once."""
+def _open_history(history: History) -> tuple[bool, int, str | None]:
+    """Return whether chats can be saved, the history's revision, and the chat that was open last.
+
+    This is one call, so that the start waits only once.
+    """
+    is_read_only = history.work_unsaved_if_read_only()
     history.recover()
-    return history.revision(), history.note("window", "chat", str)
+    return not is_read_only, history.revision(), history.note("window", "chat", str)
 
 
 def _outline(chat: Chat) -> object:
