@@ -24,10 +24,11 @@ _UNUSED_IN_PYTHON = (
 _UNUSED_IN_PACKAGES = (
     "bin Scripts .lock sympy* isympy.py mpmath* share [Qq]t[Pp]y* numpy/**/tests numpy/f2py onnx/backend "
     "onnx/reference onnxruntime/transformers onnxruntime/quantization onnxruntime/tools onnxruntime_genai/models "
-    "hf_xet* PIL/_avif* "
-    "PIL/_imagingft* PIL/_imagingtk* pythonwin win32com* adodbapi isapi *.chm win32/Demos win32/test win32/*.exe "
-    "win32/perfmon* lxml/includes lxml/objectify* qtawesome/fonts/[cefpr]* qtawesome/fonts/materialdesignicons5* "
-    "**/*.lib **/*.h */direct_url.json"
+    "hf_xet* PIL/_imagingft* PIL/_imagingtk* lxml/includes lxml/objectify* qtawesome/fonts/[cefpr]* "
+    "qtawesome/fonts/materialdesignicons5* **/*.lib **/*.h */direct_url.json "
+    # Of pywin32, the package mcp uses only win32api and win32job.
+    "pythonwin win32com* adodbapi isapi *.chm pywin32_system32/pythoncom* win32/Demos win32/test win32/*.exe "
+    "win32/[mopst]*.pyd win32/*.dll win32/win32[!aj]*.pyd"
 )
 _USED_IN_QT = (
     "__init__.py _config.py _git_pyside_version.py support/**/*.py QtCore.pyd QtGui.pyd QtWidgets.pyd QtNetwork.pyd "

@@ -17,7 +17,8 @@ from pathlib import Path
 from engine.windows.modules import file_version
 
 _LIBRARY = "msvcp140.dll"
-_COMPANIONS = "msvcp140_1.dll", "msvcp140_2.dll"
+# A plug-in's own imports are not looked for beside Python. WebGPU needs the last of these, which shiboken6 lacks.
+_COMPANIONS = "msvcp140_1.dll", "msvcp140_2.dll", "msvcp140_atomic_wait.dll"
 _VARIABLE = "DMLCHAT_CPP_RUNTIME"  # tells a worker on another release, which cannot see our packages
 
 

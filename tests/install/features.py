@@ -55,8 +55,10 @@ def use_all(app):
         assert "Oil it" in (FILES / "case.json").read_text("utf-8")
     with step("an image"):
         dmlchat("models", "add", families.unpack(FILES / "families") / "smolvlm", "--device", "cpu")
-        Image.open(io.BytesIO(families.picture())).save(FILES / "photo.webp")
-        ask("smolvlm", "--file", FILES / "photo.webp", "--device", "cpu", "--context", 256, provider="cpu")
+        photos = [FILES / f"photo.{kind}" for kind in ("webp", "avif")]  # each has a library of its own
+        for photo in photos:
+            Image.open(io.BytesIO(families.picture())).save(photo)
+        ask("smolvlm", *(f"--file={photo}" for photo in photos), "--device", "cpu", "--context", 512, provider="cpu")
     with step("an MCP tool"):
         dmlchat("tools", "add", "kit", "--", *tools.COMMAND)
         options = "--tools", "kit", "--allow-tools", "--device", "cpu", "--json"
