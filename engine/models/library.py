@@ -132,7 +132,7 @@ class Library:
     def offer(self) -> str:
         """Return a sentence for an error message, which says what models there are to choose from."""
         names = ", ".join(model.name for model in self.models())
-        empty = self.place.problem or "The library is empty: get one with 'dmlchat models pull'."
+        empty = self.place.problem or "There is no model yet. Get one with 'dmlchat models pull'."
         return f"The library has: {names}." if names else empty
 
 

@@ -12,6 +12,7 @@ class Layout:
     int8_arithmetic: bool = False
     capturable: bool = False  # inputs in int32, and no node that reads a shape, which would put it on the CPU
     fuses_4_bit_qkv: bool = False  # the provider makes one kernel of the norm, q, k and v, if they come apart
+    expert_bits: int = 8  # what experts are rounded to, if the operator for them lacks their own format
 
     def block_size(self, bits: int, hidden_size: int, inputs: int) -> int | None:
         """Return how many quantised weights share one scale, or None if a row cannot be cut into even blocks.
@@ -20,5 +21,3 @@ class Layout:
         """
         is_wide = self.int8_arithmetic and bits == 8 and hidden_size >= _WIDE_BLOCKS_FROM_HIDDEN_SIZE
         return next((size for size in ((64, 32) if is_wide else (32,)) if inputs % size == 0), None)
-
-    expert_bits: int = 8  # what experts are rounded to, if the operator for them lacks their own format

@@ -30,7 +30,7 @@ class Sighting:
     """What a worker saw once it had loaded a model, from which the device in use is worked out."""
 
     device_type: str  # as GenAI reports it
-    luid: int | None  # of the Direct3D device that the runtime made, if it made one
+    luid: int | None  # on Windows, of the GPU that the runtime was seen to use
     pid: int
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 # The runtime, DirectX, Vulkan, the C++ runtime, and the vendors' user-mode drivers.
 RELEVANT = re.compile(
     r"(^|[\\/])((lib)?onnxruntime|directml|d3d12|dxgi|dxcore|msvcp140|vcruntime140|libstdc\+\+|nvwgf|amdxc|igd"
-    r"|nvldumd|atidxx|qcdx"
-    r"|libvulkan|libGLX_nvidia|amdvlk)[^\\/]*$",
+    r"|nvldumd|atidxx|qcdx|libvulkan|libGLX_nvidia|amdvlk)[^\\/]*$",
     re.IGNORECASE,
 )
 

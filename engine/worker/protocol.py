@@ -194,7 +194,7 @@ class Entered:
 class Loaded:
     id: int
     device_type: str
-    luid: int | None  # of the Direct3D device that DirectML was given
+    luid: int | None  # on Windows, of the GPU that the runtime was seen to use
     runtime: str
 
 

@@ -30,7 +30,7 @@ _SHORTEST_CHUNK_TOKENS, _FIRST_CHUNK_TOKENS, _LONGEST_CHUNK_TOKENS = 32, 64, 512
 _BATCH_TARGET_S = 0.06  # text still appears to stream
 _PROVIDER_OPTIONS = {"enableGraphCapture": "1", "maxNumPendingDispatches": "128"}  # fewer submissions gain 6%
 _NOT_CAPTURED = -1
-_IS_OLD = not hasattr(ort.InferenceSession, "create_ortvalue_from_shape_and_type")  # as DirectML's 1.24 is
+_SESSIONS_ALLOCATE = hasattr(ort.InferenceSession, "create_ortvalue_from_shape_and_type")  # not in DirectML's 1.24
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class QueuedRunner(Runner):
 
     def set_adapter(self, tensors: dict[str, Any]) -> None:
         for name, padded in self._padded_lora(tensors):
-            _overwrite(self._inputs[name], padded)
+            self._inputs[name].update_inplace(padded)
 
     def read(self, tokens: list[int], start: int) -> None:
         width, began_s = min(round_up(len(tokens), self._shortest), self._capacity - start), time.perf_counter()
@@ -124,7 +124,7 @@ class QueuedRunner(Runner):
         return _download(self._inputs[state.name], state.dtype)
 
     def _set_state(self, state: Buffer, values: Any) -> None:
-        _overwrite(self._inputs[state.name], values)
+        self._inputs[state.name].update_inplace(values)
 
     def _open_tower(self) -> Any:
         return self._open("tower", self._settings, self._binding.genai_options)
@@ -143,7 +143,7 @@ class QueuedRunner(Runner):
     def _fill(self, call: _Call, tokens: list[int], start: int, width: int) -> None:
         (tokens, fed), self._queued = self.feeder.inputs(tokens, start, width), None
         for name, values in {STATE: state_for(tokens, start, width), **fed}.items():
-            _overwrite(call.inputs[name], values)
+            call.inputs[name].update_inplace(values)
 
     def _call_for(self, width: int) -> _Call:
         if width not in self._calls:
@@ -162,7 +162,7 @@ class QueuedRunner(Runner):
     def _chooser(self, draw: Draw) -> _Call:
         name = "greedy" if draw.top_k == 1 else "sampling"
         if name == "sampling" and draw is not self._uploaded_draw:
-            _overwrite(self._draws, draw_vector(draw, self.loop.context))
+            self._draws.update_inplace(draw_vector(draw, self.loop.context))
             self._uploaded_draw = draw
         if name not in self._choosers:
             state, session = self._call_for(1).state, self._open(name, {}, self._plugin_options)
@@ -173,13 +173,14 @@ class QueuedRunner(Runner):
         return self._choosers[name]
 
     def _upload(self, array: Any) -> Any:
-        _overwrite(buffer := self._buffer(list(array.shape), array.dtype.name), array)
+        buffer = self._buffer(list(array.shape), array.dtype.name)
+        buffer.update_inplace(array)
         return buffer
 
     def _buffer(self, shape: list[int], dtype: str) -> Any:
-        if _IS_OLD:
-            return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), self._binding.genai_name)
-        return self.session.create_ortvalue_from_shape_and_type(shape, np.dtype(dtype), self._binding.genai_name)
+        if _SESSIONS_ALLOCATE:
+            return self.session.create_ortvalue_from_shape_and_type(shape, np.dtype(dtype), self._binding.genai_name)
+        return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), self._binding.genai_name)
 
 
 def draw_vector(draw: Draw, context: int) -> Any:
@@ -198,10 +199,6 @@ def _bind(session: Any, inputs: dict[str, Any], outputs: dict[str, Any], graph_i
     for name, value in outputs.items():
         io.bind_ortvalue_output(name, value)
     return _Call(session, io, options, inputs)
-
-
-def _overwrite(value: Any, array: Any) -> None:
-    value.update_inplace(array)
 
 
 def _download(value: Any, dtype: str) -> Any:

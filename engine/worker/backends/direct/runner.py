@@ -77,8 +77,8 @@ class Runner(ABC):
     @abstractmethod
     def _set_state(self, state: Buffer, values: Any) -> None: ...
 
-    def _open_tower(self) -> Any:
-        return self._open("tower", self._settings)
+    @abstractmethod
+    def _open_tower(self) -> Any: ...
 
     def _open(self, graph: str, settings: dict[str, Any], plugin_options: dict[str, str] | None = None) -> Any:
         folder = self.loop.weights_folder
