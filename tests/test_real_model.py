@@ -20,7 +20,7 @@ pytestmark = [
     needs_shared,
     pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_DOWNLOADS"), reason="set DMLCHAT_TEST_DOWNLOADS=1 to run it"),
 ]
-slow = pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_ALL_FAMILIES"), reason="set DMLCHAT_TEST_ALL_FAMILIES=1")
+slow = pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_SLOW"), reason="set DMLCHAT_TEST_SLOW=1")
 _ENVIRONMENT = dict(os.environ)  # before the tests hide the real hub
 
 

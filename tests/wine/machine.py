@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 
-long_test = pytest.mark.skipif(
-    not os.environ.get("DMLCHAT_TEST_ALL_FAMILIES"), reason="set DMLCHAT_TEST_ALL_FAMILIES=1"
-)
+long_test = pytest.mark.skipif(not os.environ.get("DMLCHAT_TEST_SLOW"), reason="set DMLCHAT_TEST_SLOW=1")
 EXTRAS = Path(sys.base_prefix).parent / "extras"  # filled by rig/setup.sh
 
 

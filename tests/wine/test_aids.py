@@ -13,7 +13,7 @@ from tests.support.window import click, send
 async def test_a_reply_searches_a_collection_and_calls_a_stdio_server_that_ends_with_the_window(
     open_window, home, tmp_path
 ):
-    for folder in write_caller(tmp_path / "caller", "pids"), write_encoder(tmp_path / "encoder"):
+    for folder in write_caller(tmp_path / "caller", "pids", is_brief=True), write_encoder(tmp_path / "encoder"):
         Library(home / "models").add(folder, None, None, "dml", lambda _: None)
     (papers := tmp_path / "Пэйперс").mkdir()
     write_pdf(papers / "tides.pdf", "High tide is at noon")

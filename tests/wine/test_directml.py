@@ -2,6 +2,7 @@ import asyncio
 import itertools
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from engine.base.errors import UserError
@@ -29,7 +30,7 @@ def decisive_message(folder, history, number):
 
 async def test_twenty_turns_on_directml_match_the_cpu_across_a_renewal(service, events, model, monkeypatch):
     monkeypatch.setattr(supervisor, "RENEW_DELAY_S", 0)
-    messages = []
+    messages, first = [], None
     async with Service() as reference:
         for number in range(1, 21):
             messages.append(decisive_message(service.library.find(model).path, messages[-4:], number))
@@ -39,11 +40,12 @@ async def test_twenty_turns_on_directml_match_the_cpu_across_a_renewal(service, 
             assert (on_gpu.error, on_gpu.device.provider, on_gpu.device.verified) == (None, "dml", True)
             assert (on_gpu.output_tokens, on_gpu.text) == (6, on_cpu.text), number
             messages.append(Message("assistant", on_gpu.text))
+            first = first or psutil.Process(service.host.worker_pid)  # which tells a reused id apart
             if number == supervisor.RENEW_AFTER_GENERATORS:
                 await events.wait_for(ModelLoaded, 2)  # with no message waiting
 
-    first, second = events.of(ModelLoaded)
-    assert is_gone(first.pid) and not is_gone(second.pid)
+    _, second = events.of(ModelLoaded)
+    assert not first.is_running() and not is_gone(second.pid)
     assert len({message.content for message in messages[1::2]}) > 10
 
 

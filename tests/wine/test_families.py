@@ -14,8 +14,8 @@ _DENSE = [name for name in families.NAMES if name not in families.WITH_EXPERTS]
 
 @pytest.mark.timeout(900)
 def test_the_dense_families_are_within_the_fp16_bound():
-    """DMLCHAT_TEST_ALL_FAMILIES=1 runs every one."""
-    names = _DENSE if os.environ.get("DMLCHAT_TEST_ALL_FAMILIES") else _SOME
+    """DMLCHAT_TEST_SLOW=1 runs every one."""
+    names = _DENSE if os.environ.get("DMLCHAT_TEST_SLOW") else _SOME
 
     assert wrong_on_gpu([*(f"{name}/safetensors/int8" for name in names), f"{QUANTISED}/gguf/int8"]) == {}
 
