@@ -41,13 +41,13 @@ def use_all(app):
         (theirs / "onnxruntime.py").unlink()
         assert [reply["backend"] for reply in replies] == ["genai", "direct"]
         assert not any("\ufffd" in line["text"] for line in replies[0]["log"]), "the runtime garbled a path"
-    with step("WebGPU"):
-        outcome = ask("tiny", "--device", "webgpu:0", "--temperature", 0, "--backend", "direct", provider="webgpu")
-        assert outcome["text"] == replies[0]["text"]
     with step("a report"):
         with zipfile.ZipFile(dmlchat("report", "--out", FILES / "report.zip", "--json")["path"]) as report:
             content = b"".join(map(report.read, report.namelist())).decode(errors="replace")
         assert "DirectML.dll" in content and "Zoë" not in content
+    with step("WebGPU"):
+        outcome = ask("tiny", "--device", "webgpu:0", "--temperature", 0, "--backend", "direct", provider="webgpu")
+        assert outcome["text"] == replies[0]["text"]
     with step("a GGUF file, and a PDF"):
         write_gguf(FILES / "packed.gguf", FILES / "tiny", ("Q8_0",))
         dmlchat("models", "add", FILES / "packed.gguf", "--name", "packed")

@@ -1,6 +1,7 @@
 """The backend `direct` on the real DirectML."""
 
 import json
+import os
 
 import pytest
 
@@ -12,10 +13,10 @@ from tests.wine.machine import DISCRETE, INTEGRATED
 
 
 @pytest.mark.timeout(600)
-def test_200_random_moves_match_the_cpu_and_compile_and_allocate_nothing(checkpoint):
-    seen = walk(checkpoint, "gpu:0", 200)
+def test_random_moves_match_the_cpu_and_compile_and_allocate_nothing(checkpoint):
+    seen = walk(checkpoint, "gpu:0", 200 if os.environ.get("DMLCHAT_TEST_SLOW") else 100)
 
-    assert seen["logit_error"] < 0.08 and seen["token_error"] < 0.08 and seen["tokens"] > 500
+    assert seen["logit_error"] < 0.08 and seen["token_error"] < 0.08 and seen["tokens"] > 250
     assert seen["most_read_again"] < seen["alignment"] <= 512 and set(seen["moves"]) == set(MOVES)
     assert seen["at_first"]["compiles"] and seen["at_first"]["buffers"] and seen["later"] == {}
     assert seen["late_growth_bytes"] < 8 * 2**20

@@ -22,7 +22,7 @@ from engine.lab.repro import write_repro
 from engine.models.tiny import write_tiny_checkpoint
 from tests.support import ROOT, case, until
 from tests.support.graphs import add_overflow, fuse_norms, write_graph, write_long_chain, write_loud_model
-from tests.wine.machine import DISCRETE, INTEGRATED
+from tests.wine.machine import DISCRETE, INTEGRATED, long_test
 from ui.desktop.lab import verdict
 
 
@@ -69,6 +69,7 @@ async def test_probe_sees_pixels_overflow_only_with_real_inputs(job, tmp_path):
 
 
 @pytest.mark.timeout(400)
+@long_test
 async def test_only_one_release_dies_in_the_generators_constructor(service, job, tmp_path):
     write_tiny_checkpoint(source := tmp_path / "even", extra_tokens=["zz"], max_position_embeddings=4096)
     plain = case(
@@ -98,6 +99,7 @@ async def test_compare_names_the_node_that_overflows(job, tmp_path):
 
 
 @pytest.mark.timeout(300)
+@long_test
 async def test_chat_notices_fused_norms_and_the_offered_repair_passes(open_window, tmp_path, monkeypatch):
     monkeypatch.setattr(verdict, "QUIET_MS", 50)
     window = await open_window()
