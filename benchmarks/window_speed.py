@@ -39,6 +39,7 @@ async def ratio(window: "Window", bare: Apart, prompt: str) -> float:
 
 
 async def main(window: "Window", model: str, pairs: str = "20") -> None:
+    window.controller.remember(model_writes_titles=False)  # a title would be written during the bare loop's turn
     folder = window.controller.service.library.find(model).path_for("cpu")
     with Apart(Bare, folder, inference_threads(), DEFAULT_CONTEXT) as bare:
         ratios = [await ratio(window, bare, PROMPTS[pair % len(PROMPTS)]) for pair in range(int(pairs))]

@@ -58,7 +58,8 @@ class WorkerProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, **environment, "ORT_DISABLE_TELEMETRY": "1"},
+            # With huge pages, the first few tokens would make most of the CPU's KV cache take memory.
+            env={**os.environ, **environment, "ORT_DISABLE_TELEMETRY": "1", "NUMPY_MADVISE_HUGEPAGE": "0"},
             # Ctrl+C in a terminal is ours to handle, and a window must not open a console.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
