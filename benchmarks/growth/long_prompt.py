@@ -11,7 +11,7 @@ def measure(scale: int) -> Figures:
     home = paths.home()
     write_tiny_checkpoint(home / "checkpoint", max_position_embeddings=4096)
     convert(home / "checkpoint", home / "model", "cpu", "fp32")
-    (home / "half.txt").write_text("word " * (19_500 * scale))
-    files = ["--file", home / "half.txt"] * 2
-    seconds, peak_mb = run_command("ask", "Sum up", *files, "--model", home / "model", "--device", "cpu", status=1)
+    (message := home / "message.txt").write_text("word " * (39_000 * scale))  # as a file, it would be searched
+    with message.open("rb") as text:
+        seconds, peak_mb = run_command("ask", "-", "--model", home / "model", "--device", "cpu", status=1, stdin=text)
     return {"refusal, s": seconds, "refusal, MB": peak_mb}
